@@ -1,0 +1,1 @@
+"""Triton attention kernels. Importing this package, `tiles` or `request` does not import Triton."""

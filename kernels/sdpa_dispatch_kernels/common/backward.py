@@ -1,0 +1,264 @@
+"""The backward pass, recomputing weights tile by tile.
+
+One pass gathers dQ and another dK and dV. Each element has one writer, so the result is deterministic.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from .arguments import Inputs, Operand, Problem, Sizes, Upstream, Value, reveal_sizes
+from .memory import load_rows, row_number, row_pointers, store_rows
+from .operands import load_keys_and_values, load_queries
+from .places import Head, QueryTile, Sequence, locate_head, locate_sequence, schedule
+from .scores import LOG2_E, drop, to_scores
+from .walks import sweep
+
+INFINITY = tl.constexpr(float("inf"))
+
+
+class RowTerms(NamedTuple):
+    top: Value
+    log_total: Value
+    delta: Value
+
+
+class HeldRows(NamedTuple):
+    tile: QueryTile
+    q: Value
+    grad_out: Value
+    terms: RowTerms
+
+
+class KeyTile(NamedTuple):
+    sequence: Sequence
+    kv_head: Value
+    first_key: Value
+    keys: Value  # a column
+    k: Value
+    v: Value
+
+
+class HeldKeys(NamedTuple):
+    tile: KeyTile
+    head: Head
+
+
+class KeyGrads(NamedTuple):
+    k: Value
+    v: Value
+
+
+@triton.jit
+def row_deltas(
+    inputs: Inputs, sizes: Sizes, upstream: Upstream, out: Operand, grad_lse: tl.tensor, config: tl.constexpr
+) -> None:
+    """What softmax's derivative takes from each weight's gradient: dot(out, grad_out), less lse's gradient."""
+    problem = Problem(inputs, reveal_sizes(sizes), upstream)
+    tiles = tl.cdiv(problem.sizes.queries, config.tile_rows)
+    batch, head, tile = schedule(problem.sizes.batches, problem.sizes.heads, tiles)
+    rows = tile * config.tile_rows + tl.arange(0, config.tile_rows)[:, None]
+    present = rows < problem.sizes.queries
+    products = load_output_rows(out, batch, head, rows, present, config, True).to(tl.float32)
+    products *= load_output_rows(upstream.grad_out, batch, head, rows, present, config, True).to(tl.float32)
+    deltas = tl.sum(products, 1)[:, None]
+    row = row_number(problem, batch, head, rows)
+    if grad_lse is not None:
+        deltas -= tl.load(grad_lse + row, mask=present, other=0.0)
+    tl.store(upstream.delta + row, deltas, mask=present)
+
+
+@triton.jit
+def load_output_rows(
+    operand: Operand,
+    batch: tl.tensor,
+    head: tl.tensor,
+    rows: tl.tensor,
+    present: tl.tensor,
+    config: tl.constexpr,
+    BOUNDARY: tl.constexpr,
+) -> tl.tensor:
+    pointers = row_pointers(operand, batch, head, rows, config)
+    return load_rows(pointers, present, config.value_dim, config.padded_value_dim, BOUNDARY)
+
+
+@triton.jit
+def load_row_terms(
+    problem: Problem, sequence: Sequence, head: tl.tensor, rows: tl.tensor, BOUNDARY: tl.constexpr
+) -> RowTerms:
+    row = row_number(problem, sequence.batch, head, rows)
+    stats, delta = problem.upstream.stats + 2 * row, problem.upstream.delta + row
+    if BOUNDARY:
+        present = rows < sequence.queries
+        # An infinite total gives rows past the end a weight of 0.
+        terms = RowTerms(
+            tl.load(stats, mask=present, other=0.0),
+            tl.where(present, tl.load(stats + 1, mask=present, other=0.0), INFINITY),
+            tl.load(delta, mask=present, other=0.0),
+        )
+    else:
+        terms = RowTerms(tl.load(stats), tl.load(stats + 1), tl.load(delta))
+    return terms
+
+
+@triton.jit
+def recomputed_weights(problem: Problem, scores: tl.tensor, terms: RowTerms) -> tl.tensor:
+    return tl.exp2(tl.fma(scores - terms.top, problem.inputs.score_unit * LOG2_E, -terms.log_total))
+
+
+@triton.jit
+def softmax_grad(problem: Problem, weights: tl.tensor, kept_grads: tl.tensor, terms: RowTerms) -> tl.tensor:
+    return weights * tl.fma(kept_grads, problem.inputs.keep_scale, -terms.delta)
+
+
+@triton.jit
+def hold_rows(problem: Problem, tile: QueryTile, config: tl.constexpr) -> HeldRows:
+    sequence, head = tile.sequence, tile.head.number
+    present = tile.rows < sequence.queries
+    return HeldRows(
+        tile,
+        load_queries(problem, sequence, head, tile.rows, config, True),
+        load_output_rows(problem.upstream.grad_out, sequence.batch, head, tile.rows, present, config, True),
+        load_row_terms(problem, sequence, head, tile.rows, True),
+    )
+
+
+@triton.jit
+def score_grads(
+    held: HeldRows, key_tile: tl.tensor, problem: Problem, config: tl.constexpr, BOUNDARY: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The gradient of a tile's scores, the soft cap's derivative, and the tile's keys."""
+    tile = held.tile
+    keys = key_tile * config.tile_keys + tl.arange(0, config.tile_keys)
+    k, v = load_keys_and_values(problem, tile.sequence, tile.kv_head, keys[:, None], config, BOUNDARY)
+    dots = tl.dot(held.q, tl.trans(k), input_precision=config.precision)
+    scores, cap_derivative = to_scores(
+        dots, problem, tile.sequence, tile.head, tile.rows, keys[None, :], config, BOUNDARY
+    )
+    weights = recomputed_weights(problem, scores, held.terms)
+    weight_grads = tl.dot(held.grad_out, tl.trans(v), input_precision=config.precision)
+    weight_grads = drop(weight_grads, problem, tile.head, tile.rows, keys[None, :])
+    return softmax_grad(problem, weights, weight_grads, held.terms), cap_derivative, k
+
+
+@triton.jit
+def query_grad_step(
+    grad_q: tl.tensor,
+    held: HeldRows,
+    key_tile: tl.tensor,
+    problem: Problem,
+    config: tl.constexpr,
+    BOUNDARY: tl.constexpr,
+) -> tl.tensor:
+    grads, cap_derivative, k = score_grads(held, key_tile, problem, config, BOUNDARY)
+    return tl.dot((grads * cap_derivative).to(k.dtype), k, grad_q, input_precision=config.precision)
+
+
+@triton.jit
+def gather_query_grad(
+    problem: Problem,
+    grad_q: Operand,
+    tile: QueryTile,
+    walk: tl.tuple,
+    tile_of: tl.constexpr,
+    config: tl.constexpr,
+) -> None:
+    total = tl.zeros((config.tile_rows, config.padded_dim), tl.float32)
+    total = sweep(query_grad_step, total, hold_rows(problem, tile, config), walk, tile_of, problem, config)
+    pointers = row_pointers(grad_q, tile.sequence.batch, tile.head.number, tile.rows, config)
+    store_rows(pointers, total * problem.inputs.scale, tile.rows < tile.sequence.queries, config.dim)
+
+
+@triton.jit
+def own_key_tile(problem: Problem, config: tl.constexpr) -> KeyTile:
+    sizes = problem.sizes
+    # The first keys of a causal call have the most rows.
+    batch, kv_head, turn = schedule(
+        sizes.batches, sizes.heads // sizes.group, tl.cdiv(sizes.keys, config.tile_keys)
+    )
+    sequence = locate_sequence(problem, batch)
+    first_key = turn * config.tile_keys
+    keys = first_key + tl.arange(0, config.tile_keys)[:, None]
+    k, v = load_keys_and_values(problem, sequence, kv_head, keys, config, True)
+    return KeyTile(sequence, kv_head, first_key, keys, k, v)
+
+
+@triton.jit
+def key_grad_step(
+    grads: KeyGrads,
+    held: HeldKeys,
+    row_tile: tl.tensor,
+    problem: Problem,
+    config: tl.constexpr,
+    BOUNDARY: tl.constexpr,
+) -> KeyGrads:
+    """Works on transposed scores throughout: on Hopper, a product's result that is transposed into another
+    product has been reported to come out wrong (triton-lang/triton#6124)."""
+    tile, head, sequence = held.tile, held.head, held.tile.sequence
+    rows = row_tile * config.tile_rows + tl.arange(0, config.tile_rows)
+    column, row = rows[:, None], rows[None, :]
+    q = load_queries(problem, sequence, head.number, column, config, BOUNDARY)
+    grad_out = load_output_rows(
+        problem.upstream.grad_out,
+        sequence.batch,
+        head.number,
+        column,
+        column < sequence.queries,
+        config,
+        BOUNDARY,
+    )
+    terms = load_row_terms(problem, sequence, head.number, row, BOUNDARY)
+    dots = tl.dot(tile.k, tl.trans(q), input_precision=config.precision)
+    scores, cap_derivative = to_scores(dots, problem, sequence, head, row, tile.keys, config, BOUNDARY)
+    weights = recomputed_weights(problem, scores, terms)
+
+    grad_k, grad_v = grads.k, grads.v
+    if config.wants_value_grad:
+        kept = drop(weights, problem, head, row, tile.keys).to(q.dtype)
+        grad_v = tl.dot(kept, grad_out, grad_v, input_precision=config.precision)
+    if config.wants_key_grad:
+        weight_grads = tl.dot(tile.v, tl.trans(grad_out), input_precision=config.precision)
+        weight_grads = drop(weight_grads, problem, head, row, tile.keys)
+        dot_grads = softmax_grad(problem, weights, weight_grads, terms) * cap_derivative
+        grad_k = tl.dot(dot_grads.to(q.dtype), q, grad_k, input_precision=config.precision)
+    return KeyGrads(grad_k, grad_v)
+
+
+@triton.jit
+def zero_key_grads(config: tl.constexpr) -> KeyGrads:
+    return KeyGrads(
+        tl.zeros((config.tile_keys, config.padded_dim), tl.float32),
+        tl.zeros((config.tile_keys, config.padded_value_dim), tl.float32),
+    )
+
+
+@triton.jit
+def add_key_grads(
+    grads: KeyGrads,
+    problem: Problem,
+    tile: KeyTile,
+    head: tl.tensor,
+    walk: tl.tuple,
+    tile_of: tl.constexpr,
+    config: tl.constexpr,
+) -> KeyGrads:
+    held = HeldKeys(tile, locate_head(problem, tile.sequence, head))
+    return sweep(key_grad_step, grads, held, walk, tile_of, problem, config)
+
+
+@triton.jit
+def store_key_grads(
+    problem: Problem, grad_k: Operand, grad_v: Operand, tile: KeyTile, grads: KeyGrads, config: tl.constexpr
+) -> None:
+    # Full tiles do not mask keys that are out of use. Each has polluted its own row only, cleared here.
+    used = tile.keys < tile.sequence.keys
+    stored = tile.keys < problem.sizes.keys
+    if config.wants_key_grad:
+        pointers = row_pointers(grad_k, tile.sequence.batch, tile.kv_head, tile.keys, config)
+        store_rows(pointers, tl.where(used, grads.k * problem.inputs.scale, 0.0), stored, config.dim)
+    if config.wants_value_grad:
+        pointers = row_pointers(grad_v, tile.sequence.batch, tile.kv_head, tile.keys, config)
+        store_rows(
+            pointers, tl.where(used, grads.v * problem.inputs.keep_scale, 0.0), stored, config.value_dim
+        )

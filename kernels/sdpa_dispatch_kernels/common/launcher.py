@@ -1,0 +1,149 @@
+"""Turns a request into kernel arguments, and launches on the right device."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from ..request import Request, dropout_terms
+from ..tiles import Gpu, Tile
+from .arguments import Config, Inputs, Mask, Operand, Sizes, Value, disguised
+
+# Rows past the end of a tile are addressed, though never touched, so they count towards 32 bits.
+_TILE_SLACK = 256
+
+
+def ceil_div(size: int, tile: int) -> int:
+    return -(-size // tile)
+
+
+def as_operand(tensor: Tensor | None) -> Value:
+    return None if tensor is None else Operand(tensor, *broadcast_strides(tensor)[:3])
+
+
+def broadcast_strides(tensor: Tensor) -> list[int]:
+    """Strides with 0 for a dimension of size 1, whose own stride is arbitrary and could spoil alignment."""
+    return [stride if size > 1 else 0 for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
+
+
+class Launcher:
+    """The arguments that all kernels of one pass have in common."""
+
+    def __init__(self, request: Request, gpu: Gpu, operands: Sequence[Tensor], least_padding: int) -> None:
+        """`operands` are the (B, H, rows, dim) tensors that the pass touches beside Q, K and V."""
+        self.request, self.gpu = request, gpu
+        self.batches, self.heads, self.queries, dim = request.query.shape
+        _, self.kv_heads, self.keys, value_dim = request.value.shape
+        self.group = self.heads // self.kv_heads
+        self.inputs = _inputs(request)
+
+        mask = self.inputs.mask
+        unit, reach = 8, 0
+        for tensor in (request.query, request.key, request.value, *operands):
+            strides = broadcast_strides(tensor)
+            unit = math.gcd(unit, *strides[:3])
+            reach = max(reach, (tensor.shape[2] + _TILE_SLACK) * strides[2])
+        mask_unit = 1
+        if mask is not None:
+            mask_unit = math.gcd(16, self.keys, mask.batch_stride, mask.head_stride, mask.row_stride)
+            reach = max(
+                reach,
+                (self.queries + _TILE_SLACK) * mask.row_stride,
+                (self.keys + _TILE_SLACK) * mask.key_stride,
+            )
+        self.config = Config(
+            tile_rows=0,
+            tile_keys=0,
+            dim=dim,
+            padded_dim=max(least_padding, 1 << (dim - 1).bit_length()),
+            value_dim=value_dim,
+            padded_value_dim=max(least_padding, 1 << (value_dim - 1).bit_length()),
+            precision=_precision(request.query.dtype, gpu),
+            stride_unit=unit,
+            wide=reach >= 2**31,
+            has_left=request.left is not None,
+            has_right=request.right is not None,
+            defers_scale=_defers_scale(request),
+            mask_per_key=mask is not None and mask.row_stride == 0,
+            # Two variants only, or a growing key length would pass through five.
+            mask_unit=16 if mask_unit == 16 else 1,
+        )
+
+    def sizes(self, splits: int = 1) -> Sizes:
+        request = self.request
+        # A wider window changes nothing, and could overflow 32 bits.
+        widest = self.queries + self.keys
+        left, right = min(request.left or 0, widest), min(request.right or 0, widest)
+        lengths = (self.batches, self.heads, self.group, self.queries, self.keys)
+        return Sizes(*disguised(*lengths, left, right, request.bottom_right, splits))
+
+    def launch(
+        self, kernel: Any, grid: tuple[int, ...], tile: Tile, *arguments: Any, **constants: Any
+    ) -> None:
+        device = self.request.query.device
+        # Triton launches on the current device, whichever holds the tensors. An index of -1 changes none.
+        with torch.cuda.device(device.index if device.type == "cuda" else -1):
+            kernel[grid](
+                *arguments,
+                config=_constant(self.config, tile.rows, tile.keys),
+                num_warps=tile.warps,
+                num_stages=tile.stages,
+                # Backward must round each score as forward did, so only `tl.fma` may fuse.
+                enable_fp_fusion=False,
+                **constants,
+            )
+
+
+@functools.lru_cache(maxsize=1024)
+def _constant(config: Config, tile_rows: int, tile_keys: int) -> Config:
+    # Triton 3.6 needs each field of a constant tuple wrapped.
+    return Config(*map(tl.constexpr, config._replace(tile_rows=tile_rows, tile_keys=tile_keys)))
+
+
+def _defers_scale(request: Request) -> bool:
+    """Whether the largest dot product is also the largest score, with nothing added to it."""
+    return (
+        request.scale > 1e-30
+        and request.softcap is None
+        and request.alibi_slopes is None
+        and request.sinks is None
+        and (request.mask is None or request.mask.dtype == torch.bool)
+    )
+
+
+def _precision(dtype: torch.dtype, gpu: Gpu) -> str:
+    if dtype != torch.float32:
+        return "ieee"
+    if torch.backends.cuda.matmul.fp32_precision == "tf32":
+        return "tf32"
+    # On NVIDIA, ieee would use no matrix instruction. AMD has no tf32x3.
+    return "ieee" if gpu.family == "amd" else "tf32x3"
+
+
+def _inputs(request: Request) -> Inputs:
+    mask, slopes = request.mask, request.alibi_slopes
+    keep_from, keep_scale = dropout_terms(request.dropout_p)
+    return Inputs(
+        q=as_operand(request.query),
+        k=as_operand(request.key),
+        v=as_operand(request.value),
+        mask=None if mask is None else Mask(mask, *broadcast_strides(mask)),
+        seqused_k=_contiguous(request.seqused_k),
+        alibi_slopes=_contiguous(slopes),
+        alibi_batch_stride=slopes.shape[-1] if slopes is not None and slopes.dim() == 2 else 0,
+        sinks=_contiguous(request.sinks),
+        seed=request.seed,
+        keep_from=keep_from,
+        keep_scale=keep_scale,
+        scale=request.scale,
+        softcap=request.softcap,
+        score_unit=request.scale if _defers_scale(request) else 1.0,
+    )
+
+
+def _contiguous(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else tensor.contiguous()

@@ -1,0 +1,82 @@
+"""Addresses, loads and stores of tiles."""
+
+import triton
+import triton.language as tl
+
+from .arguments import Operand, Problem
+
+
+@triton.jit
+def offset(index: tl.tensor, stride: tl.tensor, UNIT: tl.constexpr, WIDE: tl.constexpr) -> tl.tensor:
+    if WIDE:
+        index = tl.cast(index, tl.int64)
+    # Rounding to UNIT changes nothing, but shows the compiler an alignment that allows vector loads.
+    return index * (stride // UNIT * UNIT)
+
+
+@triton.jit
+def row_pointers(
+    operand: Operand, batch: tl.tensor, head: tl.tensor, rows: tl.tensor, config: tl.constexpr
+) -> tl.tensor:
+    """The first element of each row. `rows` is a column; `head` is a scalar or another column."""
+    return (
+        operand.ptr
+        + offset(batch, operand.batch_stride, config.stride_unit, True)
+        + offset(head, operand.head_stride, config.stride_unit, True)
+        + offset(rows, operand.row_stride, config.stride_unit, config.wide)
+    )
+
+
+@triton.jit
+def load_rows(
+    pointers: tl.tensor, present: tl.tensor, DIM: tl.constexpr, PADDED: tl.constexpr, BOUNDARY: tl.constexpr
+) -> tl.tensor:
+    """A tile padded with zeros. Away from a boundary every row is present."""
+    dims = tl.arange(0, PADDED)[None, :]
+    if BOUNDARY and DIM < PADDED:
+        tile = tl.load(pointers + dims, mask=present & (dims < DIM), other=0.0)
+    elif BOUNDARY:
+        tile = tl.load(pointers + dims, mask=present, other=0.0)
+    elif DIM < PADDED:
+        tile = tl.load(pointers + dims, mask=dims < DIM, other=0.0)
+    else:
+        tile = tl.load(pointers + dims)
+    return tile
+
+
+@triton.jit
+def store_rows(pointers: tl.tensor, tile: tl.tensor, present: tl.tensor, DIM: tl.constexpr) -> None:
+    dims = tl.arange(0, tile.shape[1])[None, :]
+    tl.store(pointers + dims, tile.to(pointers.dtype.element_ty), mask=present & (dims < DIM))
+
+
+@triton.jit
+def row_number(problem: Problem, batch: tl.tensor, head: tl.tensor, rows: tl.tensor) -> tl.tensor:
+    """Where rows lie in a contiguous (B, H, L) tensor."""
+    return (tl.cast(batch, tl.int64) * problem.sizes.heads + head) * problem.sizes.queries + rows
+
+
+@triton.jit
+def load_mask(
+    problem: Problem,
+    batch: tl.tensor,
+    head: tl.tensor,
+    rows: tl.tensor,
+    keys: tl.tensor,
+    config: tl.constexpr,
+) -> tl.tensor:
+    """The mask where `rows` and `keys` cross, in either orientation; 0 beyond its edges."""
+    mask = problem.inputs.mask
+    pointers = (
+        mask.ptr
+        + offset(batch, mask.batch_stride, config.mask_unit, True)
+        + offset(keys, mask.key_stride, 1, config.wide)
+    )
+    # A vector load also needs its predicate to be constant over the vector.
+    present = keys < offset(1, problem.sizes.keys, config.mask_unit, False)
+    if not (config.mask_per_key and config.packs_heads):
+        pointers = pointers + offset(head, mask.head_stride, config.mask_unit, True)
+    if not config.mask_per_key:
+        pointers = pointers + offset(rows, mask.row_stride, config.mask_unit, config.wide)
+        present = present & (rows < problem.sizes.queries)
+    return tl.load(pointers, mask=present, other=0)

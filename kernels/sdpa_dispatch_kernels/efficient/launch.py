@@ -1,0 +1,63 @@
+"""Host side of the efficient kernels."""
+
+import torch
+from torch import Tensor
+
+from ..common.arguments import disguised
+from ..common.launcher import ceil_div
+from ..common.passes import BackwardPass, ForwardPass
+from ..request import Gradients, Request, Result, Wanted
+from ..tiles import Gpu, efficient_table
+from .kernels import (
+    MaskGrad,
+    efficient_forward,
+    efficient_key_grad,
+    efficient_mask_grad,
+    efficient_query_grad,
+)
+from .prepass import Prepass
+
+
+def forward(request: Request, gpu: Gpu, keep_stats: bool) -> Result:
+    launcher = ForwardPass(request, gpu, efficient_table(request.query.element_size()), keep_stats)
+    prepass = Prepass(launcher, launcher.tile)
+    return launcher.run(efficient_forward, prepass.survey, prepass.lists(launcher.tile))
+
+
+def backward(
+    request: Request, gpu: Gpu, result: Result, grad_out: Tensor, grad_lse: Tensor | None, wanted: Wanted
+) -> Gradients:
+    table = efficient_table(request.query.element_size())
+    passes = BackwardPass(request, gpu, table, result, grad_out, grad_lse, wanted)
+    query_tile, key_tile = passes.tiles.query_grad, passes.tiles.key_grad
+    prepass = Prepass(passes, query_tile, key_tile)
+    if wanted.query:
+        passes.run_query_grad(efficient_query_grad, prepass.survey, prepass.lists(query_tile))
+    if wanted.key or wanted.value:
+        passes.run_key_grad(efficient_key_grad, prepass.survey, prepass.lists(key_tile, by_keys=True))
+    if wanted.mask and request.mask is not None:
+        return passes.gradients._replace(mask=_mask_grad(passes, prepass, request.mask))
+    return passes.gradients
+
+
+def _mask_grad(passes: BackwardPass, prepass: Prepass, mask: Tensor) -> Tensor:
+    batches, heads, rows, keys = mask.shape
+    if rows == 1 or keys == 1:
+        # So small a gradient would give the kernel few programs. One for each head is still linear.
+        grad = mask.new_empty((passes.batches, passes.heads, rows, keys), dtype=torch.float32)
+    else:
+        grad = mask.new_empty(mask.shape)
+    tile = passes.tiles.query_grad._replace(stages=1)
+    passes.launch(
+        efficient_mask_grad,
+        (grad.shape[0] * grad.shape[1] * ceil_div(rows, tile.rows) * ceil_div(keys, tile.keys),),
+        tile,
+        *passes.arguments,
+        MaskGrad(grad, *disguised(*grad.shape[:2])),
+        prepass.survey,
+        CELL_ROWS=prepass.cell.rows,
+        CELL_KEYS=prepass.cell.keys,
+        SUMS_ROWS=rows == 1,
+        SUMS_KEYS=keys == 1,
+    )
+    return grad.sum_to_size(batches, heads, rows, keys).to(mask.dtype)

@@ -1,0 +1,1 @@
+"""Half-precision attention whose live keys form a band: dense, causal or windowed."""

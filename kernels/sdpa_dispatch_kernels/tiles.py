@@ -1,0 +1,163 @@
+"""Tile sizes for each GPU family, as data.
+
+Tables rather than `triton.autotune`, which stalls the first call and breaks graph capture. Every entry is
+compiled by tests/test_compile.py, which checks that it fits its family's shared memory.
+"""
+
+from typing import NamedTuple
+
+
+class Tile(NamedTuple):
+    rows: int  # query rows
+    keys: int
+    warps: int
+    stages: int
+
+
+class Tiles(NamedTuple):
+    forward: Tile
+    query_grad: Tile
+    key_grad: Tile
+
+
+class Gpu(NamedTuple):
+    family: str  # a key of the tables below
+    multiprocessors: int
+
+
+# Calls with at most this many query rows pack a KV head's query heads into one tile, and may split keys.
+FEW_ROWS = 32
+MAX_SPLITS = 64
+_MIN_KEYS_PER_SPLIT = 512
+
+Table = dict[str, dict[int, Tiles]]
+
+
+def _tiles(*passes: tuple[int, int, int, int]) -> Tiles:
+    return Tiles(*(Tile(*sizes) for sizes in passes))
+
+
+# family -> widest head dim -> (rows, keys, warps, stages) for forward, dQ, and dK with dV
+FLASH: Table = {
+    "hopper": {
+        64: _tiles((128, 64, 8, 3), (128, 64, 8, 3), (64, 128, 8, 3)),
+        128: _tiles((128, 128, 8, 3), (128, 64, 8, 3), (32, 128, 8, 3)),
+        256: _tiles((128, 64, 8, 2), (128, 32, 8, 2), (32, 64, 8, 2)),
+    },
+    "blackwell": {
+        64: _tiles((128, 64, 8, 3), (128, 64, 8, 2), (64, 128, 8, 2)),
+        128: _tiles((128, 64, 8, 3), (128, 64, 8, 2), (32, 128, 8, 2)),
+        256: _tiles((128, 32, 8, 2), (64, 32, 8, 2), (32, 32, 8, 2)),
+    },
+    "ampere": {
+        64: _tiles((128, 64, 4, 3), (128, 32, 4, 3), (32, 128, 8, 3)),
+        128: _tiles((128, 64, 8, 3), (128, 32, 8, 3), (32, 64, 8, 3)),
+        256: _tiles((128, 32, 8, 2), (64, 32, 8, 2), (32, 32, 8, 2)),
+    },
+    "consumer": {
+        64: _tiles((128, 64, 4, 3), (128, 32, 4, 3), (32, 128, 8, 3)),
+        128: _tiles((128, 32, 8, 3), (64, 32, 4, 2), (32, 64, 8, 2)),
+        256: _tiles((64, 32, 4, 2), (32, 32, 4, 1), (32, 32, 8, 1)),
+    },
+    "amd": {
+        64: _tiles((128, 64, 4, 1), (128, 32, 4, 1), (32, 128, 4, 1)),
+        128: _tiles((128, 64, 4, 1), (64, 32, 4, 1), (32, 64, 4, 1)),
+        256: _tiles((64, 32, 4, 1), (32, 32, 4, 1), (32, 32, 4, 1)),
+    },
+}
+
+# These leave room for a float32 mask tile in each stage.
+EFFICIENT_HALF: Table = {
+    "hopper": {
+        64: _tiles((128, 64, 8, 3), (128, 64, 8, 3), (32, 128, 8, 3)),
+        128: _tiles((128, 64, 8, 3), (128, 32, 8, 3), (32, 128, 8, 3)),
+        256: _tiles((128, 32, 8, 2), (64, 32, 8, 2), (32, 64, 8, 2)),
+        512: _tiles((32, 32, 8, 2), (32, 16, 8, 2), (16, 16, 8, 2)),
+    },
+    "blackwell": {
+        64: _tiles((128, 64, 8, 3), (128, 64, 8, 2), (32, 128, 8, 2)),
+        128: _tiles((128, 64, 8, 2), (128, 32, 8, 2), (32, 128, 8, 2)),
+        256: _tiles((128, 32, 8, 2), (64, 32, 8, 2), (32, 32, 8, 2)),
+        512: _tiles((32, 32, 8, 2), (32, 16, 8, 2), (16, 16, 8, 2)),
+    },
+    "ampere": {
+        64: _tiles((128, 64, 8, 3), (128, 32, 8, 3), (32, 128, 8, 3)),
+        128: _tiles((128, 64, 8, 2), (128, 32, 8, 2), (32, 64, 8, 2)),
+        256: _tiles((64, 32, 8, 2), (64, 32, 8, 2), (32, 32, 8, 2)),
+        512: _tiles((32, 16, 8, 2), (16, 16, 8, 1), (16, 16, 8, 1)),
+    },
+    "consumer": {
+        64: _tiles((128, 32, 8, 3), (64, 32, 4, 3), (32, 64, 4, 2)),
+        128: _tiles((128, 32, 8, 2), (64, 32, 4, 2), (32, 64, 8, 2)),
+        256: _tiles((64, 32, 4, 2), (32, 32, 4, 1), (32, 32, 8, 1)),
+        512: _tiles((16, 16, 4, 1), (16, 16, 8, 1), (16, 16, 8, 1)),
+    },
+    "amd": {
+        64: _tiles((128, 64, 4, 1), (64, 32, 4, 1), (32, 64, 4, 1)),
+        128: _tiles((128, 32, 4, 1), (64, 32, 4, 1), (32, 64, 4, 1)),
+        256: _tiles((64, 32, 4, 1), (32, 32, 4, 1), (32, 32, 4, 1)),
+        512: _tiles((16, 16, 4, 1), (16, 16, 4, 1), (16, 16, 4, 1)),
+    },
+}
+
+# tf32x3 keeps two copies of each operand, so these are small.
+EFFICIENT_FLOAT32: Table = {
+    "hopper": {
+        64: _tiles((128, 32, 8, 2), (64, 32, 4, 2), (32, 32, 4, 2)),
+        128: _tiles((32, 32, 4, 2), (32, 32, 8, 2), (32, 32, 8, 2)),
+        256: _tiles((32, 16, 8, 2), (16, 16, 8, 2), (16, 16, 8, 1)),
+        512: _tiles((16, 16, 8, 1), (16, 16, 8, 1), (16, 16, 8, 1)),
+    },
+    "blackwell": {
+        64: _tiles((128, 32, 8, 2), (32, 32, 4, 2), (32, 32, 4, 2)),
+        128: _tiles((32, 32, 4, 2), (32, 32, 8, 2), (32, 32, 8, 2)),
+        256: _tiles((32, 16, 8, 2), (16, 16, 8, 2), (16, 16, 8, 1)),
+        512: _tiles((16, 16, 8, 1), (16, 16, 8, 1), (16, 16, 8, 1)),
+    },
+    "ampere": {
+        64: _tiles((64, 32, 4, 2), (32, 32, 4, 2), (32, 32, 4, 2)),
+        128: _tiles((32, 32, 4, 2), (32, 32, 8, 1), (32, 32, 8, 1)),
+        256: _tiles((32, 16, 8, 1), (16, 16, 8, 1), (16, 16, 8, 1)),
+    },
+    "consumer": {
+        64: _tiles((64, 32, 4, 2), (32, 32, 4, 1), (32, 32, 4, 1)),
+        128: _tiles((32, 32, 4, 1), (16, 16, 4, 1), (16, 16, 4, 1)),
+        256: _tiles((16, 16, 8, 1), (16, 16, 8, 1), (16, 16, 8, 1)),
+    },
+    "amd": {
+        64: _tiles((64, 32, 4, 1), (32, 32, 4, 1), (32, 32, 4, 1)),
+        128: _tiles((32, 32, 4, 1), (32, 32, 4, 1), (32, 32, 4, 1)),
+        256: _tiles((16, 16, 4, 1), (16, 16, 4, 1), (16, 16, 4, 1)),
+    },
+}
+
+
+def efficient_table(element_size: int) -> Table:
+    return EFFICIENT_FLOAT32 if element_size == 4 else EFFICIENT_HALF
+
+
+def widest_head(table: Table, family: str) -> int:
+    return max(table[family])
+
+
+def lookup(table: Table, family: str, head_dim: int) -> Tiles:
+    return next(tiles for widest, tiles in table[family].items() if head_dim <= widest)
+
+
+def for_few_rows(tile: Tile, rows: int) -> Tile:
+    """Shrinks a forward tile to the `rows` that one KV head's query heads have between them."""
+    fitted = min(tile.rows, 64, max(16, 1 << (rows - 1).bit_length()))
+    return Tile(fitted, min(tile.keys, 64), 4 if tile.rows > 32 else tile.warps, tile.stages)
+
+
+def key_splits(programs: int, keys: int, gpu: Gpu) -> int:
+    """Into how many shares to cut the keys when `programs` tiles of queries leave multiprocessors idle."""
+    if programs >= 0.8 * gpu.multiprocessors:
+        return 1
+    # Two programs for each multiprocessor keep enough loads in flight. More only add to the merge.
+    return max(1, min(2 * gpu.multiprocessors // programs, keys // _MIN_KEYS_PER_SPLIT, MAX_SPLITS))
+
+
+def survey_pays(queries: int, keys: int) -> bool:
+    """Whether a mask can hide enough work to repay the two launches that survey it."""
+    return queries > FEW_ROWS and queries * keys > 128 * 128
