@@ -5,6 +5,31 @@ from typing import NamedTuple
 from torch import Tensor
 
 
+class Packing(NamedTuple):
+    """Sequences laid end to end. Query is then (1, H, Tq, E), and key and value (1, Hkv, Tk, E) unless paged.
+
+    There is no mask and no dropout. A token of no sequence gets zeros, and an lse of -inf.
+    """
+
+    cu_seq_q: Tensor  # (B + 1,) integers: where each sequence starts, then where the last one ends
+    cu_seq_k: Tensor | None  # None with a block table
+    max_q: int  # no sequence has more query rows
+    max_k: int
+
+
+class Quantization(NamedTuple):
+    """How to read codes: `(code - zero_point) * scale` in float32, rounded to the query's dtype.
+
+    The 4-bit kinds hold two codes in a uint8, the even channel in its low half, int4 in two's complement.
+    """
+
+    kind: str  # "int8", "uint8", "int4", "uint4" or "fp8_e4m3"
+    # 4-D. Each of the first three sizes is 1 or the codes'. The last divides `dim` into groups of channels.
+    scales: Tensor
+    zero_points: Tensor | None  # shaped by the same rule
+    dim: int  # the head dim, once unpacked
+
+
 class Request(NamedTuple):
     """One attention problem, already validated. No size is zero and every last stride is 1."""
 
@@ -22,6 +47,13 @@ class Request(NamedTuple):
     sinks: Tensor | None = None  # (H,)
     dropout_p: float = 0.0
     seed: Tensor | None = None  # two int32 words on the device, given with dropout
+    packing: Packing | None = None
+    # (B, pages for each sequence) integers. Key and value are then pools, (pages, Hkv, page size, E), and
+    # `seqused_k` is given. Forward only.
+    block_table: Tensor | None = None
+    key_quantization: Quantization | None = None  # key holds codes. Forward only.
+    value_quantization: Quantization | None = None
+    num_splits: int | None = None  # the most shares to cut keys into; with 1, no result depends on the batch
 
 
 class Result(NamedTuple):
