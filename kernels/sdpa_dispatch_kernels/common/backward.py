@@ -54,7 +54,7 @@ class KeyGrads(NamedTuple):
 def row_deltas(
     inputs: Inputs, sizes: Sizes, upstream: Upstream, out: Operand, grad_lse: tl.tensor, config: tl.constexpr
 ) -> None:
-    """What softmax's derivative takes from each weight's gradient: dot(out, grad_out), less lse's gradient."""
+    """What softmax's derivative takes from each weight's gradient: dot(out, grad_out) less grad_lse."""
     problem = Problem(inputs, reveal_sizes(sizes), upstream)
     tiles = tl.cdiv(problem.sizes.queries, config.tile_rows)
     batch, head, tile = schedule(problem.sizes.batches, problem.sizes.heads, tiles)

@@ -89,8 +89,8 @@ class BackwardPass(Launcher):
         super().__init__(request, gpu, [result.out, grad_out, *written], _NARROWEST_BACKWARD_DOT)
         self.tiles = _tiles(request, gpu, table)
 
-        delta = grad_out.new_empty(grad_out.shape[:3], dtype=torch.float32)
-        upstream = Upstream(as_operand(grad_out), result.stats, delta)
+        self.delta = grad_out.new_empty(grad_out.shape[:3], dtype=torch.float32)
+        upstream = Upstream(as_operand(grad_out), result.stats, self.delta)
         self.arguments = (self.inputs, self.sizes(), upstream)
         self.launch(
             row_deltas,

@@ -116,41 +116,35 @@ def efficient_mask_grad(
     CELL_ROWS: tl.constexpr,
     CELL_KEYS: tl.constexpr,
     SUMS_ROWS: tl.constexpr,
-    SUMS_KEYS: tl.constexpr,
 ) -> None:
-    """One program owns a tile of the gradient and adds, in a fixed order, every tile of scores that shares it."""
+    """One program owns a tile of the gradient and adds, in a fixed order, the tiles that share it."""
     problem = Problem(inputs, reveal_sizes(sizes), upstream)
     queries, key_count = problem.sizes.queries, problem.sizes.keys
     own_batches, own_heads = revealed(grad.batches), revealed(grad.heads)
     own_rows = tl.where(SUMS_ROWS, 1, queries)
-    own_keys = tl.where(SUMS_KEYS, 1, key_count)
-    row_tiles, key_tiles = tl.cdiv(own_rows, config.tile_rows), tl.cdiv(own_keys, config.tile_keys)
-    own_key_tile = tl.program_id(0) % key_tiles
+    row_tiles, key_tiles = tl.cdiv(own_rows, config.tile_rows), tl.cdiv(key_count, config.tile_keys)
+    key_tile = tl.program_id(0) % key_tiles
     own_row_tile = tl.program_id(0) // key_tiles % row_tiles
     part = tl.program_id(0) // key_tiles // row_tiles
 
     # Along each axis the gradient has either every index or just 0, so adding the two indices names the tile.
     head_turns = problem.sizes.heads // own_heads
     row_turns = tl.cdiv(queries, config.tile_rows) // row_tiles
-    key_turns = tl.cdiv(key_count, config.tile_keys) // key_tiles
     total = tl.zeros((config.tile_rows, config.tile_keys), tl.float32)
-    for turn in range(problem.sizes.batches // own_batches * head_turns * row_turns * key_turns):
-        key_tile = own_key_tile + turn % key_turns
-        row_tile = own_row_tile + turn // key_turns % row_turns
-        head = part % own_heads + turn // key_turns // row_turns % head_turns
-        batch = part // own_heads + turn // key_turns // row_turns // head_turns
+    for turn in range(problem.sizes.batches // own_batches * head_turns * row_turns):
+        row_tile = own_row_tile + turn % row_turns
+        head = part % own_heads + turn // row_turns % head_turns
+        batch = part // own_heads + turn // row_turns // head_turns
         if is_live(problem, survey, batch, head, row_tile, key_tile, config, CELL_ROWS, CELL_KEYS):
             held = hold_rows(problem, query_tile_at(problem, batch, head, row_tile, config), config)
             total += score_grads(held, key_tile, problem, config, True)[0]
 
     rows = own_row_tile * config.tile_rows + tl.arange(0, config.tile_rows)[:, None]
-    keys = own_key_tile * config.tile_keys + tl.arange(0, config.tile_keys)[None, :]
+    keys = key_tile * config.tile_keys + tl.arange(0, config.tile_keys)[None, :]
     if SUMS_ROWS:
         total = tl.broadcast_to(tl.sum(total, 0)[None, :], total.shape)
-    if SUMS_KEYS:
-        total = tl.broadcast_to(tl.sum(total, 1)[:, None], total.shape)
-    pointers = grad.ptr + (tl.cast(part, tl.int64) * own_rows + rows) * own_keys + keys
-    tl.store(pointers, total.to(grad.ptr.dtype.element_ty), mask=(rows < own_rows) & (keys < own_keys))
+    pointers = grad.ptr + (tl.cast(part, tl.int64) * own_rows + rows) * key_count + keys
+    tl.store(pointers, total.to(grad.ptr.dtype.element_ty), mask=(rows < own_rows) & (keys < key_count))
 
 
 @triton.jit

@@ -35,14 +35,29 @@ def backward(
         passes.run_query_grad(efficient_query_grad, prepass.survey, prepass.lists(query_tile))
     if wanted.key or wanted.value:
         passes.run_key_grad(efficient_key_grad, prepass.survey, prepass.lists(key_tile, by_keys=True))
-    if wanted.mask and request.mask is not None:
-        return passes.gradients._replace(mask=_mask_grad(passes, prepass, request.mask))
-    return passes.gradients
+    mask = request.mask
+    if mask is None or not wanted.mask:
+        return passes.gradients
+    if mask.shape[3] == 1:
+        grad = _row_bias_grad(request, result, passes.delta, grad_lse)
+    else:
+        grad = _mask_grad(passes, prepass, mask)
+    return passes.gradients._replace(mask=grad.sum_to_size(mask.shape).to(mask.dtype))
+
+
+def _row_bias_grad(request: Request, result: Result, delta: Tensor, grad_lse: Tensor | None) -> Tensor:
+    """What is added to a whole row moves only its lse and its sink's share. Summing the gradients of the
+    row's scores would give the same, plus rounding errors that do not cancel."""
+    assert result.lse is not None
+    grad = torch.zeros_like(delta) if grad_lse is None else grad_lse
+    if request.sinks is not None:
+        grad = grad + delta * torch.exp(request.sinks[:, None] - result.lse)
+    return grad.masked_fill(result.lse == -torch.inf, 0).unsqueeze(3)
 
 
 def _mask_grad(passes: BackwardPass, prepass: Prepass, mask: Tensor) -> Tensor:
-    batches, heads, rows, keys = mask.shape
-    if rows == 1 or keys == 1:
+    rows, keys = mask.shape[2:]
+    if rows == 1:
         # So small a gradient would give the kernel few programs. One for each head is still linear.
         grad = mask.new_empty((passes.batches, passes.heads, rows, keys), dtype=torch.float32)
     else:
@@ -58,6 +73,5 @@ def _mask_grad(passes: BackwardPass, prepass: Prepass, mask: Tensor) -> Tensor:
         CELL_ROWS=prepass.cell.rows,
         CELL_KEYS=prepass.cell.keys,
         SUMS_ROWS=rows == 1,
-        SUMS_KEYS=keys == 1,
     )
-    return grad.sum_to_size(batches, heads, rows, keys).to(mask.dtype)
+    return grad
