@@ -20,11 +20,20 @@ def draw_seed(device: torch.device) -> Tensor:
 
 def is_kept(seed: Tensor, flat_heads: Tensor, rows: Tensor, keys: Tensor, dropout_p: float) -> Tensor:
     """Takes int32 indices that broadcast together. A flat head is `batch * H + head`."""
-    row_words = _scramble(_scramble(seed[0] ^ flat_heads) ^ rows)
-    key_words = _scramble(_scramble(seed[1] ^ flat_heads) ^ keys)
-    words = (row_words ^ key_words).mul_(_FIRST_MULTIPLIER)
-    words ^= words >> 15
-    return words.mul_(_SECOND_MULTIPLIER) >= dropout_terms(dropout_p)[0]
+    words = line_words(seed[0], flat_heads, rows) ^ line_words(seed[1], flat_heads, keys)
+    return mix_(words) >= dropout_terms(dropout_p)[0]
+
+
+def line_words(seed_word: Tensor, flat_heads: Tensor, indices: Tensor) -> Tensor:
+    """The strong part of the hash, paid once for each row (first seed word) and each key (second)."""
+    return _scramble(_scramble(seed_word ^ flat_heads) ^ indices)
+
+
+def mix_(words: Tensor, spare: Tensor | None = None) -> Tensor:
+    """Turns `row word ^ key word` into the hash of that weight, in place. `spare` saves an allocation."""
+    words.mul_(_FIRST_MULTIPLIER)
+    words ^= torch.bitwise_right_shift(words, 15, out=spare)
+    return words.mul_(_SECOND_MULTIPLIER)
 
 
 def _scramble(words: Tensor) -> Tensor:

@@ -1,0 +1,55 @@
+"""The diagonal band of keys that causality and a window leave to each row."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from sdpa_dispatch_kernels.request import Request
+
+
+class Band(NamedTuple):
+    """Row `i` sits at position `i + offset`, and sees the keys from `i + low` to `i + high` that exist."""
+
+    rows: int
+    keys: int
+    offset: int
+    low: int
+    high: int
+
+    @classmethod
+    def of(cls, request: Request, keys: int) -> "Band":
+        rows = request.query.shape[2]
+        offset = keys - rows if request.bottom_right else 0
+        low = -rows if request.left is None else max(offset - request.left, -rows)
+        high = keys if request.right is None else min(offset + request.right, keys)
+        return cls(rows, keys, offset, low, high)
+
+    @property
+    def is_open(self) -> bool:
+        """Whether every row sees every key."""
+        return self.low <= 1 - self.rows and self.high >= self.keys - 1
+
+    @property
+    def is_triangle(self) -> bool:
+        """Whether this is what torch calls causal."""
+        return self.low <= 1 - self.rows and self.high == 0
+
+    def reach(self, rows: slice) -> slice:
+        """The keys that any of these rows sees."""
+        start = min(max(rows.start + self.low, 0), self.keys)
+        return slice(start, max(min(rows.stop + self.high, self.keys), start))
+
+    def exclude_(self, scores: Tensor, first_row: int, first_key: int) -> None:
+        """Sets a tile to -inf outside the band, whatever it held. Much faster than `masked_fill_`."""
+        height, width = scores.shape[-2:]
+        high, low = self.high + first_row - first_key, self.low + first_row - first_key
+        if high < width - 1:
+            edge = max(high + 1, 0)
+            corner = torch.full((height, width - edge), -math.inf, dtype=scores.dtype, device=scores.device)
+            scores.tril_(high)[..., edge:].add_(corner.triu_(high + 1 - edge))
+        if low > 1 - height:
+            edge = min(low + height - 1, width)
+            corner = torch.full((height, edge), -math.inf, dtype=scores.dtype, device=scores.device)
+            scores.triu_(low)[..., :edge].add_(corner.tril_(low - 1))

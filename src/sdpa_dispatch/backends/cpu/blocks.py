@@ -1,0 +1,105 @@
+"""A block: some batches, heads and rows, with all the keys that any of them needs."""
+
+from collections.abc import Iterator
+from itertools import product
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from sdpa_dispatch.backends.cpu.band import Band
+
+ALL = slice(None)
+
+
+class Block(NamedTuple):
+    """Its heads are whole groups of a KV head, or lie within one. Slices have both of their bounds."""
+
+    batches: slice
+    heads: slice
+    rows: slice
+    spans: tuple[slice, ...]  # of keys: in order, apart, and none empty
+
+    @classmethod
+    def whole(cls, query: Tensor, keys: int) -> "Block":
+        batches, heads, rows, _ = query.shape
+        return cls(slice(0, batches), slice(0, heads), slice(0, rows), (slice(0, keys),))
+
+    @property
+    def shape(self) -> tuple[int, int, int, int]:
+        """That of its scores."""
+        return length(self.batches), length(self.heads), length(self.rows), sum(map(length, self.spans))
+
+    def kv_heads(self, group: int) -> slice:
+        return slice(self.heads.start // group, -(-self.heads.stop // group))
+
+    def within(self, band: Band) -> "Block":
+        """Drops the keys that none of its rows sees, which may leave no span."""
+        reach = band.reach(self.rows)
+        spans = (slice(max(span.start, reach.start), min(span.stop, reach.stop)) for span in self.spans)
+        return Block(self.batches, self.heads, self.rows, tuple(span for span in spans if length(span) > 0))
+
+    def columns(self) -> Iterator[tuple[slice, slice]]:
+        """Each span, and where it lies among the block's scores."""
+        start = 0
+        for span in self.spans:
+            yield span, slice(start, start + length(span))
+            start += length(span)
+
+    def rows_of(self, tensor: Tensor) -> Tensor:
+        """A view of a tensor that is laid out by query rows."""
+        return tensor[self.batches, self.heads, self.rows]
+
+    def keys_of(self, tensor: Tensor, group: int) -> Tensor:
+        """Its part of a tensor that is laid out by keys: a view, unless there are several spans."""
+        heads = self.kv_heads(group)
+        return _joined([tensor[self.batches, heads, span] for span in self.spans], 2)
+
+    def add_to_keys(self, total: Tensor, part: Tensor, group: int) -> None:
+        for span, columns in self.columns():
+            total[self.batches, self.kv_heads(group), span].add_(part[:, :, columns])
+
+    def scores_of(self, tensor: Tensor) -> Tensor:
+        """Its part of a tensor that broadcasts to the scores. Sizes of 1 stay so."""
+        lines = self._lines_of(tensor)
+        return lines if tensor.shape[3] == 1 else _joined([lines[..., span] for span in self.spans], 3)
+
+    def add_to_scores(self, total: Tensor, part: Tensor) -> None:
+        """Sums over the dimensions in which `total` broadcasts."""
+        lines = self._lines_of(total)
+        for span, columns in self.columns():
+            target = lines if total.shape[3] == 1 else lines[..., span]
+            target.add_(part[..., columns].sum_to_size(target.shape))
+
+    def _lines_of(self, tensor: Tensor) -> Tensor:
+        batches, heads, rows, _ = tensor.shape
+        return tensor[
+            self.batches if batches > 1 else ALL,
+            self.heads if heads > 1 else ALL,
+            self.rows if rows > 1 else ALL,
+        ]
+
+
+def cut(block: Block, band: Band, group: int, most: tuple[int, int, int]) -> Iterator[Block]:
+    """Pieces of at most so many batches, heads and rows. Rows change fastest, so keys stay in cache."""
+    batches, heads, rows = most
+    if heads >= group:
+        head_slices = steps(block.heads, heads - heads % group)
+    else:
+        head_slices = [part for whole in steps(block.heads, group) for part in steps(whole, heads)]
+    for lines in product(steps(block.batches, batches), head_slices, steps(block.rows, rows)):
+        piece = Block(*lines, block.spans).within(band)
+        if piece.spans:
+            yield piece
+
+
+def steps(whole: slice, step: int) -> list[slice]:
+    return [slice(start, min(start + step, whole.stop)) for start in range(whole.start, whole.stop, step)]
+
+
+def length(part: slice) -> int:
+    return part.stop - part.start
+
+
+def _joined(parts: list[Tensor], dim: int) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts, dim)

@@ -1,0 +1,51 @@
+"""The tensors that a pass fills in, holding what a row with no key gets."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from sdpa_dispatch_kernels.request import Gradients, Request, Result, Wanted, empty_output
+
+
+def wide_dtype(dtype: torch.dtype) -> torch.dtype:
+    """That of softmax and of sums."""
+    return dtype if dtype is torch.float64 else torch.float32
+
+
+def value_dim(request: Request) -> int:
+    return request.value.shape[3] if request.value_quantization is None else request.value_quantization.dim
+
+
+def blank_result(request: Request, keep_stats: bool) -> Result:
+    query = request.query
+    out = empty_output(query, value_dim(request)).zero_()
+    if not keep_stats:
+        return Result(out, None, None)
+    lse = query.new_full(query.shape[:3], -math.inf, dtype=wide_dtype(query.dtype))
+    return Result(out, lse if request.sinks is None else lse.copy_(request.sinks[:, None]), None)
+
+
+def zero_gradients(request: Request, wanted: Wanted) -> Gradients:
+    """Contiguous, and wide enough to add up in."""
+    dtype = wide_dtype(request.query.dtype)
+    return Gradients(
+        *(
+            tensor.new_zeros(tensor.shape, dtype=dtype) if is_wanted and tensor is not None else None
+            for tensor, is_wanted in zip(_inputs(request), wanted, strict=True)
+        )
+    )
+
+
+def rounded(gradients: Gradients, request: Request) -> Gradients:
+    """Each gradient in the dtype of its input."""
+    return Gradients(
+        *(
+            None if gradient is None or tensor is None else gradient.to(tensor.dtype)
+            for gradient, tensor in zip(gradients, _inputs(request), strict=True)
+        )
+    )
+
+
+def _inputs(request: Request) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+    return request.query, request.key, request.value, request.mask
