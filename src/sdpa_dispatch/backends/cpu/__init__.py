@@ -1,0 +1,45 @@
+"""The cpu backend's declaration. `engine` runs it."""
+
+import functools
+
+from ...selection import checks
+from ...selection.checks import Backend, Memory
+from ...selection.names import SDPBackend
+from ...selection.spec import FEATURES, Spec
+from ...validate import FLOATS
+from ..fused import fused_runner
+
+
+def device(spec: Spec) -> str | None:
+    """The CPU."""
+    return None if spec.device.kind == "cpu" else f"got {spec.device.kind}, needs cpu"
+
+
+def head_dim(spec: Spec) -> str | None:
+    """Any head dims above 0."""
+    return checks.head_dims_within(spec)
+
+
+def _memory(spec: Spec) -> Memory:
+    return Memory(0, checks.fused_saved_bytes(spec, 1))
+
+
+CPU = Backend(
+    SDPBackend.CPU_ATTENTION,
+    "Our tiling over torch's CPU operators. It skips what a mask hides, in linear memory.",
+    FLOATS,
+    checks=(
+        device,
+        checks.nested,
+        checks.tensor_shapes,
+        checks.batch_and_heads,
+        head_dim,
+        checks.mask_shape,
+        checks.nonzero_seq_len,
+        checks.last_dim_stride,
+        checks.gradient,
+    ),
+    features=frozenset(FEATURES),
+    runner=functools.partial(fused_runner, "cpu"),
+    memory=_memory,
+)

@@ -1,0 +1,82 @@
+"""The drop-in call, and its explanation."""
+
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from . import entry
+from .arguments import as_call
+from .quantization import QuantizedTensor
+from .selection.decision import Decision
+from .selection.devices import find_device
+
+Window = tuple[int | None, int | None]
+
+
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor | QuantizedTensor,
+    value: Tensor | QuantizedTensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    align: Literal["top_left", "bottom_right"] = "top_left",
+    window_size: Window | None = None,
+    seqused_k: Tensor | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
+    return_lse: bool = False,
+) -> Any:
+    """torch's `scaled_dot_product_attention`, on the best backend that can serve the call.
+
+    Query is (..., H, L, E), key (..., Hk, S, E) and value (..., Hv, S, Ev). The result is (..., H, L, Ev), or
+    with `return_lse` a pair of it and the log-sum-exp, (..., H, L). Unlike torch, `is_causal` combines with
+    `attn_mask`.
+
+    Args:
+        align: row i sits at position i ("top_left"), or the last row at the last key in use ("bottom_right").
+        window_size: (left, right) keys that a row sees around its position; -1 or None leaves a side open.
+        seqused_k: (B,) integers. Only so many keys of each batch are read.
+        softcap: scores become `softcap * tanh(score / softcap)`.
+        alibi_slopes: (H,) or (B, H). Each score loses the slope times its distance from the row's position.
+        sinks: (H,). One more logit for each head in softmax's denominator, with no value.
+    """
+    call = as_call(
+        query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa,
+        align, window_size, seqused_k, softcap, alibi_slopes, sinks, return_lse,
+    )  # fmt: skip
+    output = entry.run(call)
+    return output if return_lse else output[0]
+
+
+def explain(
+    query: Tensor,
+    key: Tensor | QuantizedTensor,
+    value: Tensor | QuantizedTensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    align: Literal["top_left", "bottom_right"] = "top_left",
+    window_size: Window | None = None,
+    seqused_k: Tensor | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
+    return_lse: bool = False,
+    device: str | torch.device | None = None,
+) -> Decision:
+    """The `Decision` for a call, with nothing run. `device` may name a profile such as "h100", in which case
+    the tensors may be anywhere, on meta too."""
+    call = as_call(
+        query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa,
+        align, window_size, seqused_k, softcap, alibi_slopes, sinks, return_lse,
+    )  # fmt: skip
+    return entry.explain(call, None if device is None else find_device(device))

@@ -1,0 +1,39 @@
+"""How our own kernels (flash, efficient and cpu) meet autograd, torch.func and torch's tracers."""
+
+import functools
+
+import torch
+from torch._C import _are_functorch_transforms_active, _len_torch_dispatch_stack, is_grad_enabled
+
+from ...call import Call, Output, Runner
+from ...dropout import draw_seed
+from ...flat import flatten
+from ...selection.checks import TileChoice
+from ...selection.spec import Spec
+from .autograd import Attention
+from .kernel import Kernel, as_request, load_kernel
+from .operators import OpaqueKernel
+from .transforms import TransformedAttention
+
+
+def fused_runner(name: str, spec: Spec, tiles: TileChoice) -> Runner:
+    return functools.partial(_run, load_kernel(name, spec.device, tiles), bool(spec.gradients))
+
+
+def _run(kernel: Kernel, needs_gradient: bool, call: Call) -> Output:
+    seed = draw_seed(call.query.device) if call.dropout_p else None
+    is_transformed = _are_functorch_transforms_active()
+    # A tracer, a FLOP counter or a selective checkpoint has to see one operator, not what is inside it.
+    is_traced = _len_torch_dispatch_stack() > 0 or type(call.query) not in (torch.Tensor, torch.nn.Parameter)
+    if not (is_transformed or is_traced or (needs_gradient and is_grad_enabled())):
+        out, lse, _ = kernel.forward(as_request(call, seed), call.return_lse)
+        return out, lse if call.return_lse else None
+    tensors, options = flatten(call)
+    if is_transformed:
+        passes = OpaqueKernel(kernel.name, kernel.tiles) if is_traced else kernel
+        out, lse, _ = TransformedAttention.apply(passes, options, *tensors, seed)
+    elif is_traced:
+        out, lse, _ = OpaqueKernel(kernel.name, kernel.tiles).run_forward(options, (*tensors, seed))
+    else:
+        out, lse = Attention.apply(kernel, options, *tensors, seed)
+    return out, lse if call.return_lse else None

@@ -1,0 +1,53 @@
+"""A packed or paged call as a padded one, for the math backend. No value is read on the host."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..call import Call, Output, Runner, rearranged
+
+
+def run_padded(run: Runner, call: Call) -> Output:
+    assert call.packing is not None
+    cu_seq_q, cu_seq_k, max_q, max_k = call.packing
+    tokens, device = call.query.shape[2], call.query.device
+    rows, keys = (torch.arange(size, device=device) for size in (max_q, max_k))
+
+    # Padding goes on the side that leaves each row at its position.
+    starts, ends = cu_seq_q[:-1, None].long(), cu_seq_q[1:, None].long()
+    row_tokens = (ends - max_q if call.bottom_right else starts) + rows
+    is_token = (row_tokens >= starts.clamp_min(0)) & (row_tokens < ends.clamp_max(tokens))
+    row_tokens = torch.where(is_token, row_tokens, tokens)
+
+    used = call.seqused_k
+    if cu_seq_k is not None:
+        stored = cu_seq_k.diff()
+        used = stored if used is None else torch.minimum(used, stored)
+        pages, slots = torch.zeros_like(keys), cu_seq_k[:-1, None] + keys
+    else:
+        assert call.block_table is not None
+        page_size = call.key.shape[2]
+        keys = keys[: call.block_table.shape[1] * page_size]
+        pages, slots = call.block_table[:, keys // page_size], keys % page_size
+
+    def gathered(pool: Tensor) -> Tensor:
+        if pool.shape[0] == 0 or pool.shape[2] == 0:
+            return pool.sum((0, 2), keepdim=True).to(pool.dtype).expand(len(starts), -1, len(keys), -1)
+        return pool[pages.clamp(0, pool.shape[0] - 1), :, slots.clamp(0, pool.shape[2] - 1)].transpose(1, 2)
+
+    # One more token takes the rows that are padding.
+    query = torch.nn.functional.pad(call.query[0].transpose(0, 1), (0, 0, 0, 0, 0, 1))[row_tokens]
+    key, value = (rearranged(operand, gathered) for operand in (call.key, call.value))
+    padded = call._replace(
+        query=query.transpose(1, 2), key=key, value=value, seqused_k=used, packing=None, block_table=None
+    )
+    out, lse = run(padded)
+
+    def repacked(result: Tensor, fill: Any) -> Tensor:
+        by_row = result.transpose(1, 2)
+        blank = by_row.new_full((tokens + 1, *by_row.shape[2:]), fill)
+        return blank.index_put((row_tokens,), by_row)[:tokens].transpose(0, 1)[None]
+
+    return repacked(out, 0), None if lse is None else repacked(lse, -math.inf)

@@ -1,0 +1,1 @@
+"""Ways into the public call for code that was not written for it."""

@@ -1,0 +1,50 @@
+"""Puts our call in the place of torch's."""
+
+import threading
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from ..api import scaled_dot_product_attention
+
+_lock = threading.Lock()
+_active: list["Patch"] = []
+_replaced: tuple[Any, bool] | None = None
+
+
+class Patch:
+    """In force from when it is made until `undo`, or the end of its `with` block. Patches nest."""
+
+    def __init__(self) -> None:
+        global _replaced
+        with _lock:
+            if not _active:
+                _replaced = F.scaled_dot_product_attention, torch.backends.mha.get_fastpath_enabled()
+                F.scaled_dot_product_attention = scaled_dot_product_attention
+                # In inference that path calls a fused layer, and never the function.
+                torch.backends.mha.set_fastpath_enabled(False)
+            _active.append(self)
+
+    def undo(self) -> None:
+        with _lock:
+            if self not in _active:
+                return
+            _active.remove(self)
+            if not _active and _replaced is not None:
+                F.scaled_dot_product_attention = _replaced[0]
+                torch.backends.mha.set_fastpath_enabled(_replaced[1])
+
+    def __enter__(self) -> "Patch":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.undo()
+
+
+def patch() -> Patch:
+    """Routes `torch.nn.functional.scaled_dot_product_attention` here, for the whole process.
+
+    A module that ran `from torch.nn.functional import scaled_dot_product_attention` earlier keeps torch's.
+    """
+    return Patch()

@@ -1,0 +1,251 @@
+"""Quantised keys and values."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from sdpa_dispatch_kernels.request import Quantization
+
+from .errors import InvalidArgumentError, dtype_name, unknown
+
+
+class Kind(NamedTuple):
+    storage: torch.dtype
+    lowest: int
+    highest: int
+    per_element: int = 1  # codes in one stored element
+
+
+KINDS = {
+    "int8": Kind(torch.int8, -127, 127),
+    "uint8": Kind(torch.uint8, 0, 255),
+    "int4": Kind(torch.uint8, -7, 7, per_element=2),
+    "uint4": Kind(torch.uint8, 0, 15, per_element=2),
+    "fp8_e4m3": Kind(torch.float8_e4m3fn, -448, 448),
+}
+
+
+class QuantizedTensor:
+    """A tensor stored as codes: `(code - zero_point) * scale`.
+
+    `data` is int8, uint8 or float8_e4m3fn. The 4-bit kinds are uint8 with two codes to a byte, the even
+    channel in the low half, int4 in two's complement. `scales` and `zero_points` broadcast to every dimension
+    of `data` but the last. Their own last size is the number of equal groups in the head dim: 1 for all of it,
+    the head dim for each channel. `dtype` is what `dequantize` returns, by default that of `scales`.
+    """
+
+    is_nested = False
+
+    def __init__(
+        self,
+        data: Tensor,
+        scales: Tensor,
+        zero_points: Tensor | None = None,
+        *,
+        kind: str,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        self.kind = _kind_name(kind)
+        if not isinstance(data, Tensor) or data.dim() == 0 or data.dtype != KINDS[self.kind].storage:
+            got = (
+                f"{data.dim()}-D {dtype_name(data.dtype)}"
+                if isinstance(data, Tensor)
+                else type(data).__name__
+            )
+            storage = dtype_name(KINDS[self.kind].storage)
+            raise InvalidArgumentError(
+                f"data of kind {self.kind} is a {storage} tensor of 1-D or more, got {got}"
+            )
+        self.data = data
+        self.shape = torch.Size((*data.shape[:-1], data.shape[-1] * KINDS[self.kind].per_element))
+        self.scales = self._fitted("scales", scales)
+        self.zero_points = None if zero_points is None else self._fitted("zero_points", zero_points)
+        if not scales.is_floating_point():
+            raise InvalidArgumentError(f"scales must be floating point, got {dtype_name(scales.dtype)}")
+        self.dtype = dtype or scales.dtype
+        self.device = data.device
+        self.requires_grad = any(part.requires_grad for part in self.parts() if part is not None)
+
+    def _fitted(self, name: str, terms: Tensor) -> Tensor:
+        if not isinstance(terms, Tensor):
+            raise InvalidArgumentError(f"{name} must be a tensor, got {type(terms).__name__}")
+        if terms.device != self.data.device:
+            raise InvalidArgumentError(f"{name} is on {terms.device}, but data is on {self.data.device}")
+        lifted = terms[(None,) * (len(self.shape) - terms.dim())]
+        if (
+            lifted.dim() != len(self.shape)
+            or any(size not in (1, full) for size, full in zip(lifted.shape[:-1], self.shape, strict=False))
+            or lifted.shape[-1] == 0
+            or self.shape[-1] % lifted.shape[-1]
+        ):
+            raise InvalidArgumentError(
+                f"{name} of shape {tuple(terms.shape)} do not fit a tensor of shape {tuple(self.shape)}: they "
+                f"must broadcast to {tuple(self.shape[:-1])}, then have a size that divides {self.shape[-1]}"
+            )
+        return lifted
+
+    def parts(self) -> tuple[Tensor, Tensor, Tensor | None]:
+        return self.data, self.scales, self.zero_points
+
+    @property
+    def quantization(self) -> Quantization:
+        return Quantization(self.kind, self.scales, self.zero_points, self.shape[-1])
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for part in self.parts() if part is not None)
+
+    def dim(self) -> int:
+        return len(self.shape)
+
+    def stride(self, dim: int) -> int:
+        return self.data.stride(dim)
+
+    def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
+        return decode(self.data, self.quantization, dtype or self.dtype)
+
+    def rearranged(self, change: Callable[[Tensor], Tensor]) -> "QuantizedTensor":
+        """Applies to codes, scales and zero points alike a change that leaves the last dimension alone."""
+        data, scales, zero_points = (
+            None if part is None else change(part.expand(*self.shape[:-1], -1)) for part in self.parts()
+        )
+        assert data is not None and scales is not None
+        changed = QuantizedTensor(data, scales, zero_points, kind=self.kind, dtype=self.dtype)
+        changed.requires_grad = self.requires_grad
+        return changed
+
+    def to(self, device: torch.device | str) -> "QuantizedTensor":
+        zero_points = None if self.zero_points is None else self.zero_points.to(device)
+        data, scales = self.data.to(device), self.scales.to(device)
+        return QuantizedTensor(data, scales, zero_points, kind=self.kind, dtype=self.dtype)
+
+    def transpose(self, first: int, second: int) -> "QuantizedTensor":
+        if self.dim() - 1 in (first % self.dim(), second % self.dim()):
+            raise InvalidArgumentError("the head dim of a QuantizedTensor must stay last")
+        return self.rearranged(lambda part: part.transpose(first, second))
+
+    def __getitem__(self, index: Any) -> "QuantizedTensor":
+        leading = self._leading(index)
+        return self.rearranged(lambda part: part[leading])
+
+    def __setitem__(self, index: Any, tokens: Tensor) -> None:
+        """Quantises new tokens in place. Scales that tokens share are kept, and what exceeds them saturates."""
+        leading = self._leading(index)
+        target = self[index]
+        if not isinstance(tokens, Tensor) or tokens.shape != target.shape or tokens.device != self.device:
+            got = (
+                f"{tuple(tokens.shape)} on {tokens.device}"
+                if isinstance(tokens, Tensor)
+                else type(tokens).__name__
+            )
+            raise InvalidArgumentError(
+                f"the index takes a tensor {tuple(target.shape)} on {self.device}, got {got}"
+            )
+        tokens = tokens.detach()
+        scales, zero_points = target.scales, target.zero_points
+        if self._has_terms_for_each_token():
+            scales, zero_points = _calibrate(tokens, self.kind, scales.shape[-1])
+            self.scales[leading] = scales = scales.to(self.scales.dtype)
+            if self.zero_points is not None and zero_points is not None:
+                self.zero_points[leading] = zero_points = zero_points.to(self.zero_points.dtype)
+        codes = _encode(tokens, Quantization(self.kind, scales, zero_points, self.shape[-1]))
+        # Not every device can index fp8 in place.
+        self.data.view(torch.uint8)[leading] = codes.view(torch.uint8)
+
+    def _has_terms_for_each_token(self) -> bool:
+        scales, zero_points = self.scales, self.zero_points
+        spans = zip(scales.shape[:-1], scales.stride(), self.shape, strict=False)
+        if not all(size == full and (stride or full == 1) for size, stride, full in spans):
+            return False
+        if KINDS[self.kind].lowest < 0:
+            return zero_points is None
+        return zero_points is not None and zero_points.shape == scales.shape
+
+    def _leading(self, index: Any) -> tuple[Any, ...]:
+        entries = index if isinstance(index, tuple) else (index,)
+        if not any(entry is Ellipsis for entry in entries):
+            if sum(entry is not None for entry in entries) < self.dim():
+                return entries
+        if not (isinstance(entries[-1], slice) and entries[-1] == slice(None)):
+            raise InvalidArgumentError("an index into a QuantizedTensor must keep the whole head dim")
+        return entries
+
+    def __repr__(self) -> str:
+        return f"QuantizedTensor({self.kind}, shape={tuple(self.shape)}, scales={tuple(self.scales.shape)})"
+
+
+def quantize(x: Tensor, kind: str, group_size: int | None = None) -> QuantizedTensor:
+    """Quantises with one scale for each token and head, or for each `group_size` channels of them."""
+    kind = _kind_name(kind)
+    if not isinstance(x, Tensor) or not x.is_floating_point() or x.dim() == 0 or x.shape[-1] == 0:
+        got = f"{tuple(x.shape)} {dtype_name(x.dtype)}" if isinstance(x, Tensor) else type(x).__name__
+        raise InvalidArgumentError(f"quantize takes a floating-point tensor with a head dim, got {got}")
+    dim = x.shape[-1]
+    group_size = dim if group_size is None else group_size
+    if not isinstance(group_size, int) or group_size < 1 or dim % group_size:
+        raise InvalidArgumentError(
+            f"group_size must be an int that divides the head dim {dim}, got {group_size!r}"
+        )
+    if dim % KINDS[kind].per_element:
+        raise InvalidArgumentError(
+            f"{kind} packs two codes to a byte, so it needs an even head dim, got {dim}"
+        )
+    scales, zero_points = _calibrate(x.detach(), kind, dim // group_size)
+    codes = _encode(x.detach(), Quantization(kind, scales, zero_points, dim))
+    quantized = QuantizedTensor(codes, scales, zero_points, kind=kind, dtype=x.dtype)
+    # Remembered so that attention can refuse the gradient instead of dropping it.
+    quantized.requires_grad = x.requires_grad and torch.is_grad_enabled()
+    return quantized
+
+
+def decode(codes: Tensor, quantization: Quantization, dtype: torch.dtype) -> Tensor:
+    kind, scales, zero_points, _ = quantization
+    if kind == "int4":
+        codes = codes.view(torch.int8)
+        codes = torch.stack([codes << 4 >> 4, codes >> 4], -1).flatten(-2)
+    elif kind == "uint4":
+        codes = torch.stack([codes & 15, codes >> 4], -1).flatten(-2)
+    values = codes.to(torch.float32, memory_format=torch.contiguous_format)
+    if zero_points is not None:
+        _in_groups(values, zero_points).sub_(zero_points.float().unsqueeze(-1))
+    _in_groups(values, scales).mul_(scales.float().unsqueeze(-1))
+    return values.to(dtype)
+
+
+def _kind_name(kind: str) -> str:
+    name = kind.strip().lower() if isinstance(kind, str) else None
+    if name not in KINDS:
+        raise unknown("kind", kind, KINDS)
+    return str(name)
+
+
+def _in_groups(values: Tensor, terms: Tensor) -> Tensor:
+    return values.unflatten(-1, (terms.shape[-1], values.shape[-1] // terms.shape[-1]))
+
+
+def _calibrate(x: Tensor, kind: str, groups: int) -> tuple[Tensor, Tensor | None]:
+    _, lowest, highest, _ = KINDS[kind]
+    low, high = torch.aminmax(x.unflatten(-1, (groups, x.shape[-1] // groups)), dim=-1)
+    # The range takes in 0, so that a zero point is itself a code.
+    low, high = low.float().clamp_max(0), high.float().clamp_min(0)
+    tiny = torch.finfo(torch.float32).tiny
+    if lowest < 0:
+        return (torch.maximum(-low, high) / highest).clamp_min(tiny), None
+    scales = ((high - low) / highest).clamp_min(tiny)
+    return scales, (-low / scales).round().to(torch.uint8)
+
+
+def _encode(x: Tensor, quantization: Quantization) -> Tensor:
+    kind, scales, zero_points, _ = quantization
+    storage, lowest, highest, per_element = KINDS[kind]
+    # A scale that has underflowed in a narrow dtype decodes every code to 0.
+    codes = (_in_groups(x.float(), scales) / scales.float().unsqueeze(-1)).nan_to_num().flatten(-2)
+    if zero_points is not None:
+        codes = (_in_groups(codes, zero_points) + zero_points.float().unsqueeze(-1)).flatten(-2)
+    codes = (codes if storage.is_floating_point else codes.round()).clamp(lowest, highest)
+    if per_element == 1:
+        return codes.to(storage)
+    halves = codes.to(torch.int8).view(torch.uint8) & 15
+    return halves[..., 0::2] | halves[..., 1::2] << 4

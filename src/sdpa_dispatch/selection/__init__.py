@@ -1,0 +1,1 @@
+"""From a call's description to a decision. Nothing here reads a tensor's values or runs a kernel."""

@@ -1,0 +1,109 @@
+"""The route of a call, remembered under everything that validation and selection can depend on."""
+
+import os
+import threading
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import _are_functorch_transforms_active, _get_deterministic_algorithms, is_grad_enabled
+from torch.autograd import forward_ad
+
+from ..call import Call
+from ..validate import validate
+from . import switches
+from .devices import read_device
+from .selector import Route, route
+from .spec import describe, is_aligned, needed_gradients
+
+CAPACITY = 1024
+
+_routes: dict[tuple[Any, ...], Route] = {}
+_lock = threading.Lock()
+
+# `os.environ.get` raises and catches a KeyError for an unset name, which costs a tenth of a tiny call.
+raw_environment = os.environ._data  # type: ignore[attr-defined]
+_BACKENDS, _TUNING = (os.environ.encodekey(name) for name in ("SDPA_BACKENDS", "SDPA_TUNING"))
+
+
+def current_settings() -> switches.Settings:
+    listed, tuning = os.environ.get("SDPA_BACKENDS"), os.environ.get("SDPA_TUNING")
+    return switches.resolve(switches.own_state, listed, tuning, switches.torch_state())
+
+
+def cached_route(call: Call) -> Route:
+    key = signature(call)
+    found = _routes.get(key)
+    if found is None:
+        validate(call)
+        found = route(describe(call, read_device(call.query.device)), current_settings())
+        with _lock:
+            # Another thread may have changed a switch since the key was made.
+            if key == signature(call):
+                if len(_routes) >= CAPACITY:
+                    del _routes[next(iter(_routes))]
+                _routes[key] = found
+    return found
+
+
+def clear() -> None:
+    with _lock:
+        _routes.clear()
+
+
+def signature(call: Call) -> tuple[Any, ...]:
+    """Holds the key length only as far as a rule or a table can tell, so a growing cache keeps its route."""
+    query, key, value, mask, dropout_p, is_causal, scale, enable_gqa, return_lse = call[:9]
+    query_shape, key_shape, value_shape = query.shape, [*key.shape], [*value.shape]
+    if len(query_shape) < 2 or len(key_shape) < 2 or len(value_shape) < 2:
+        return ()  # invalid, so never stored
+    keys = key_shape[-2]
+    lengths = (keys.bit_length(), keys == value_shape[-2], keys == query_shape[-2])
+    key_shape[-2] = value_shape[-2] = None
+    has_keywords = False
+    for keyword in call[10:]:
+        if keyword is not None:
+            has_keywords = True
+            break
+    return (
+        query_shape if call.packing is None else _packed_query(call), *key_shape, *value_shape, lengths,
+        query.stride(-1), key.stride(-1), value.stride(-1),
+        query.dtype, key.dtype, value.dtype, type(key), type(value),
+        query.device, key.device, value.device,
+        query.is_cpu or (is_aligned(query), is_aligned(key), is_aligned(value)),
+        mask is None or _mask(mask, keys),
+        has_keywords and _keywords(call),
+        dropout_p, is_causal, scale is None or scale > 0, enable_gqa, return_lse, call.bottom_right,
+        is_grad_enabled() and (query.requires_grad, key.requires_grad, value.requires_grad),
+        _are_functorch_transforms_active() and needed_gradients(call),
+        forward_ad._current_level,
+        _get_deterministic_algorithms() and (torch.is_deterministic_algorithms_warn_only_enabled(),),
+        switches.own_state, raw_environment.get(_BACKENDS), raw_environment.get(_TUNING),
+        switches.torch_state(),
+    )  # fmt: skip
+
+
+def _mask(mask: Tensor, keys: int) -> tuple[Any, ...]:
+    *front, width = mask.shape or (None,)
+    layout = width is not None and mask.stride(-1) == 1
+    # The remainder is for cuDNN's guard.
+    lengths = ("keys" if width == keys else width, keys % 128 == 64)
+    return *front, lengths, layout, mask.dtype, mask.device, mask.requires_grad
+
+
+def _keywords(call: Call) -> tuple[Any, ...]:
+    tensors = (call.seqused_k, call.alibi_slopes, call.sinks)
+    return (
+        call.left is None,
+        call.right is None,
+        call.softcap is None,
+        call.block_table is None,
+        *[None if x is None else (x.shape, x.dtype, x.device, x.requires_grad) for x in tensors],
+    )
+
+
+def _packed_query(call: Call) -> tuple[Any, ...]:
+    assert call.packing is not None
+    cu_seq_q, _, max_q, max_k = call.packing
+    _, heads, tokens, dim = call.query.shape
+    return heads, tokens > 0, dim, cu_seq_q.shape, max_q.bit_length(), max_k.bit_length()

@@ -1,0 +1,83 @@
+"""The outcome of a selection, and its text."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from .names import SDPBackend
+from .spec import Spec
+
+
+class Rejection(NamedTuple):
+    check: str
+    message: str
+
+
+class Rejections(dict[SDPBackend, tuple[Rejection, ...]]):
+    """Holds the rejected backends. An eligible one has no rejections."""
+
+    def __missing__(self, backend: SDPBackend) -> tuple[Rejection, ...]:
+        if not isinstance(backend, SDPBackend):
+            raise KeyError(backend)
+        return ()
+
+
+@dataclass(frozen=True, repr=False)
+class Decision:
+    backend: SDPBackend | None  # None if every backend rejected the call
+    rejections: Rejections
+    repairs: tuple[str, ...]
+    workspace_bytes: int  # an estimate of forward's scratch memory
+    saved_bytes: int  # an estimate of what is held for backward, inputs and output included
+    order: tuple[SDPBackend, ...]  # as they were tried
+    spec: Spec
+    tuning: str | None = None  # what a tuning table had to say
+
+    @property
+    def output_shape(self) -> tuple[int, ...]:
+        spec = self.spec
+        if "packed" in spec.features:
+            return spec.query.shape[2], spec.heads, spec.value_dim
+        rank = max(len(operand.shape) for operand in spec.operands.values())
+        return (*spec.batch_shape, spec.heads, spec.queries, spec.value_dim)[-rank:]
+
+    def __str__(self) -> str:
+        lines = [str(self.spec)]
+        for backend in self.order:
+            notes = [f"{check}: {message}" for check, message in self.rejections[backend]]
+            verdict = "rejected" if notes else "selected" if backend is self.backend else "eligible"
+            if backend is self.backend:
+                notes += [f"repair {repair}" for repair in self.repairs]
+            if backend is SDPBackend.MATH and verdict != "rejected":
+                needs = "needs" if backend is self.backend else "would need"
+                notes.append(f"{needs} {in_units(self.spec.score_bytes)} for the scores")
+            first, *others = notes or [""]
+            lines.append(f"  {backend.value:<10} {verdict}  {first}".rstrip())
+            lines += [" " * 23 + note for note in others]
+        if self.tuning:
+            lines.append(f"  tuning: {self.tuning}")
+        return "\n".join(lines)
+
+    __repr__ = __str__
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "call": str(self.spec),
+            "backend": self.backend and self.backend.value,
+            "order": [backend.value for backend in self.order],
+            "rejections": {
+                backend.value: [rejection._asdict() for rejection in rejections]
+                for backend, rejections in self.rejections.items()
+            },
+            "repairs": list(self.repairs),
+            "output_shape": list(self.output_shape),
+            "workspace_bytes": self.workspace_bytes,
+            "saved_bytes": self.saved_bytes,
+            "tuning": self.tuning,
+        }
+
+
+def in_units(size: int) -> str:
+    for unit, name in ((2**30, "GiB"), (2**20, "MiB"), (2**10, "KiB")):
+        if size >= unit:
+            return f"{size / unit:.1f} {name}"
+    return f"{size} B"
