@@ -55,6 +55,10 @@ class Request(NamedTuple):
     value_quantization: Quantization | None = None
     num_splits: int | None = None  # the most shares to cut keys into; with 1, no result depends on the batch
 
+    @property
+    def value_dim(self) -> int:
+        return self.value.shape[3] if self.value_quantization is None else self.value_quantization.dim
+
 
 class Result(NamedTuple):
     out: Tensor

@@ -29,6 +29,8 @@ class Gpu(NamedTuple):
 FEW_ROWS = 32
 MAX_SPLITS = 64
 _MIN_KEYS_PER_SPLIT = 512
+# Others decode fp8 from its bits: "consumer" includes sm_86, which has no such type.
+CONVERTS_FP8 = ("hopper", "blackwell")
 
 Table = dict[str, dict[int, Tiles]]
 
@@ -40,9 +42,9 @@ def _tiles(*passes: tuple[int, int, int, int]) -> Tiles:
 # family -> widest head dim -> (rows, keys, warps, stages) for forward, dQ, and dK with dV
 FLASH: Table = {
     "hopper": {
-        64: _tiles((128, 64, 8, 3), (128, 64, 8, 3), (64, 128, 8, 3)),
-        128: _tiles((128, 128, 8, 3), (128, 64, 8, 3), (32, 128, 8, 3)),
-        256: _tiles((128, 64, 8, 2), (128, 32, 8, 2), (32, 64, 8, 2)),
+        64: _tiles((128, 64, 8, 3), (128, 64, 8, 3), (64, 128, 8, 2)),
+        128: _tiles((128, 64, 8, 3), (128, 64, 8, 3), (32, 128, 8, 3)),
+        256: _tiles((128, 32, 8, 3), (128, 32, 8, 2), (32, 128, 8, 2)),
     },
     "blackwell": {
         64: _tiles((128, 64, 8, 3), (128, 64, 8, 2), (64, 128, 8, 2)),
@@ -148,6 +150,21 @@ def for_few_rows(tile: Tile, rows: int) -> Tile:
     """Shrinks a forward tile to the `rows` that one KV head's query heads have between them."""
     fitted = min(tile.rows, 64, max(16, 1 << (rows - 1).bit_length()))
     return Tile(fitted, min(tile.keys, 64), 4 if tile.rows > 32 else tile.warps, tile.stages)
+
+
+def for_codes(tile: Tile, finely_scaled: bool) -> Tile:
+    """Makes room beside a forward tile for codes, their scales and their dequantised copy."""
+    return tile._replace(keys=min(tile.keys, 64), stages=1 if finely_scaled else tile.stages)
+
+
+def holds_both_key_grads(tile: Tile, padded_dims: int) -> bool:
+    """Whether dK and dV, `padded_dims` wide between them, leave half of a thread's registers free."""
+    return tile.keys * padded_dims <= 128 * 32 * tile.warps
+
+
+def for_pages(tile: Tile) -> Tile:
+    """Looking up a page takes a stage of its own for each tile in flight."""
+    return tile._replace(stages=2 * tile.stages - 1)
 
 
 def key_splits(programs: int, keys: int, gpu: Gpu) -> int:

@@ -11,10 +11,11 @@ Value = Any
 
 
 class Operand(NamedTuple):
-    """A (batch, head, row, dim) tensor whose last stride is 1."""
+    """A (slot, head, row, dim) tensor whose last stride is 1. A slot is where a run of rows starts: a batch,
+    a page or, when sequences are packed, any token."""
 
     ptr: Value
-    batch_stride: Value
+    slot_stride: Value
     head_stride: Value
     row_stride: Value
 
@@ -29,10 +30,38 @@ class Mask(NamedTuple):
     key_stride: Value
 
 
+class Factors(NamedTuple):
+    """Scales or zero points, (slot, head, row, group of channels)."""
+
+    ptr: Value
+    slot_stride: Value  # None where all slots share them
+    head_stride: Value
+    row_stride: Value  # None where all keys of a tile share them
+    group_stride: Value
+
+
+class Coding(NamedTuple):
+    scales: Factors
+    zero_points: Value
+
+
+class Format(NamedTuple):
+    """The part of a coding that is fixed when a kernel is compiled."""
+
+    kind: str = ""
+    scale_group: int = 0  # how many channels share one
+    zero_point_group: int = 0
+
+
 class Inputs(NamedTuple):
     q: Operand
     k: Operand
     v: Operand
+    k_coding: Value
+    v_coding: Value
+    cu_seq_q: Value
+    cu_seq_k: Value
+    block_table: Value
     mask: Value
     seqused_k: Value
     alibi_slopes: Value
@@ -50,8 +79,10 @@ class Sizes(NamedTuple):
     batches: Value
     heads: Value
     group: Value  # query heads for each KV head
-    queries: Value
+    queries: Value  # the most that a sequence has
     keys: Value
+    stored_queries: Value  # for each head: `queries`, or all packed tokens
+    key_slots: Value
     left: Value
     right: Value
     bottom_right: Value
@@ -75,6 +106,9 @@ class Config(NamedTuple):
     defers_scale: bool  # scores stay unscaled until the exponent, which saves a product for each
     mask_per_key: bool  # all rows of a tile have the same mask
     mask_unit: int  # divides the key count and the mask's outer strides
+    page_size: int
+    k_format: Format
+    v_format: Format
     packs_heads: bool = False  # a tile's rows run over the query heads of one KV head
     splits_keys: bool = False
     wants_key_grad: bool = True
@@ -124,6 +158,8 @@ def reveal_sizes(sizes: Sizes) -> Sizes:
         revealed(sizes.group),
         revealed(sizes.queries),
         revealed(sizes.keys),
+        revealed(sizes.stored_queries),
+        revealed(sizes.key_slots),
         revealed(sizes.left),
         revealed(sizes.right),
         revealed(sizes.bottom_right),

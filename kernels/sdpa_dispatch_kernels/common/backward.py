@@ -59,11 +59,12 @@ def row_deltas(
     tiles = tl.cdiv(problem.sizes.queries, config.tile_rows)
     batch, head, tile = schedule(problem.sizes.batches, problem.sizes.heads, tiles)
     rows = tile * config.tile_rows + tl.arange(0, config.tile_rows)[:, None]
-    present = rows < problem.sizes.queries
-    products = load_output_rows(out, batch, head, rows, present, config, True).to(tl.float32)
-    products *= load_output_rows(upstream.grad_out, batch, head, rows, present, config, True).to(tl.float32)
+    sequence = locate_sequence(problem, batch)
+    present = rows < sequence.queries
+    products = load_output_rows(out, sequence, head, rows, config, True).to(tl.float32)
+    products *= load_output_rows(upstream.grad_out, sequence, head, rows, config, True).to(tl.float32)
     deltas = tl.sum(products, 1)[:, None]
-    row = row_number(problem, batch, head, rows)
+    row = row_number(problem, sequence.query_slot, head, rows)
     if grad_lse is not None:
         deltas -= tl.load(grad_lse + row, mask=present, other=0.0)
     tl.store(upstream.delta + row, deltas, mask=present)
@@ -72,22 +73,21 @@ def row_deltas(
 @triton.jit
 def load_output_rows(
     operand: Operand,
-    batch: tl.tensor,
+    sequence: Sequence,
     head: tl.tensor,
     rows: tl.tensor,
-    present: tl.tensor,
     config: tl.constexpr,
     BOUNDARY: tl.constexpr,
 ) -> tl.tensor:
-    pointers = row_pointers(operand, batch, head, rows, config)
-    return load_rows(pointers, present, config.value_dim, config.padded_value_dim, BOUNDARY)
+    pointers = row_pointers(operand, sequence.query_slot, head, rows, config)
+    return load_rows(pointers, rows < sequence.queries, config.value_dim, config.padded_value_dim, BOUNDARY)
 
 
 @triton.jit
 def load_row_terms(
     problem: Problem, sequence: Sequence, head: tl.tensor, rows: tl.tensor, BOUNDARY: tl.constexpr
 ) -> RowTerms:
-    row = row_number(problem, sequence.batch, head, rows)
+    row = row_number(problem, sequence.query_slot, head, rows)
     stats, delta = problem.upstream.stats + 2 * row, problem.upstream.delta + row
     if BOUNDARY:
         present = rows < sequence.queries
@@ -115,11 +115,10 @@ def softmax_grad(problem: Problem, weights: tl.tensor, kept_grads: tl.tensor, te
 @triton.jit
 def hold_rows(problem: Problem, tile: QueryTile, config: tl.constexpr) -> HeldRows:
     sequence, head = tile.sequence, tile.head.number
-    present = tile.rows < sequence.queries
     return HeldRows(
         tile,
         load_queries(problem, sequence, head, tile.rows, config, True),
-        load_output_rows(problem.upstream.grad_out, sequence.batch, head, tile.rows, present, config, True),
+        load_output_rows(problem.upstream.grad_out, sequence, head, tile.rows, config, True),
         load_row_terms(problem, sequence, head, tile.rows, True),
     )
 
@@ -166,7 +165,7 @@ def gather_query_grad(
 ) -> None:
     total = tl.zeros((config.tile_rows, config.padded_dim), tl.float32)
     total = sweep(query_grad_step, total, hold_rows(problem, tile, config), walk, tile_of, problem, config)
-    pointers = row_pointers(grad_q, tile.sequence.batch, tile.head.number, tile.rows, config)
+    pointers = row_pointers(grad_q, tile.sequence.query_slot, tile.head.number, tile.rows, config)
     store_rows(pointers, total * problem.inputs.scale, tile.rows < tile.sequence.queries, config.dim)
 
 
@@ -199,15 +198,7 @@ def key_grad_step(
     rows = row_tile * config.tile_rows + tl.arange(0, config.tile_rows)
     column, row = rows[:, None], rows[None, :]
     q = load_queries(problem, sequence, head.number, column, config, BOUNDARY)
-    grad_out = load_output_rows(
-        problem.upstream.grad_out,
-        sequence.batch,
-        head.number,
-        column,
-        column < sequence.queries,
-        config,
-        BOUNDARY,
-    )
+    grad_out = load_output_rows(problem.upstream.grad_out, sequence, head.number, column, config, BOUNDARY)
     terms = load_row_terms(problem, sequence, head.number, row, BOUNDARY)
     dots = tl.dot(tile.k, tl.trans(q), input_precision=config.precision)
     scores, cap_derivative = to_scores(dots, problem, sequence, head, row, tile.keys, config, BOUNDARY)
@@ -253,12 +244,12 @@ def store_key_grads(
 ) -> None:
     # Full tiles do not mask keys that are out of use. Each has polluted its own row only, cleared here.
     used = tile.keys < tile.sequence.keys
-    stored = tile.keys < problem.sizes.keys
+    stored = tile.keys < tile.sequence.stored_keys
     if config.wants_key_grad:
-        pointers = row_pointers(grad_k, tile.sequence.batch, tile.kv_head, tile.keys, config)
+        pointers = row_pointers(grad_k, tile.sequence.key_slot, tile.kv_head, tile.keys, config)
         store_rows(pointers, tl.where(used, grads.k * problem.inputs.scale, 0.0), stored, config.dim)
     if config.wants_value_grad:
-        pointers = row_pointers(grad_v, tile.sequence.batch, tile.kv_head, tile.keys, config)
+        pointers = row_pointers(grad_v, tile.sequence.key_slot, tile.kv_head, tile.keys, config)
         store_rows(
             pointers, tl.where(used, grads.v * problem.inputs.keep_scale, 0.0), stored, config.value_dim
         )

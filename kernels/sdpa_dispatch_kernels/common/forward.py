@@ -8,7 +8,7 @@ import triton.language as tl
 from .arguments import Inputs, Outputs, Problem, Sizes, Value, reveal_sizes
 from .memory import row_number, row_pointers, store_rows
 from .operands import load_keys_and_values, load_queries
-from .places import QueryTile
+from .places import QueryTile, locate_sequence
 from .scores import LN_2, LOG2_E, NEGATIVE_INFINITY, drop, to_scores
 from .walks import sweep
 
@@ -41,14 +41,14 @@ def attend(
 
     top, total = state.top[:, None], state.total[:, None]
     present = tile.rows < tile.sequence.queries
-    row = row_number(problem, tile.sequence.batch, tile.head.number, tile.rows)
+    row = row_number(problem, tile.sequence.query_slot, tile.head.number, tile.rows)
     if config.splits_keys:
         share = row * problem.sizes.splits + tl.program_id(1)
         store_rows(outputs.partial_out + share * config.value_dim, state.weighted, present, config.value_dim)
         tl.store(outputs.partial_stats + 2 * share, top, mask=present)
         tl.store(outputs.partial_stats + 2 * share + 1, total, mask=present)
     else:
-        pointers = row_pointers(outputs.out, tile.sequence.batch, tile.head.number, tile.rows, config)
+        pointers = row_pointers(outputs.out, tile.sequence.query_slot, tile.head.number, tile.rows, config)
         store_rows(pointers, state.weighted * normaliser(problem, total), present, config.value_dim)
         store_statistics(problem, outputs, row, top, total, present)
 
@@ -128,10 +128,16 @@ def merge_splits(
 ) -> None:
     """One program joins the splits of one row, for `DIMS` of its value dims."""
     problem = Problem(inputs, reveal_sizes(sizes), None)
-    row = tl.program_id(0)
+    flat_head, query = tl.program_id(0) // problem.sizes.queries, tl.program_id(0) % problem.sizes.queries
+    sequence, head = (
+        locate_sequence(problem, flat_head // problem.sizes.heads),
+        flat_head % problem.sizes.heads,
+    )
+    present = query < sequence.queries
+    row = row_number(problem, sequence.query_slot, head, query)
     splits = tl.arange(0, SPLITS)
-    used = splits < problem.sizes.splits
-    shares = tl.cast(row, tl.int64) * problem.sizes.splits + splits
+    used = present & (splits < problem.sizes.splits)
+    shares = row * problem.sizes.splits + splits
     dims = tl.program_id(1) * DIMS + tl.arange(0, DIMS)
 
     tops = tl.load(outputs.partial_stats + 2 * shares, mask=used, other=NEGATIVE_INFINITY)
@@ -146,8 +152,6 @@ def merge_splits(
     total = tl.sum(totals * decay, 0)
     merged = tl.sum(parts * decay[:, None], 0) * normaliser(problem, total)
 
-    flat_head = row // problem.sizes.queries
-    batch, head = flat_head // problem.sizes.heads, flat_head % problem.sizes.heads
-    pointer = row_pointers(outputs.out, batch, head, row % problem.sizes.queries, config)
-    tl.store(pointer + dims, merged.to(pointer.dtype.element_ty), mask=dims < config.value_dim)
-    store_statistics(problem, outputs, row, top, total, tl.program_id(1) == 0)
+    pointer = row_pointers(outputs.out, sequence.query_slot, head, query, config)
+    tl.store(pointer + dims, merged.to(pointer.dtype.element_ty), mask=present & (dims < config.value_dim))
+    store_statistics(problem, outputs, row, top, total, present & (tl.program_id(1) == 0))

@@ -9,9 +9,9 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from ..request import Request, dropout_terms
-from ..tiles import Gpu, Tile
-from .arguments import Config, Inputs, Mask, Operand, Sizes, Value, disguised
+from ..request import Quantization, Request, dropout_terms
+from ..tiles import CONVERTS_FP8, Gpu, Tile
+from .arguments import Coding, Config, Factors, Format, Inputs, Mask, Operand, Sizes, Value, disguised
 
 # Rows past the end of a tile are addressed, though never touched, so they count towards 32 bits.
 _TILE_SLACK = 256
@@ -21,8 +21,15 @@ def ceil_div(size: int, tile: int) -> int:
     return -(-size // tile)
 
 
-def as_operand(tensor: Tensor | None) -> Value:
-    return None if tensor is None else Operand(tensor, *broadcast_strides(tensor)[:3])
+def _as_operand(tensor: Tensor | None, packed: bool) -> Value:
+    return None if tensor is None else Operand(tensor, *_slot_strides(tensor, packed)[:3])
+
+
+def _slot_strides(tensor: Tensor, packed: bool) -> list[int]:
+    strides = broadcast_strides(tensor)
+    if packed:
+        strides[0] = strides[2]
+    return strides
 
 
 def broadcast_strides(tensor: Tensor) -> list[int]:
@@ -37,9 +44,19 @@ class Launcher:
         """`operands` are the (B, H, rows, dim) tensors that the pass touches beside Q, K and V."""
         self.request, self.gpu = request, gpu
         self.batches, self.heads, self.queries, dim = request.query.shape
-        _, self.kv_heads, self.keys, value_dim = request.value.shape
+        self.key_slots, self.kv_heads, self.keys, _ = request.value.shape
         self.group = self.heads // self.kv_heads
-        self.inputs = _inputs(request)
+        self.packed, page_size = request.packing is not None, 0
+        if request.packing is not None:
+            self.batches = len(request.packing.cu_seq_q) - 1
+            self.queries = max(1, min(request.packing.max_q, self.queries))
+        if request.block_table is not None:
+            page_size, self.keys = self.keys, self.keys * request.block_table.shape[1]
+        elif request.packing is not None:
+            self.key_slots, self.keys = self.keys, max(1, min(request.packing.max_k, self.keys))
+        value_dim = request.value_dim
+        k_format, v_format = _format(request.key_quantization, gpu), _format(request.value_quantization, gpu)
+        self.inputs = _inputs(request, k_format, v_format)
 
         mask = self.inputs.mask
         unit, reach = 8, 0
@@ -71,7 +88,13 @@ class Launcher:
             mask_per_key=mask is not None and mask.row_stride == 0,
             # Two variants only, or a growing key length would pass through five.
             mask_unit=16 if mask_unit == 16 else 1,
+            page_size=page_size,
+            k_format=k_format,
+            v_format=v_format,
         )
+
+    def operand(self, tensor: Tensor | None) -> Value:
+        return _as_operand(tensor, self.packed)
 
     def sizes(self, splits: int = 1) -> Sizes:
         request = self.request
@@ -79,7 +102,8 @@ class Launcher:
         widest = self.queries + self.keys
         left, right = min(request.left or 0, widest), min(request.right or 0, widest)
         lengths = (self.batches, self.heads, self.group, self.queries, self.keys)
-        return Sizes(*disguised(*lengths, left, right, request.bottom_right, splits))
+        stored = (request.query.shape[2], self.key_slots)
+        return Sizes(*disguised(*lengths, *stored, left, right, request.bottom_right, splits))
 
     def launch(
         self, kernel: Any, grid: tuple[int, ...], tile: Tile, *arguments: Any, **constants: Any
@@ -100,8 +124,12 @@ class Launcher:
 
 @functools.lru_cache(maxsize=1024)
 def _constant(config: Config, tile_rows: int, tile_keys: int) -> Config:
+    return _wrapped(config._replace(tile_rows=tile_rows, tile_keys=tile_keys))
+
+
+def _wrapped(constant: Any) -> Any:
     # Triton 3.6 needs each field of a constant tuple wrapped.
-    return Config(*map(tl.constexpr, config._replace(tile_rows=tile_rows, tile_keys=tile_keys)))
+    return type(constant)(*map(_wrapped, constant)) if isinstance(constant, tuple) else tl.constexpr(constant)
 
 
 def _defers_scale(request: Request) -> bool:
@@ -124,13 +152,21 @@ def _precision(dtype: torch.dtype, gpu: Gpu) -> str:
     return "ieee" if gpu.family == "amd" else "tf32x3"
 
 
-def _inputs(request: Request) -> Inputs:
+def _inputs(request: Request, k_format: Format, v_format: Format) -> Inputs:
+    cu_seq_q, cu_seq_k = (None, None) if request.packing is None else request.packing[:2]
+    k, k_coding = _cached(request, request.key, request.key_quantization, k_format)
+    v, v_coding = _cached(request, request.value, request.value_quantization, v_format)
     mask, slopes = request.mask, request.alibi_slopes
     keep_from, keep_scale = dropout_terms(request.dropout_p)
     return Inputs(
-        q=as_operand(request.query),
-        k=as_operand(request.key),
-        v=as_operand(request.value),
+        q=_as_operand(request.query, cu_seq_q is not None),
+        k=k,
+        v=v,
+        k_coding=k_coding,
+        v_coding=v_coding,
+        cu_seq_q=_contiguous(cu_seq_q),
+        cu_seq_k=_contiguous(cu_seq_k),
+        block_table=_contiguous(request.block_table),
         mask=None if mask is None else Mask(mask, *broadcast_strides(mask)),
         seqused_k=_contiguous(request.seqused_k),
         alibi_slopes=_contiguous(slopes),
@@ -139,10 +175,42 @@ def _inputs(request: Request) -> Inputs:
         seed=request.seed,
         keep_from=keep_from,
         keep_scale=keep_scale,
-        scale=request.scale,
-        softcap=request.softcap,
-        score_unit=request.scale if _defers_scale(request) else 1.0,
+        scale=float(request.scale),
+        softcap=None if request.softcap is None else float(request.softcap),
+        score_unit=float(request.scale) if _defers_scale(request) else 1.0,
     )
+
+
+def _format(quantization: Quantization | None, gpu: Gpu) -> Format:
+    if quantization is None:
+        return Format()
+    kind, scales, zero_points, dim = quantization
+    if kind == "fp8_e4m3" and gpu.family not in CONVERTS_FP8:
+        kind = "fp8_e4m3_bits"
+    return Format(kind, dim // scales.shape[3], dim if zero_points is None else dim // zero_points.shape[3])
+
+
+def _cached(
+    request: Request, data: Tensor, quantization: Quantization | None, code_format: Format
+) -> tuple[Operand, Coding | None]:
+    """Keys or values, with their scales and zero points if they are codes."""
+    paged = request.block_table is not None
+    packed = request.packing is not None and not paged
+    if quantization is None:
+        return _as_operand(data, packed), None
+
+    def as_factors(tensor: Tensor | None) -> Value:
+        if tensor is None:
+            return None
+        slot_stride, head_stride, row_stride, group_stride = _slot_strides(tensor, packed)
+        per_key = row_stride or (paged and slot_stride)
+        return Factors(
+            tensor, slot_stride or None, head_stride, row_stride if per_key else None, group_stride
+        )
+
+    codes = data.view(torch.uint8) if code_format.kind == "fp8_e4m3_bits" else data
+    coding = Coding(as_factors(quantization.scales), as_factors(quantization.zero_points))
+    return _as_operand(codes, packed), coding
 
 
 def _contiguous(tensor: Tensor | None) -> Tensor | None:

@@ -16,12 +16,12 @@ def offset(index: tl.tensor, stride: tl.tensor, UNIT: tl.constexpr, WIDE: tl.con
 
 @triton.jit
 def row_pointers(
-    operand: Operand, batch: tl.tensor, head: tl.tensor, rows: tl.tensor, config: tl.constexpr
+    operand: Operand, slot: tl.tensor, head: tl.tensor, rows: tl.tensor, config: tl.constexpr
 ) -> tl.tensor:
-    """The first element of each row. `rows` is a column; `head` is a scalar or another column."""
+    """The first element of each row. `rows` is a column; `slot` and `head` are scalars or columns."""
     return (
         operand.ptr
-        + offset(batch, operand.batch_stride, config.stride_unit, True)
+        + offset(slot, operand.slot_stride, config.stride_unit, True)
         + offset(head, operand.head_stride, config.stride_unit, True)
         + offset(rows, operand.row_stride, config.stride_unit, config.wide)
     )
@@ -51,9 +51,13 @@ def store_rows(pointers: tl.tensor, tile: tl.tensor, present: tl.tensor, DIM: tl
 
 
 @triton.jit
-def row_number(problem: Problem, batch: tl.tensor, head: tl.tensor, rows: tl.tensor) -> tl.tensor:
-    """Where rows lie in a contiguous (B, H, L) tensor."""
-    return (tl.cast(batch, tl.int64) * problem.sizes.heads + head) * problem.sizes.queries + rows
+def row_number(problem: Problem, slot: tl.tensor, head: tl.tensor, rows: tl.tensor) -> tl.tensor:
+    """Where rows lie in a contiguous (B, H, L) or, when packed, (1, H, tokens) tensor."""
+    if problem.inputs.cu_seq_q is None:
+        first = (tl.cast(slot, tl.int64) * problem.sizes.heads + head) * problem.sizes.stored_queries
+    else:
+        first = tl.cast(head, tl.int64) * problem.sizes.stored_queries + slot
+    return first + rows
 
 
 @triton.jit

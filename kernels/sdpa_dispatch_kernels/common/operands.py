@@ -3,9 +3,10 @@
 import triton
 import triton.language as tl
 
-from .arguments import Problem
-from .memory import load_rows, row_pointers
-from .places import Sequence
+from .arguments import Coding, Operand, Problem
+from .codes import load_dequantised
+from .memory import load_rows, offset, row_pointers
+from .places import KeyRows, Sequence, clamped
 
 
 @triton.jit
@@ -17,7 +18,7 @@ def load_queries(
     config: tl.constexpr,
     BOUNDARY: tl.constexpr,
 ) -> tl.tensor:
-    pointers = row_pointers(problem.inputs.q, sequence.batch, head, rows, config)
+    pointers = row_pointers(problem.inputs.q, sequence.query_slot, head, rows, config)
     return load_rows(pointers, rows < sequence.queries, config.dim, config.padded_dim, BOUNDARY)
 
 
@@ -32,8 +33,45 @@ def load_keys_and_values(
 ) -> tuple[tl.tensor, tl.tensor]:
     """Keys that are not in use are not read: an unwritten cache may hold NaN."""
     present = keys < sequence.keys
-    k_pointers = row_pointers(problem.inputs.k, sequence.batch, kv_head, keys, config)
-    v_pointers = row_pointers(problem.inputs.v, sequence.batch, kv_head, keys, config)
-    k = load_rows(k_pointers, present, config.dim, config.padded_dim, BOUNDARY)
-    v = load_rows(v_pointers, present, config.value_dim, config.padded_value_dim, BOUNDARY)
-    return k, v
+    inputs = problem.inputs
+    if inputs.block_table is None:
+        place = KeyRows(sequence.key_slot, kv_head, keys, present)
+    else:
+        entries = inputs.block_table + offset(sequence.batch, problem.sizes.keys // config.page_size, 1, True)
+        pages = tl.load(entries + keys // config.page_size, mask=present, other=0)
+        place = KeyRows(
+            clamped(pages, 0, problem.sizes.key_slots - 1), kv_head, keys % config.page_size, present
+        )
+    k = load_cached(
+        inputs.k, inputs.k_coding, config.k_format, place, config, config.dim, config.padded_dim, BOUNDARY
+    )
+    v = load_cached(
+        inputs.v,
+        inputs.v_coding,
+        config.v_format,
+        place,
+        config,
+        config.value_dim,
+        config.padded_value_dim,
+        BOUNDARY,
+    )
+    return k.to(inputs.q.ptr.dtype.element_ty), v.to(inputs.q.ptr.dtype.element_ty)
+
+
+@triton.jit
+def load_cached(
+    operand: Operand,
+    coding: Coding,
+    FORMAT: tl.constexpr,
+    place: KeyRows,
+    config: tl.constexpr,
+    DIM: tl.constexpr,
+    PADDED: tl.constexpr,
+    BOUNDARY: tl.constexpr,
+) -> tl.tensor:
+    pointers = row_pointers(operand, place.slot, place.head, place.rows, config)
+    if coding is None:
+        tile = load_rows(pointers, place.present, DIM, PADDED, BOUNDARY)
+    else:
+        tile = load_dequantised(pointers, coding, FORMAT, place, DIM, PADDED, BOUNDARY)
+    return tile

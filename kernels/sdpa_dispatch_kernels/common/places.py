@@ -14,8 +14,11 @@ HEADS_IN_FLIGHT = tl.constexpr(4)
 
 class Sequence(NamedTuple):
     batch: Value
+    query_slot: Value
+    key_slot: Value  # unless keys are paged
     queries: Value
-    keys: Value  # those in use, which may be fewer than are stored
+    keys: Value  # those in use
+    stored_keys: Value
     shift: Value  # query row i sits at position i + shift
 
 
@@ -28,6 +31,15 @@ class Head(NamedTuple):
     key_word: Value
 
 
+class KeyRows(NamedTuple):
+    """Where a tile of keys is stored. `rows` and `present` are columns, and so is `slot` when paged."""
+
+    slot: Value
+    head: Value
+    rows: Value
+    present: Value
+
+
 class QueryTile(NamedTuple):
     sequence: Sequence
     head: Head
@@ -38,13 +50,31 @@ class QueryTile(NamedTuple):
 
 
 @triton.jit
+def clamped(value: tl.tensor, least: tl.tensor, most: tl.tensor) -> tl.tensor:
+    """Every length, offset and page read from memory passes through here, since no host code has seen it."""
+    return tl.minimum(tl.maximum(value, least), most).to(tl.int32)
+
+
+@triton.jit
+def packed_span(offsets: tl.tensor, tokens: tl.tensor, longest: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    start = clamped(tl.load(offsets), 0, tokens)
+    return start, tl.minimum(clamped(tl.load(offsets + 1), start, tokens) - start, longest)
+
+
+@triton.jit
 def locate_sequence(problem: Problem, batch: tl.tensor) -> Sequence:
-    keys = problem.sizes.keys
-    if problem.inputs.seqused_k is not None:
-        # Clamped, since no host code has seen the value.
-        keys = tl.minimum(tl.maximum(tl.load(problem.inputs.seqused_k + batch), 0), keys).to(tl.int32)
-    queries = problem.sizes.queries
-    return Sequence(batch, queries, keys, problem.sizes.bottom_right * (keys - queries))
+    inputs, sizes = problem.inputs, problem.sizes
+    query_slot, queries = batch, sizes.queries
+    key_slot, stored_keys = batch, sizes.keys
+    if inputs.cu_seq_q is not None:
+        query_slot, queries = packed_span(inputs.cu_seq_q + batch, sizes.stored_queries, sizes.queries)
+    if inputs.cu_seq_k is not None:
+        key_slot, stored_keys = packed_span(inputs.cu_seq_k + batch, sizes.key_slots, sizes.keys)
+    keys = stored_keys
+    if inputs.seqused_k is not None:
+        keys = clamped(tl.load(inputs.seqused_k + batch), 0, stored_keys)
+    shift = sizes.bottom_right * (keys - queries)
+    return Sequence(batch, query_slot, key_slot, queries, keys, stored_keys, shift)
 
 
 @triton.jit

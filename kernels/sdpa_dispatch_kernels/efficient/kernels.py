@@ -93,7 +93,8 @@ def efficient_key_grad(
     problem = Problem(inputs, reveal_sizes(sizes), upstream)
     tile = own_key_tile(problem, config)
     grads = zero_key_grads(config)
-    for member in range(problem.sizes.group):
+    # What the compiler would hoist out of this loop stays in registers throughout, and spills.
+    for member in tl.range(problem.sizes.group, disable_licm=True):
         head = tile.kv_head * problem.sizes.group + member
         if lists is None:
             band = rows_in_band(problem, tile.sequence, tile.first_key, config)

@@ -34,7 +34,8 @@ def flash_key_grad(
     tile = own_key_tile(problem, config)
     walk = rows_in_band(problem, tile.sequence, tile.first_key, config)
     grads = zero_key_grads(config)
-    for member in range(problem.sizes.group):
+    # What the compiler would hoist out of this loop stays in registers throughout, and spills.
+    for member in tl.range(problem.sizes.group, disable_licm=True):
         head = tile.kv_head * problem.sizes.group + member
         grads = add_key_grads(grads, problem, tile, head, walk, band_tile, config)
     store_key_grads(problem, grad_k, grad_v, tile, grads, config)

@@ -1,0 +1,242 @@
+"""Packed, paged and quantised requests, each held against the dense request that it stands for."""
+
+import itertools
+
+import pytest
+import torch
+from harness import (
+    DEVICE,
+    FORWARD_ONLY,
+    GPU,
+    by_definition,
+    check,
+    checking,
+    every_gradient,
+    integers,
+    interpreted_only,
+    randn,
+    random_request,
+    traffic,
+)
+
+from sdpa_dispatch_kernels.flash import launch as flash
+from sdpa_dispatch_kernels.request import Packing, Quantization
+
+CAUSAL = {"right": 0, "bottom_right": True}
+KINDS = ("int8", "uint8", "int4", "uint4", "fp8_e4m3")
+WILD = (-(2**31), -1, 10**6, 2**31 - 1)
+
+
+def offsets(lengths, start=0):
+    return integers(*itertools.accumulate(lengths, initial=start))
+
+
+def tokens_outermost(tensor):
+    return tensor.transpose(1, 2).contiguous().transpose(1, 2)
+
+
+def packed_request(queries, keys, spare=0, **fields):
+    """`spare` tokens before the first sequence and after the last belong to none."""
+    packing = Packing(offsets(queries, spare), offsets(keys, spare), max(queries), max(keys))
+    request = random_request(sum(queries) + 2 * spare, sum(keys) + 2 * spare, packing=packing, **fields)
+    query, key, value = map(tokens_outermost, request[:3])
+    return request._replace(query=query, key=key, value=value)
+
+
+def paged(request, page_size, index_dtype=torch.int32):
+    """Scatters a dense cache over shuffled pages. Unused slots hold NaN, and unused entries wild numbers."""
+    batches, _, keys, _ = request.key.shape
+    width = -(-keys // page_size)
+    table = torch.randperm(batches * width + 2)[2:].view(batches, width).to(DEVICE, index_dtype)
+    batch, key = (torch.arange(keys, device=DEVICE) < request.seqused_k[:, None]).nonzero(as_tuple=True)
+
+    def pool(dense):
+        pages = dense.new_full((batches * width + 2, page_size, *dense.shape[1::2]), torch.nan)
+        pages[table[batch, key // page_size], key % page_size] = dense[batch, :, key]
+        return pages.transpose(1, 2)
+
+    request = request._replace(key=pool(request.key), value=pool(request.value))
+    unused = torch.arange(width, device=DEVICE) * page_size >= request.seqused_k[:, None]
+    return request._replace(block_table=table.masked_fill(unused, 2**31 - 1))
+
+
+def quantised(request, side, kind, factor_shape, zero_point_shape=None, factor_dtype=torch.float32):
+    """Swaps the request's key or value for random codes of the same shape."""
+    *rows, dim = getattr(request, side).shape
+    if kind == "fp8_e4m3":
+        codes, spread = (randn(*rows, dim) * 50).to(torch.float8_e4m3fn), 100
+    else:
+        codes = torch.randint(256, (*rows, dim // 2 if "4" in kind else dim), device=DEVICE).to(torch.uint8)
+        codes, spread = codes.view(torch.int8) if kind == "int8" else codes, 8 if "4" in kind else 128
+    scales = ((torch.rand(factor_shape, device=DEVICE) + 0.5) / spread).to(factor_dtype)
+    zero_points = None
+    if kind.startswith("u"):
+        zero_points = torch.randint(spread // 2, spread, zero_point_shape or factor_shape, device=DEVICE)
+        zero_points = zero_points.to(torch.uint8 if zero_point_shape else factor_dtype)
+    return request._replace(
+        **{side: codes, f"{side}_quantization": Quantization(kind, scales, zero_points, dim)}
+    )
+
+
+def dequantised(data, quantization, dtype):
+    if quantization is None:
+        return data
+    kind, scales, zero_points, dim = quantization
+    codes = data.float()
+    if kind in ("int4", "uint4"):
+        codes = torch.stack([data % 16, data // 16], -1).flatten(-2).float()
+        codes = torch.where(codes > 7, codes - 16, codes) if kind == "int4" else codes
+    if zero_points is not None:
+        codes = codes - zero_points.float().repeat_interleave(dim // zero_points.shape[3], 3)
+    return (codes * scales.float().repeat_interleave(dim // scales.shape[3], 3)).to(dtype)
+
+
+def by_sequence(request, dtype):
+    """Unpacks, gathers and dequantises the request, then applies the definition to each sequence."""
+    key = dequantised(request.key, request.key_quantization, request.query.dtype)
+    value = dequantised(request.value, request.value_quantization, request.query.dtype)
+    if request.block_table is not None:
+        pages = request.block_table.clamp(0, len(key) - 1)
+        key, value = (pool[pages].transpose(1, 2).flatten(2, 3) for pool in (key, value))
+    if request.packing is None:
+        return by_definition(request._replace(key=key, value=value), dtype)
+
+    out = key.new_zeros((*request.query.shape[:3], value.shape[3]), dtype=dtype)
+    lse = out.new_full(out.shape[:3], -torch.inf, dtype=torch.promote_types(dtype, torch.float32))
+    for index, (start, end) in enumerate(itertools.pairwise(request.packing.cu_seq_q.tolist())):
+        own = keys = slice(index, index + 1)
+        if request.block_table is None:
+            keys = (..., slice(*request.packing.cu_seq_k[index : index + 2].tolist()), slice(None))
+        single = request._replace(query=request.query[:, :, start:end], key=key[keys], value=value[keys])
+        if request.seqused_k is not None:
+            single = single._replace(seqused_k=request.seqused_k[own])
+        if request.alibi_slopes is not None:
+            single = single._replace(alibi_slopes=request.alibi_slopes[own])
+        out[:, :, start:end], lse[:, :, start:end] = by_definition(single, dtype)
+    return out, lse
+
+
+def check_forward(request):
+    return check(flash, request, FORWARD_ONLY, by_sequence)
+
+
+@pytest.mark.parametrize("band", [{}, CAUSAL, {"left": 20, "right": 3}], ids=["full", "causal", "window"])
+def test_packed_sequences_some_of_them_empty(band):
+    request = packed_request([130, 0, 1, 40, 7], [129, 5, 70, 0, 3], heads=2, kv_heads=1, **band)
+    check(flash, request, definition=by_sequence)
+
+
+def test_packed_sequences_take_every_option():
+    options = {"softcap": 5.0, "sinks": randn(2), "alibi_slopes": randn(3, 2).abs() / 8, **CAUSAL}
+    request = packed_request(
+        [50, 3, 64], [140, 9, 64], heads=2, dim=24, value_dim=40, seqused_k=integers(131, 99, 0), **options
+    )
+    request.key[:, :, 131:140] = request.value[:, :, 149:] = torch.nan
+    check(flash, request, definition=by_sequence)
+
+
+@pytest.mark.parametrize("queries", [[70, 5], [2, 1]], ids=["prefill", "decode"])
+def test_tokens_of_no_sequence_get_zeros(queries):
+    request = packed_request(queries, [33, 200], spare=3, heads=2, num_splits=2)
+    results = check(flash, request, definition=by_sequence)
+    spare = [0, 1, 2, -3, -2, -1]
+    assert results.pop("lse")[:, :, spare].eq(-torch.inf).all()
+    assert not any(tensor[:, :, spare].any() for tensor in results.values())
+
+
+@interpreted_only
+def test_packed_decode_reads_each_key_once_for_all_heads_and_splits_them():
+    request = packed_request([1, 0, 3], [1100, 40, 600], heads=4, kv_heads=1, sinks=randn(4), **CAUSAL)
+    with traffic(request.key) as loaded:
+        check_forward(request)
+    assert loaded == {"flash_forward": (1100 + 600) * 32, "merge_splits": 0}
+
+
+def test_one_split_makes_a_sequence_independent_of_its_batch():
+    both = packed_request([2, 100], [1100, 100], heads=2, kv_heads=1, num_splits=1, **CAUSAL)
+    alone = both._replace(packing=Packing(offsets([2]), offsets([1100]), 2, 1100))
+    assert torch.equal(check_forward(both)["out"][:, :, :2], check_forward(alone)["out"][:, :, :2])
+
+
+@pytest.mark.parametrize("longest", [-5, 3, 10**9])
+@pytest.mark.parametrize("bad", [WILD, WILD[::-1], (30, 10, 45, 20), (2**40, 5, -(2**40), 2**32 + 1)])
+def test_bad_offsets_stay_in_bounds(bad, longest):
+    bad = integers(*bad, dtype=torch.int32 if max(bad) < 2**31 else torch.int64)
+    request = random_request(40, 50, packing=Packing(bad, bad, longest, longest), num_splits=2, **CAUSAL)
+    with checking():
+        result = flash.forward(request, GPU, True)
+        gradients = flash.backward(request, GPU, result, result.out, None, every_gradient(request))
+    assert all(tensor.isfinite().all() for tensor in (result.out, *gradients[:3]))
+
+
+@pytest.mark.parametrize("queries", [1, 40])
+@pytest.mark.parametrize(
+    ("page_size", "index_dtype"), [(1, torch.int32), (7, torch.int64), (16, torch.int32), (256, torch.int64)]
+)
+def test_paged_cache(page_size, index_dtype, queries):
+    used = integers(300, 0, 65)
+    request = random_request(queries, 300, batches=3, heads=2, kv_heads=1, seqused_k=used, **CAUSAL)
+    check_forward(paged(request, page_size, index_dtype))
+
+
+@pytest.mark.parametrize("queries", [[1, 0, 4], [50, 1, 0]], ids=["decode", "prefill"])
+def test_packed_queries_over_a_paged_cache(queries):
+    cache = random_request(1, 1100, batches=3, heads=2, seqused_k=integers(1100, 17, 90), left=700, **CAUSAL)
+    query = tokens_outermost(randn(1, 2, sum(queries), 32, dtype=torch.float16))
+    packing = Packing(offsets(queries), None, max(queries), 1100)
+    check_forward(paged(cache, 16)._replace(query=query, packing=packing))
+
+
+def test_pages_outside_the_pool_and_lengths_past_the_table_stay_in_bounds():
+    pool = randn(5, 1, 16, 32, dtype=torch.float16)
+    table = integers(WILD, (2**40, 5, -(2**40), 2**32 + 1), dtype=torch.int64)
+    request = random_request(1, 1, batches=2, block_table=table, seqused_k=integers(64, 2**31 - 1))
+    check_forward(request._replace(key=pool, value=pool))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize(("key_kind", "value_kind"), list(itertools.pairwise([None, *KINDS, None])))
+def test_each_kind_on_either_side(key_kind, value_kind, dtype):
+    request = random_request(3, 150, heads=4, kv_heads=2, dim=48, value_dim=32, dtype=dtype, **CAUSAL)
+    for side, kind in (("key", key_kind), ("value", value_kind)):
+        if kind is not None:
+            request = quantised(request, side, kind, (1, 2, 150, 1), factor_dtype=dtype)
+    check_forward(request)
+
+
+@pytest.mark.parametrize("layout", ["dense", "packed", "paged"])
+@pytest.mark.parametrize(
+    ("varies", "groups"),
+    [("", 1), ("h", 1), ("b", 1), ("bht", 1), ("t", 2), ("bh", 96), ("bht", 3), ("bht", 32), ("bht", 96)],
+)
+def test_each_granularity_of_scales(layout, varies, groups):
+    used = integers(140, 61)
+    request = random_request(40, 140, batches=2, heads=2, dim=96, seqused_k=used)
+    if layout == "packed":
+        request = packed_request([40, 2], [150, 70], heads=2, dim=96, seqused_k=used)
+    elif layout == "paged":
+        request = paged(request, 16)
+    sizes = zip("bht", request.key.shape, strict=False)
+    shape = (*(size if axis in varies else 1 for axis, size in sizes), groups)
+    request = quantised(request, "key", "uint4", shape)
+    check_forward(quantised(request, "value", "uint8", shape, zero_point_shape=(1, 2, 1, 4)))
+
+
+def test_scales_of_unused_slots_are_not_read():
+    request = paged(random_request(1, 100, batches=2, seqused_k=integers(100, 21)), 16)
+    unused = request.key[..., :1].isnan()
+    for side in ("key", "value"):
+        request = quantised(request, side, "uint8", unused.shape)
+        for factors in getattr(request, f"{side}_quantization")[1:3]:
+            factors.masked_fill_(unused, torch.nan)
+    assert check_forward(request)["out"].isfinite().all()
+
+
+@pytest.mark.parametrize("family", [GPU.family, "consumer"])
+def test_every_fp8_code_is_decoded_exactly(family):
+    codes = torch.arange(256, device=DEVICE).to(torch.uint8).view(torch.float8_e4m3fn).view(1, 1, 1, 256)
+    unit = Quantization("fp8_e4m3", torch.ones(1, 1, 1, 1, device=DEVICE), None, 256)
+    request = random_request(1, 1)._replace(value=codes, value_quantization=unit)
+    with checking():
+        out = flash.forward(request, GPU._replace(family=family), False).out
+    torch.testing.assert_close(out, codes.half(), rtol=0, atol=0, equal_nan=True)
