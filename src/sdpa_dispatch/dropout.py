@@ -14,7 +14,7 @@ _SECOND_MULTIPLIER = 0x846CA68B - 2**32
 
 
 def draw_seed(device: torch.device) -> Tensor:
-    """Two words from torch's generator. They stay on the device, so each replay of a CUDA graph draws anew."""
+    """Two words from torch's generator. They stay on the device, so each CUDA graph replay draws anew."""
     return torch.randint(-(2**31), 2**31 - 1, (2,), dtype=torch.int32, device=device)
 
 

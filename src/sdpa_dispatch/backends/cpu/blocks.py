@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from sdpa_dispatch.backends.cpu.band import Band
+from .band import Band
 
 ALL = slice(None)
 
@@ -38,6 +38,15 @@ class Block(NamedTuple):
         reach = band.reach(self.rows)
         spans = (slice(max(span.start, reach.start), min(span.stop, reach.stop)) for span in self.spans)
         return Block(self.batches, self.heads, self.rows, tuple(span for span in spans if length(span) > 0))
+
+    def is_inside(self, band: Band) -> bool:
+        """Whether each of its rows sees each of its keys."""
+        return self._sees_first_key(band) and self.spans[-1].stop - 1 <= self.rows.start + band.high
+
+    def is_triangle(self, band: Band) -> bool:
+        """Whether its row `i` sees just its first `i + 1` keys."""
+        on_diagonal = len(self.spans) == 1 and self.spans[0].start == self.rows.start + band.high
+        return on_diagonal and self._sees_first_key(band)
 
     def columns(self) -> Iterator[tuple[slice, slice]]:
         """Each span, and where it lies among the block's scores."""
@@ -70,6 +79,9 @@ class Block(NamedTuple):
         for span, columns in self.columns():
             target = lines if total.shape[3] == 1 else lines[..., span]
             target.add_(part[..., columns].sum_to_size(target.shape))
+
+    def _sees_first_key(self, band: Band) -> bool:
+        return self.spans[0].start >= self.rows.stop - 1 + band.low
 
     def _lines_of(self, tensor: Tensor) -> Tensor:
         batches, heads, rows, _ = tensor.shape

@@ -2,36 +2,84 @@
 
 from torch import Tensor
 
-from sdpa_dispatch.backends.cpu import ragged, tiled
-from sdpa_dispatch.backends.cpu.results import blank_result, rounded, zero_gradients
 from sdpa_dispatch_kernels.request import Gradients, Request, Result, Wanted
+
+from . import aten, fused, parts, tiled
+from .band import Band
+from .plan import is_small
+from .results import blank_result, rounded, zero_gradients
 
 
 def forward(request: Request, keep_stats: bool) -> Result:
-    if request.seqused_k is None:
-        return tiled.forward(request, keep_stats, 0)
-    result = blank_result(request, keep_stats)
-    for part in ragged.parts(request):
-        out, lse, _ = tiled.forward(part.request(request), keep_stats, part.batches.start)
-        result.out[part.batches] = out
+    """The output, laid out as `empty_output` does, and with `keep_stats` the log-sum-exp."""
+    if request.seqused_k is None and request.packing is None:
+        return _forward(request, request.key.shape[2], 0, keep_stats)
+    pieces = list(parts.split(request))
+    if request.packing is None and len(pieces) == 1:
+        return _forward(pieces[0].request(request), pieces[0].keys.length, 0, keep_stats)
+    # A token of no sequence has no sink either.
+    result = blank_result(request._replace(sinks=None), keep_stats)
+    for part in pieces:
+        out, lse, _ = _forward(part.request(request), part.keys.length, part.first_batch, keep_stats)
+        part.rows.put(result.out, out)
         if result.lse is not None and lse is not None:
-            result.lse[part.batches] = lse
+            part.rows.put(result.lse, lse)
     return result
 
 
 def backward(
     request: Request, result: Result, grad_out: Tensor, grad_lse: Tensor | None, wanted: Wanted
 ) -> Gradients:
-    if request.seqused_k is None:
-        return rounded(tiled.backward(request, grad_out, grad_lse, wanted, 0), request)
+    """Each wanted gradient, in the shape and dtype of its input."""
+    if request.seqused_k is None and request.packing is None:
+        return rounded(_backward(request, 0, result, grad_out, grad_lse, wanted), request)
     totals = zero_gradients(request, wanted)
-    for part in ragged.parts(request):
-        own_grad_lse = None if grad_lse is None else grad_lse[part.batches]
-        own = tiled.backward(
-            part.request(request), grad_out[part.batches], own_grad_lse, wanted, part.batches.start
-        )
-        views = (part.batches_of, part.keys_of, part.keys_of, part.scores_of)
-        for view, total, gradient in zip(views, totals, own, strict=True):
-            if total is not None and gradient is not None:
-                view(total).add_(gradient)
+    for part in parts.split(request):
+        if part.keys.length:
+            take = part.rows.take
+            lse, own_grad_lse = (None if rows is None else take(rows) for rows in (result.lse, grad_lse))
+            own_result = Result(take(result.out), lse, None)
+            own = _backward(
+                part.request(request), part.first_batch, own_result, take(grad_out), own_grad_lse, wanted
+            )
+            part.put_gradients(totals, own)
     return rounded(totals, request)
+
+
+def _forward(request: Request, keys: int, first_batch: int, keep_stats: bool) -> Result:
+    """For sequences that all have so many keys."""
+    if not keys:
+        return blank_result(request, keep_stats)
+    if _needs_tiles(request):
+        return tiled.forward(request, Band.of(request, keys), first_batch, keep_stats)
+    batches, heads, rows, dim = request.query.shape
+    if is_small(batches, heads, rows, keys, dim):
+        return fused.forward_at_once(request, rows, keys, keep_stats)
+    if rows <= aten.FEW_ROWS and fused.copies_keys(request):
+        return tiled.forward(request, Band.of(request, keys), first_batch, keep_stats)
+    return fused.forward(request, Band.of(request, keys), keep_stats)
+
+
+def _backward(
+    request: Request,
+    first_batch: int,
+    result: Result,
+    grad_out: Tensor,
+    grad_lse: Tensor | None,
+    wanted: Wanted,
+) -> Gradients:
+    band = Band.of(request, request.key.shape[2])
+    if wanted.mask or grad_lse is not None or _needs_tiles(request):
+        return tiled.backward(request, band, first_batch, grad_out, grad_lse, wanted)
+    return fused.backward(request, band, result, grad_out, wanted)
+
+
+def _needs_tiles(request: Request) -> bool:
+    return bool(
+        request.dropout_p
+        or request.softcap
+        or request.alibi_slopes is not None
+        or request.block_table is not None
+        or request.key_quantization
+        or request.value_quantization
+    )

@@ -5,8 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from sdpa_dispatch.backends.cpu.band import Band
-from sdpa_dispatch.backends.cpu.blocks import Block
+from .band import Band
+from .blocks import ALL, Block
 
 # The integer type of the same width, and the bits of -inf read as that type.
 _MINUS_INFINITY_BITS = {
@@ -21,14 +21,12 @@ _ENDS = {
 _FEW_ENTRIES = 8192  # below this, one slow operator beats four fast ones
 
 
-def compact(mask: Tensor) -> Tensor:
-    """Undoes `expand`, so that no entry is read or converted twice."""
-    strides = mask.stride()
+def compact(tensor: Tensor, dims: int = 4) -> Tensor:
+    """Undoes `expand` in the first dimensions, so that no entry is read or converted twice."""
+    strides = tensor.stride()[:dims]
     if 0 not in strides:
-        return mask
-    return mask.as_strided(
-        [size if step else 1 for size, step in zip(mask.shape, strides, strict=True)], strides
-    )
+        return tensor
+    return tensor[tuple(ALL if stride else slice(1) for stride in strides)]
 
 
 def additive(mask: Tensor, dtype: torch.dtype) -> Tensor:
@@ -42,11 +40,16 @@ def additive(mask: Tensor, dtype: torch.dtype) -> Tensor:
     return mask.view(torch.uint8).bitwise_xor(1).to(integer).mul_(bits).view(dtype)
 
 
+def operator_bias(mask: Tensor, dtype: torch.dtype) -> Tensor:
+    """As torch's fused operator needs it: with each row's entries side by side."""
+    bias = additive(mask, dtype)
+    return bias if bias.stride(3) == 1 else bias.contiguous()
+
+
 def block_bias(mask: Tensor | None, band: Band, block: Block, dtype: torch.dtype) -> Tensor | None:
     """The mask and the band in one tensor, or None where neither excludes anything."""
-    bias = None if mask is None else additive(block.scores_of(mask), dtype)
-    rows, spans = block.rows, block.spans
-    if spans[0].start >= rows.stop - 1 + band.low and spans[-1].stop - 1 <= rows.start + band.high:
+    bias = None if mask is None else operator_bias(block.scores_of(mask), dtype)
+    if block.is_inside(band):
         return bias
     if bias is None:
         bias = torch.zeros((1, 1, *block.shape[2:]), dtype=dtype, device="cpu")

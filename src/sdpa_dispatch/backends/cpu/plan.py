@@ -8,11 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sdpa_dispatch.backends.cpu import survey
-from sdpa_dispatch.backends.cpu.band import Band
-from sdpa_dispatch.backends.cpu.blocks import Block, length, steps
-from sdpa_dispatch.backends.cpu.survey import CELL, STRIPE
 from sdpa_dispatch_kernels.request import Request
+
+from . import survey
+from .band import Band
+from .blocks import Block, length, steps
+from .survey import CELL, STRIPE
 
 # Costs are in multiply-adds of one thread. Only their rough sizes matter.
 _CALL = 2_000_000  # slicing a block, building its bias and calling an operator
@@ -33,12 +34,11 @@ def plan(request: Request, mask: Tensor | None, band: Band) -> list[Block]:
     """No two blocks share a row, and a row that is in none has no key."""
     batches, heads, rows, dim = request.query.shape
     whole = Block.whole(request.query, band.keys)
-    small = is_small(batches, heads, rows, band.keys, dim)
-    cells = None if small or mask is None else survey.live_cells(request, mask, band)
-    if small or (cells is None and band.is_open):
-        blocks = [whole]
-    else:
-        blocks = _cheapest_cover(whole, band, cells, dim)
+    blocks = [whole]
+    if not is_small(batches, heads, rows, band.keys, dim):
+        cells = None if mask is None else survey.live_cells(request, mask, band)
+        if cells is not None or not band.is_open:
+            blocks = _cheapest_cover(whole, band, cells, dim)
     return [clipped for block in blocks if (clipped := block.within(band)).spans]
 
 

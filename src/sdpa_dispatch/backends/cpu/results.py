@@ -26,6 +26,16 @@ def blank_result(request: Request, keep_stats: bool) -> Result:
     return Result(out, lse if request.sinks is None else lse.copy_(request.sinks[:, None]), None)
 
 
+def laid_out(out: Tensor, query: Tensor) -> Tensor:
+    """The output in the query's dtype and in `empty_output`'s layout, copied only if it is not."""
+    if out.dtype is query.dtype:
+        _, head_stride, row_stride, _ = query.stride()
+        has_heads_inside = 0 < head_stride < row_stride and out.shape[2] > 1
+        if (out.transpose(1, 2) if has_heads_inside else out).is_contiguous():
+            return out
+    return empty_output(query, out.shape[3]).copy_(out)
+
+
 def zero_gradients(request: Request, wanted: Wanted) -> Gradients:
     """Contiguous, and wide enough to add up in."""
     dtype = wide_dtype(request.query.dtype)

@@ -10,8 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sdpa_dispatch.backends.cpu.band import Band
 from sdpa_dispatch_kernels.request import Request
+
+from .band import Band
 
 STRIPE = 64  # rows
 CELL = 16  # keys: one vector register
@@ -23,7 +24,7 @@ _ROWS_TO_PAY_FOR_BOUND = 16  # bounding the scores reads every key once more
 
 
 def live_cells(request: Request, mask: Tensor, band: Band) -> np.ndarray | None:
-    """Bools of shape (mask's batches, mask's heads, stripes or 1, cells); None if nothing is worth skipping."""
+    """Bools, (batches, heads, stripes, cells), that broadcast as the mask does. None if few are dead."""
     if mask.dtype is torch.bool:
         mask, shallow = mask.view(torch.uint8), 0.0
     else:

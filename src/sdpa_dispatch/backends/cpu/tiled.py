@@ -5,74 +5,86 @@ afresh: they add up to 1 even where a saved log-sum-exp would be too large to sa
 """
 
 from collections.abc import Iterable, Iterator
+from functools import reduce
 
 import torch
 from torch import Tensor
 
-from sdpa_dispatch.backends.cpu.band import Band
-from sdpa_dispatch.backends.cpu.blocks import Block, cut
-from sdpa_dispatch.backends.cpu.plan import plan
-from sdpa_dispatch.backends.cpu.results import blank_result, zero_gradients
-from sdpa_dispatch.backends.cpu.weights import Weights
-from sdpa_dispatch_kernels.request import Gradients, Request, Result, Wanted
+from sdpa_dispatch_kernels.request import Gradients, Quantization, Request, Result, Wanted
+
+from .band import Band
+from .blocks import ALL, Block, cut
+from .plan import plan
+from .results import blank_result, zero_gradients
+from .store import Store
+from .weights import Softmax, Weights
 
 _SCORES_PER_THREAD = 2**18  # in a tile: about a core's L2 cache
 _ROWS = 128
+_THIN = 8  # BLAS multiplies so few rows faster from the right
 
 
-def forward(request: Request, keep_stats: bool, first_batch: int) -> Result:
-    band = Band.of(request, request.key.shape[2])
-    weights = Weights(request, band, first_batch)
-    group = request.query.shape[1] // request.key.shape[1]
-    key, value = request.key.to(weights.dtype), request.value.to(weights.dtype)
+def forward(request: Request, band: Band, first_batch: int, keep_stats: bool) -> Result:
+    tiling = Tiling(request, band, first_batch)
     result = blank_result(request, keep_stats)
-    for tile in _tiles(plan(request, weights.mask, band), band, group):
-        keys, values = (tile.keys_of(x, group).flatten(0, 1) for x in (key, value))
-        queries = _by_kv_head(tile.rows_of(request.query).to(weights.dtype), len(keys))
-        softmax = weights.softmax_(_products(queries, keys, tile, weights), tile)
-        kept = weights.after_dropout(softmax.exponentials, tile)
-        out = torch.bmm(_by_kv_head(kept, len(keys)), values).view(*tile.shape[:3], -1)
-        torch.mul(out, weights.kept_factor / softmax.divisor(), out=tile.rows_of(result.out))
-        if result.lse is not None:
-            tile.rows_of(result.lse).copy_(softmax.lse())
+    for tile in tiling.tiles(plan(request, tiling.weights.mask, band)):
+        tiling.attend(tile, result)
     return result
 
 
 def backward(
-    request: Request, grad_out: Tensor, grad_lse: Tensor | None, wanted: Wanted, first_batch: int
+    request: Request, band: Band, first_batch: int, grad_out: Tensor, grad_lse: Tensor | None, wanted: Wanted
 ) -> Gradients:
-    band = Band.of(request, request.key.shape[2])
-    weights = Weights(request, band, first_batch)
+    tiling = Tiling(request, band, first_batch)
     totals = zero_gradients(request, wanted)
-    add_gradients(request, weights, band, plan(request, weights.mask, band), grad_out, grad_lse, totals)
+    for tile in tiling.tiles(plan(request, tiling.weights.mask, band)):
+        tiling.add_gradients(tile, grad_out, grad_lse, totals)
     return totals
 
 
-def add_gradients(
-    request: Request,
-    weights: Weights,
-    band: Band,
-    blocks: Iterable[Block],
-    grad_out: Tensor,
-    grad_lse: Tensor | None,
-    totals: Gradients,
-) -> None:
-    group = request.query.shape[1] // request.key.shape[1]
-    key, value = request.key.to(weights.dtype), request.value.to(weights.dtype)
-    for tile in _tiles(blocks, band, group):
-        keys, values = (tile.keys_of(x, group).flatten(0, 1) for x in (key, value))
-        kv_heads = len(keys)
-        queries = _by_kv_head(tile.rows_of(request.query).to(weights.dtype), kv_heads)
-        softmax = weights.softmax_(_products(queries, keys, tile, weights), tile, keep_tanh=True)
-        kept = weights.after_dropout(softmax.exponentials, tile)
+class Tiling:
+    """One pass over a request. Products are batched by KV head, with a group's query heads as rows."""
+
+    def __init__(self, request: Request, band: Band, first_batch: int) -> None:
+        self.weights = Weights(request, band, first_batch)
+        self._request, self._band = request, band
+        self._group = request.query.shape[1] // request.key.shape[1]
+        self._keys = self._store(request.key, request.key_quantization)
+        self._values = self._store(request.value, request.value_quantization)
+
+    def tiles(self, blocks: Iterable[Block]) -> Iterator[Block]:
+        budget = _SCORES_PER_THREAD * torch.get_num_threads()
+        for block in blocks:
+            _, heads, rows, keys = block.shape
+            rows = min(rows, _ROWS)
+            limits = (self._keys.most_heads(keys), self._values.most_heads(keys))
+            fitting = min([max(budget // (rows * keys), 1), *filter(None, limits)])
+            yield from cut(block, self._band, self._group, (max(fitting // heads, 1), fitting, rows))
+
+    def attend(self, tile: Block, result: Result) -> None:
+        softmax = self._softmax(tile, self._queries(tile), keep_tanh=False)
+        kept = self.weights.after_dropout(softmax.exponentials, tile)
+        out = self._weighted_sum(kept, self._values, tile)
+        torch.mul(out, self.weights.kept_factor / softmax.divisor(), out=tile.rows_of(result.out))
+        if result.lse is not None:
+            tile.rows_of(result.lse).copy_(softmax.lse())
+
+    def add_gradients(
+        self, tile: Block, grad_out: Tensor, grad_lse: Tensor | None, totals: Gradients
+    ) -> None:
+        queries = self._queries(tile)
+        softmax = self._softmax(tile, queries, keep_tanh=True)
+        kept = self.weights.after_dropout(softmax.exponentials, tile)
+        # Dividing the output's gradient stands in for dividing the much larger tile of weights.
         divisor = softmax.divisor()
-        grad_rows = _by_kv_head(tile.rows_of(grad_out) * (weights.kept_factor / divisor), kv_heads)
+        grad_rows = self._folded(tile.rows_of(grad_out) * (self.weights.kept_factor / divisor))
         if totals.value is not None:
-            _add_product(totals.value, tile, group, _by_kv_head(kept, kv_heads), grad_rows, 1.0)
-        grad_scores = weights.scratch.take("grad", tile.shape, weights.dtype)
-        flat = _by_kv_head(grad_scores, kv_heads)
-        torch.bmm(grad_rows, values.mT, out=flat)
-        delta = grad_scores.mul_(kept).sum(3, keepdim=True)
+            self._add_to_keys(totals.value, kept, grad_rows, tile)
+        if totals.query is None and totals.key is None and totals.mask is None:
+            return
+
+        grad_scores = self._products("gradient", grad_rows, self._values, tile).mul_(kept)
+        delta = grad_scores.sum(3, keepdim=True)
         if grad_lse is not None:
             delta -= tile.rows_of(grad_lse).unsqueeze(3)
         grad_scores.addcmul_(softmax.exponentials, delta.div_(divisor), value=-1)
@@ -80,37 +92,56 @@ def add_gradients(
             tile.add_to_scores(totals.mask, grad_scores)
         if softmax.tanh is not None:
             grad_scores.addcmul_(grad_scores, softmax.tanh.square_(), value=-1)
+
+        scale = self._request.scale
         if totals.query is not None:
-            grad_query = torch.bmm(flat, keys).view(*tile.shape[:3], -1)
-            torch.mul(grad_query, request.scale, out=tile.rows_of(totals.query))
+            torch.mul(
+                self._weighted_sum(grad_scores, self._keys, tile), scale, out=tile.rows_of(totals.query)
+            )
         if totals.key is not None:
-            _add_product(totals.key, tile, group, flat, queries, request.scale)
+            self._add_to_keys(totals.key, grad_scores, queries * scale, tile)
 
+    def _store(self, tensor: Tensor, quantization: Quantization | None) -> Store:
+        is_read_again = self._band.rows > _ROWS
+        if is_read_again and quantization is None and self._request.block_table is None:
+            tensor = tensor.to(self.weights.dtype)
+        return Store(self._request, tensor, quantization)
 
-def _tiles(blocks: Iterable[Block], band: Band, group: int) -> Iterator[Block]:
-    budget = _SCORES_PER_THREAD * torch.get_num_threads()
-    for block in blocks:
-        _, heads, rows, keys = block.shape
-        rows = min(rows, _ROWS)
-        fitting = max(budget // (rows * keys), 1)
-        yield from cut(block, band, group, (max(fitting // heads, 1), fitting, rows))
+    def _queries(self, tile: Block) -> Tensor:
+        return self._folded(tile.rows_of(self._request.query).to(self.weights.dtype))
 
+    def _softmax(self, tile: Block, queries: Tensor, keep_tanh: bool) -> Softmax:
+        products = self._products("scores", queries * self.weights.product_scale, self._keys, tile)
+        return self.weights.softmax_(products, tile, keep_tanh)
 
-def _by_kv_head(rows: Tensor, kv_heads: int) -> Tensor:
-    """(batches, heads, rows, n) as (KV heads of all batches, rows of a whole group, n)."""
-    return rows.reshape(kv_heads, -1, rows.shape[3])
+    def _folded(self, lines: Tensor) -> Tensor:
+        """(batches, heads, rows, n) as (KV heads of all batches, rows of a whole group, n)."""
+        return lines.reshape(-1, min(lines.shape[1], self._group) * lines.shape[2], lines.shape[3])
 
+    def _products(self, buffer: str, rows: Tensor, store: Store, tile: Block) -> Tensor:
+        """Each of the folded rows times each of the tile's keys or values, in the tile's shape."""
+        products = self.weights.scratch.take(buffer, tile.shape, self.weights.dtype)
+        folded = self._folded(products)
+        for columns, elements in store.chunks(tile):
+            if 1 < rows.shape[1] <= _THIN:
+                folded[..., columns] = torch.bmm(elements, rows.mT).mT
+            elif columns is ALL:
+                torch.bmm(rows, elements.mT, out=folded)
+            else:
+                folded[..., columns] = torch.bmm(rows, elements.mT)
+        return products
 
-def _products(queries: Tensor, keys: Tensor, tile: Block, weights: Weights) -> Tensor:
-    products = weights.scratch.take("products", tile.shape, weights.dtype)
-    torch.bmm(queries * weights.product_scale, keys.mT, out=_by_kv_head(products, len(keys)))
-    return products
+    def _weighted_sum(self, weights: Tensor, store: Store, tile: Block) -> Tensor:
+        folded = self._folded(weights)
+        terms = (torch.bmm(folded[..., columns], elements) for columns, elements in store.chunks(tile))
+        return reduce(Tensor.add_, terms).view(*weights.shape[:3], -1)
 
-
-def _add_product(total: Tensor, tile: Block, group: int, scores: Tensor, rows: Tensor, factor: float) -> None:
-    """Adds `factor * scores.T @ rows` to the tile's keys in `total`."""
-    batches, heads, _, _ = tile.shape
-    if len(tile.spans) == 1 and (batches == 1 or heads == total.shape[1] * group):
-        tile.keys_of(total, group).flatten(0, 1).baddbmm_(scores.mT, rows, alpha=factor)
-    else:
-        tile.add_to_keys(total, torch.bmm(scores.mT, rows * factor).unflatten(0, (batches, -1)), group)
+    def _add_to_keys(self, total: Tensor, weights: Tensor, rows: Tensor, tile: Block) -> None:
+        """Adds `weights.mT @ rows` to the tile's keys in a contiguous total."""
+        batches, heads = weights.shape[:2]
+        by_key = self._folded(weights).mT
+        is_view = len(tile.spans) == 1 and (batches == 1 or heads == self._request.query.shape[1])
+        if is_view:
+            tile.keys_of(total, self._group).flatten(0, 1).baddbmm_(by_key, rows)
+        else:
+            tile.add_to_keys(total, torch.bmm(by_key, rows).unflatten(0, (batches, -1)), self._group)

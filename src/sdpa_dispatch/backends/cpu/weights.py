@@ -6,11 +6,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from sdpa_dispatch import dropout
-from sdpa_dispatch.backends.cpu.band import Band
-from sdpa_dispatch.backends.cpu.blocks import Block
-from sdpa_dispatch.backends.cpu.masks import additive, compact, exclude_outside_band_
 from sdpa_dispatch_kernels.request import Request, dropout_terms
+
+from ... import dropout
+from .band import Band
+from .blocks import Block
+from .masks import additive, compact, exclude_outside_band_
 
 _LOG2_E = math.log2(math.e)
 _FLUSH_BELOW = -80.0  # log2 of a weight that no sum can notice

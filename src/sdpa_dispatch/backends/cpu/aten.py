@@ -1,0 +1,102 @@
+"""torch's fused CPU operator, with its faults on special values mended and its slow cases avoided.
+
+Query, key and value share one head dim. A bias has the operands' dtype or float32, and a last stride of 1.
+"""
+
+import math
+from functools import cache
+
+import torch
+from torch import Tensor
+
+FEW_ROWS = 16  # so few read their keys for longer than they compute
+
+_forward = torch._scaled_dot_product_flash_attention_for_cpu
+_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+
+_VECTOR = 16  # keys
+_HALVES = (torch.float16, torch.bfloat16)
+_ZERO_BIAS = {
+    dtype: torch.zeros((1, 1, 1, 1), dtype=dtype, device="cpu")
+    for dtype in (*_HALVES, torch.float32, torch.float64)
+}
+
+
+@cache
+def has_fast_products(dtype: torch.dtype) -> bool:
+    """Whether the processor multiplies matrices of this half-precision dtype without converting them."""
+    features = ("amx_fp16",) if dtype is torch.float16 else ("amx_bf16", "avx512_bf16")
+    return any(map(torch.cpu.get_capabilities().get, features))
+
+
+def forward_dtype(dtype: torch.dtype, rows_per_kv_head: int) -> torch.dtype:
+    """The dtype to attend in. A single row is a matrix-vector product, which is slow in half precision."""
+    if dtype not in _HALVES or (rows_per_kv_head > 1 and has_fast_products(dtype)):
+        return dtype
+    return torch.float32
+
+
+def attend(
+    query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, causal: bool, scale: float
+) -> tuple[Tensor, Tensor]:
+    """The output and the log-sum-exp, in any layout. A row with no key has a log-sum-exp of 0."""
+    batches, heads, rows, dim = query.shape
+    _, kv_heads, keys, _ = key.shape
+    if heads != kv_heads and rows <= FEW_ROWS and not causal:
+        fold = _heads_to_fold(batches, heads, heads // kv_heads, torch.get_num_threads())
+        if fold > 1:
+            query = query.reshape(batches, -1, fold * rows, dim)
+            bias = None if bias is None else _folded_bias(bias, fold, rows)
+            out, lse = _attend(query, key, value, bias, False, scale, keys)
+            return out.reshape(batches, heads, rows, dim), lse
+    return _attend(query, key, value, bias, causal, scale, keys)
+
+
+def true_lse(lse: Tensor, bias: Tensor | None, query: Tensor) -> Tensor:
+    """What `attend` returned, shaped by the query's rows, and -inf in the rows that the bias empties."""
+    lse = lse.reshape(query.shape[:3])
+    if bias is None or lse.all():
+        return lse
+    return lse.masked_fill(bias.amax(3) == -math.inf, -math.inf)
+
+
+def gradients(
+    grad_out: Tensor,
+    operands: tuple[Tensor, Tensor, Tensor],
+    out: Tensor,
+    lse: Tensor,
+    bias: Tensor | None,
+    causal: bool,
+    scale: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Not for half precision, in which the operator would also add the gradients up."""
+    return _backward(grad_out, *operands, out, lse, 0.0, causal, attn_mask=bias, scale=scale)
+
+
+def _attend(
+    query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, causal: bool, scale: float, keys: int
+) -> tuple[Tensor, Tensor]:
+    if bias is None:
+        if keys >= _VECTOR:
+            return _forward(query, key, value, 0.0, causal, scale=scale)
+        # The operator's scalar loop turns a NaN query into zeros, unless there is a bias.
+        return _forward(query, key, value, 0.0, causal, attn_mask=_ZERO_BIAS[query.dtype], scale=scale)
+    out, lse = _forward(query, key, value, 0.0, causal, attn_mask=bias, scale=scale)
+    if out.dtype in _HALVES and not float(lse.max()) < math.inf:
+        # Its half-precision exp makes a number of inf minus inf.
+        out.masked_fill_(lse.isposinf().unsqueeze(3), math.nan)
+    return out, lse
+
+
+@cache
+def _heads_to_fold(batches: int, heads: int, group: int, threads: int) -> int:
+    """As many heads of a group as leave work for every thread. Folded, they read their keys once."""
+    folds = (fold for fold in range(group, 1, -1) if group % fold == 0)
+    return next((fold for fold in folds if batches * heads // fold >= threads), 1)
+
+
+def _folded_bias(bias: Tensor, fold: int, rows: int) -> Tensor:
+    batches, heads, own_rows, keys = bias.shape
+    if heads == own_rows == 1:
+        return bias
+    return bias.expand(-1, max(heads, fold), rows, -1).reshape(batches, -1, fold * rows, keys)

@@ -1,0 +1,206 @@
+"""Runs the blocks of a plan on torch's fused operator."""
+
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from sdpa_dispatch_kernels.request import Gradients, Request, Result, Wanted
+
+from . import aten
+from .band import Band
+from .blocks import Block, cut
+from .masks import block_bias, compact, operator_bias
+from .plan import plan
+from .results import blank_result, laid_out, wide_dtype, zero_gradients
+from .tiled import Tiling
+
+Operands = tuple[Tensor, Tensor, Tensor]
+
+_BIAS_ENTRIES = 2**22  # built at a time
+_TALL = 768  # from so many rows, the operator works on its largest and fastest tiles
+_LONG_TRIANGLE = 2048  # rows from which the operator's own causal skipping beats a plan
+_STEEP = 64.0  # beyond this, the rounding of a log-sum-exp would show in the weights that it restores
+
+
+def copies_keys(request: Request) -> bool:
+    """Whether keys or values would have to be converted or padded first."""
+    query = request.query
+    return _forward_dtype(request) is not query.dtype or query.shape[3] != request.value.shape[3]
+
+
+def forward_at_once(request: Request, rows: int, keys: int, keep_stats: bool) -> Result:
+    """For a call so small that microseconds count: no plan, and no slicing."""
+    query, key, value, scale, mask, left, right = request[:7]
+    operands, dtype = (query, key, value), query.dtype
+    if dtype.itemsize == 2 or query.shape[3] != value.shape[3]:
+        dtype = _forward_dtype(request)
+        operands = _operands(request, dtype)
+    offset = keys - rows if request.bottom_right else 0
+    if (left is None or left >= offset + rows - 1) and (right is None or offset + right >= keys - 1):
+        bias, causal = None if mask is None else operator_bias(mask, dtype), False
+    else:
+        bias, causal = _bias(request, mask, Band.of(request, keys), Block.whole(query, keys), dtype)
+    out, lse = _attend(request, operands, bias, causal, keep_stats)
+    return Result(laid_out(out, query), None if lse is None else lse.contiguous(), None)
+
+
+def forward(request: Request, band: Band, keep_stats: bool) -> Result:
+    query = request.query
+    group = query.shape[1] // request.key.shape[1]
+    dtype = _forward_dtype(request)
+    mask = None if request.mask is None else compact(request.mask)
+    operands = _operands(request, dtype)
+    blocks = _blocks(request, mask, band, dtype)
+    if blocks == [Block.whole(query, band.keys)]:
+        out, lse = _attend(request, operands, *_bias(request, mask, band, blocks[0], dtype), keep_stats)
+        return Result(laid_out(out, query), None if lse is None else lse.contiguous(), None)
+
+    result = blank_result(request, keep_stats)
+    for block in blocks:
+        own = request if request.sinks is None else request._replace(sinks=request.sinks[block.heads])
+        bias, causal = _bias(request, mask, band, block, dtype)
+        out, lse = _attend(own, _operands_of(block, operands, group), bias, causal, keep_stats)
+        block.rows_of(result.out).copy_(out)
+        if result.lse is not None and lse is not None:
+            block.rows_of(result.lse).copy_(lse)
+    return result
+
+
+def backward(request: Request, band: Band, result: Result, grad_out: Tensor, wanted: Wanted) -> Gradients:
+    assert result.lse is not None
+    group = request.query.shape[1] // request.key.shape[1]
+    dtype = wide_dtype(request.query.dtype)
+    mask = None if request.mask is None else compact(request.mask)
+    operands = _operands(request, dtype)
+    out, grad_rows = (_widened(rows, dtype, operands[0].shape[3]) for rows in (result.out, grad_out))
+    lse = result.lse.nan_to_num(nan=math.nan, neginf=0.0)  # an empty row's weights must come to 0, not NaN
+
+    def gradients_of(block: Block) -> Gradients:
+        padded = aten.gradients(
+            block.rows_of(grad_rows),
+            _operands_of(block, operands, group),
+            block.rows_of(out),
+            block.rows_of(lse),
+            *_bias(request, mask, band, block, dtype),
+            request.scale,
+        )
+        query, key, value = (
+            gradient[..., : tensor.shape[3]] if is_wanted else None
+            for gradient, tensor, is_wanted in zip(padded, request[:3], wanted, strict=False)
+        )
+        return Gradients(query, key, value, None)
+
+    gentle, steep = _by_steepness(_blocks(request, mask, band, dtype), lse)
+    if gentle == [Block.whole(request.query, band.keys)]:
+        return gradients_of(gentle[0])
+    totals = zero_gradients(request, wanted)
+    for block in gentle:
+        _add(totals, gradients_of(block), block, group)
+    if steep:
+        tiling = Tiling(request, band, first_batch=0)
+        for tile in tiling.tiles(steep):
+            tiling.add_gradients(tile, grad_out, None, totals)
+    return totals
+
+
+def _forward_dtype(request: Request) -> torch.dtype:
+    _, heads, rows, _ = request.query.shape
+    return aten.forward_dtype(request.query.dtype, rows * heads // request.key.shape[1])
+
+
+def _operands(request: Request, dtype: torch.dtype) -> Operands:
+    """The operator wants one head dim, and channels of zeros change no product."""
+    query, key, value = request[:3]
+    dim = max(query.shape[3], value.shape[3])
+    return _widened(query, dtype, dim), _widened(key, dtype, dim), _widened(value, dtype, dim)
+
+
+def _widened(tensor: Tensor, dtype: torch.dtype, dim: int) -> Tensor:
+    tensor = tensor if tensor.dtype is dtype else tensor.to(dtype)
+    return tensor if tensor.shape[3] == dim else pad(tensor, (0, dim - tensor.shape[3])).contiguous()
+
+
+def _operands_of(block: Block, operands: Operands, group: int) -> Operands:
+    query, key, value = operands
+    return block.rows_of(query), block.keys_of(key, group), block.keys_of(value, group)
+
+
+def _blocks(request: Request, mask: Tensor | None, band: Band, dtype: torch.dtype) -> list[Block]:
+    """The plan, cut further wherever a bias would have to be built that is not linear in size."""
+    if (
+        mask is None
+        and band.is_triangle
+        and min(band.rows, band.keys) >= _LONG_TRIANGLE
+        and request.scale > 0
+    ):
+        return [Block.whole(request.query, band.keys).within(band)]
+    blocks = plan(request, mask, band)
+    is_usable = mask is None or (mask.dtype is dtype and mask.stride(3) == 1)
+    if is_usable and band.is_open and all(len(block.spans) == 1 for block in blocks):
+        return blocks
+    group = request.query.shape[1] // request.key.shape[1]
+    return [piece for block in blocks for piece in _with_bounded_bias(block, mask, band, group)]
+
+
+def _with_bounded_bias(block: Block, mask: Tensor | None, band: Band, group: int) -> Iterator[Block]:
+    batches, heads, rows, keys = block.shape
+    own_batches, own_heads, own_rows = (1, 1, 1) if mask is None else mask.shape[:3]
+    entries = keys
+    if own_rows > 1 or not band.is_open:
+        pieces = max(rows // max(_BIAS_ENTRIES // entries, _TALL), 1)
+        rows = -(-rows // pieces)
+        entries *= rows
+    if own_heads > 1:
+        heads = min(heads, max(_BIAS_ENTRIES // entries, torch.get_num_threads()))
+        entries *= heads
+    if own_batches > 1:
+        batches = max(_BIAS_ENTRIES // entries, 1)
+    return cut(block, band, group, (batches, heads, rows))
+
+
+def _bias(
+    request: Request, mask: Tensor | None, band: Band, block: Block, dtype: torch.dtype
+) -> tuple[Tensor | None, bool]:
+    """A bias, or the operator's causal flag. That masks before it scales, so it needs a positive scale."""
+    if mask is None and request.scale > 0 and block.is_triangle(band):
+        return None, True
+    return block_bias(mask, band, block, dtype), False
+
+
+def _attend(
+    request: Request, operands: Operands, bias: Tensor | None, causal: bool, keep_stats: bool
+) -> tuple[Tensor, Tensor | None]:
+    out, lse = aten.attend(*operands, bias, causal, request.scale)
+    if out.shape[3] != request.value.shape[3]:
+        out = out[..., : request.value.shape[3]]
+    if not keep_stats and request.sinks is None:
+        return out, None
+    lse = aten.true_lse(lse, bias, operands[0])
+    if request.sinks is not None:
+        sinks = request.sinks.to(lse.dtype)[:, None]
+        share_of_keys = (lse - sinks.clamp(min=torch.finfo(lse.dtype).min)).sigmoid_()
+        out, lse = out.mul_(share_of_keys.unsqueeze(3)), torch.logaddexp(lse, sinks)
+    return out, lse if keep_stats else None
+
+
+def _by_steepness(blocks: list[Block], lse: Tensor) -> tuple[list[Block], list[Block]]:
+    """The blocks whose weights the operator can restore from the log-sum-exp, and the others."""
+    size = lse.abs()
+    if size.max() <= _STEEP:
+        return blocks, []
+    gentle: list[Block] = []
+    steep: list[Block] = []
+    for block in blocks:
+        (gentle if block.rows_of(size).max() <= _STEEP else steep).append(block)
+    return gentle, steep
+
+
+def _add(totals: Gradients, own: Gradients, block: Block, group: int) -> None:
+    if totals.query is not None and own.query is not None:
+        block.rows_of(totals.query).copy_(own.query)
+    for total, gradient in ((totals.key, own.key), (totals.value, own.value)):
+        if total is not None and gradient is not None:
+            block.add_to_keys(total, gradient, group)

@@ -1,0 +1,89 @@
+"""Reads keys or values for a tile, whether they are plain, in half precision, quantised or paged."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from sdpa_dispatch_kernels.request import Quantization, Request
+
+from ...quantization import decode
+from .blocks import ALL, Block, length, steps
+from .parts import take_terms
+from .results import wide_dtype
+
+_CHUNK_PER_THREAD = 2**18  # elements: a chunk is still in cache when it is multiplied
+_LEAST_CHUNK = 2**14
+_CHUNKS_IN_STORE = 16  # at least, so that converting one adds little to the memory of a small cache
+_KEYS_IN_CHUNK = 256  # fewer would make a poor matrix product
+
+
+class Store:
+    """Where the elements must be converted or gathered, only a chunk of them exists at a time."""
+
+    def __init__(self, request: Request, tensor: Tensor, quantization: Quantization | None) -> None:
+        self._tensor, self._quantization, self._table = tensor, quantization, request.block_table
+        self._group = request.query.shape[1] // tensor.shape[1]
+        self._dtype = request.query.dtype
+        self._dim = tensor.shape[3] if quantization is None else quantization.dim
+        self._is_ready = (
+            quantization is None and self._table is None and tensor.dtype is wide_dtype(self._dtype)
+        )
+        share = max(tensor.shape[:3].numel() * self._dim // _CHUNKS_IN_STORE, _LEAST_CHUNK)
+        self._chunk = _CHUNK_PER_THREAD * torch.get_num_threads()
+        if quantization is not None:
+            self._chunk = min(self._chunk, share)
+
+    def most_heads(self, keys: int) -> int | None:
+        """The query heads that a tile may have, over all of its batches."""
+        if self._is_ready:
+            return None
+        return max(self._chunk // (min(keys, _KEYS_IN_CHUNK) * self._dim), 1) * self._group
+
+    def chunks(self, tile: Block) -> Iterator[tuple[slice, Tensor]]:
+        """Columns of the tile, and their elements in the wide dtype as (KV heads of all batches, keys, dim)."""
+        if self._is_ready:
+            yield ALL, tile.keys_of(self._tensor, self._group).flatten(0, 1)
+            return
+        heads = tile.kv_heads(self._group)
+        step = max(self._chunk // (length(tile.batches) * length(heads) * self._dim), 1)
+        for span, columns in tile.columns():
+            for keys, own_columns in zip(steps(span, step), steps(columns, step), strict=True):
+                yield own_columns, self._read(tile.batches, heads, keys).flatten(0, 1)
+
+    def _read(self, batches: slice, heads: slice, keys: slice) -> Tensor:
+        if self._table is None:
+            take = partial(_sliced, (batches, heads, keys))
+        else:
+            take = partial(_gathered, self._places(self._table[batches], heads, keys))
+        elements = take(self._tensor)
+        quantization = take_terms(self._quantization, self._tensor, take)
+        if quantization is not None:
+            elements = decode(elements, quantization, self._dtype)
+        return elements.to(wide_dtype(self._dtype), memory_format=torch.contiguous_format)
+
+    def _places(self, table: Tensor, heads: slice, keys: slice) -> tuple[Tensor, ...]:
+        """Pages, heads and slots that broadcast to (batches, heads, keys)."""
+        page_size = self._tensor.shape[2]
+        tokens = torch.arange(keys.start, keys.stop, device="cpu")
+        pages = table.index_select(1, tokens // page_size).long()
+        return (
+            pages[:, None],
+            torch.arange(heads.start, heads.stop, device="cpu")[:, None],
+            tokens % page_size,
+        )
+
+
+def _sliced(places: tuple[slice, ...], tensor: Tensor) -> Tensor:
+    return tensor[places]
+
+
+def _gathered(places: tuple[Tensor, ...], pool: Tensor) -> Tensor:
+    """`pool[places]`, copied a token at a time where indexing would go element by element."""
+    pages, heads, slots = places
+    *strides, channel_stride = pool.stride()
+    offsets = (heads * strides[1]).add(slots, alpha=strides[2]).add(pages, alpha=strides[0])
+    last = sum((size - 1) * stride for size, stride in zip(pool.shape, strides, strict=False))
+    by_offset = pool.as_strided((last + 1, pool.shape[3]), (1, channel_stride))
+    return by_offset.index_select(0, offsets.flatten()).view(*offsets.shape, -1)
