@@ -1,8 +1,10 @@
 """A drop-in `scaled_dot_product_attention` that picks the best kernel for each call, and can say why."""
 
+from . import distributed, nn
 from .api import explain, scaled_dot_product_attention
 from .errors import InvalidArgumentError, NoBackendError
 from .integrations.patch import patch
+from .integrations.transformers import register_transformers
 from .merge import merge_attention
 from .quantization import QuantizedTensor, quantize
 from .selection.decision import Decision, Rejection
@@ -12,3 +14,26 @@ from .selection.switches import enable_backend, sdpa_kernel
 from .varlen import AuxRequest, explain_varlen, varlen_attn
 
 __version__ = "0.1.0"
+
+__all__ = [
+    "AuxRequest",
+    "Decision",
+    "InvalidArgumentError",
+    "NoBackendError",
+    "QuantizedTensor",
+    "Rejection",
+    "SDPBackend",
+    "distributed",
+    "enable_backend",
+    "explain",
+    "explain_varlen",
+    "merge_attention",
+    "nn",
+    "patch",
+    "quantize",
+    "record",
+    "register_transformers",
+    "scaled_dot_product_attention",
+    "sdpa_kernel",
+    "varlen_attn",
+]

@@ -21,71 +21,90 @@ def attend(call: Call, seed: Tensor | None = None) -> Output:
     """`seed` repeats an earlier call's dropout."""
     if call.packing is not None:
         return run_padded(attend, call)
-    wide = torch.promote_types(call.query.dtype, torch.float32)
-    query = call.query.to(wide)
-    key, value = (_for_each_head(operand, call).to(wide) for operand in (call.key, call.value))
+    weights, total, lse = softmax_terms(call, seed)
+    out = (weights @ for_each_head(call.value, call) / total).to(call.query.dtype)
+    return in_query_layout(out, call.query), lse.expand(out.shape[:-1]) if call.return_lse else None
+
+
+def softmax_terms(call: Call, seed: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
+    """Weights after dropout, their divisor, and the log-sum-exp. A row with no key has 0, 1 and -inf."""
+    scores = _scores(call)
+    sinks = scores.new_full((), -math.inf) if call.sinks is None else _by_head(call.sinks, call)
+    top = (
+        scores.detach().amax(-1, keepdim=True)
+        if scores.shape[-1]
+        else scores.sum(-1, keepdim=True) - math.inf
+    )
+    top = torch.maximum(top, sinks).detach()
+    is_empty = top == -math.inf
+    origin = top.masked_fill(is_empty, 0)
+    weights = torch.exp(scores - origin)
+    total = (weights.sum(-1, keepdim=True) + torch.exp(sinks - origin)).masked_fill(is_empty, 1)
+    if call.dropout_p:
+        weights = _dropped(weights, call, draw_seed(scores.device) if seed is None else seed)
+    return weights, total, (top + total.log()).squeeze(-1)
+
+
+def _scores(call: Call) -> Tensor:
+    """-inf where a key takes no part."""
+    query, key = call.query.to(_wide(call)), for_each_head(call.key, call)
     keys = torch.arange(key.shape[-2], device=query.device)
     positions = torch.arange(query.shape[-2], device=query.device)[:, None]
-    used: Tensor | int = key.shape[-2]
-    conditions = []
-    if call.seqused_k is not None:
-        used = call.seqused_k.clamp(0, key.shape[-2]).view(*call.seqused_k.shape, *[1] * min(_rank(call), 3))
-        conditions.append(keys < used)
-        # A weight of 0 would not hide the NaN of an unwritten cache.
-        key, value = (torch.where(keys[:, None] < used, operand, 0) for operand in (key, value))
     if call.bottom_right:
-        positions = positions + (used - query.shape[-2])
+        positions = positions + (_keys_in_use(call) - query.shape[-2])
 
     scores = query @ key.mT * call.effective_scale()
     if call.softcap is not None:
         scores = call.softcap * torch.tanh(scores / call.softcap)
     if call.alibi_slopes is not None:
-        scores = scores - _by_head(call.alibi_slopes, call).to(wide) * (positions - keys).abs()
+        scores = scores - _by_head(call.alibi_slopes, call) * (positions - keys).abs()
+
+    conditions = []
     if call.attn_mask is not None and call.attn_mask.dtype == torch.bool:
         conditions.append(call.attn_mask)
     elif call.attn_mask is not None:
         scores = scores + call.attn_mask
         conditions.append(call.attn_mask != -math.inf)
+    if call.seqused_k is not None:
+        conditions.append(keys < _keys_in_use(call))
     if call.is_causal:
         conditions.append(keys <= positions)
     if call.left is not None:
-        conditions.append(keys >= positions - min(call.left, 2**62))
+        conditions.append(positions - keys <= call.left)
     if call.right is not None:
-        conditions.append(keys <= positions + min(call.right, 2**62))
-    if conditions:
-        scores = torch.where(functools.reduce(operator.and_, conditions), scores, -math.inf)
-
-    sinks = scores.new_full((), -math.inf) if call.sinks is None else _by_head(call.sinks, call).to(wide)
-    weights, total, lse = _softmax_terms(scores, sinks)
-    if call.dropout_p:
-        weights = _dropped(weights, call, draw_seed(query.device) if seed is None else seed)
-    out = (weights @ value / total).to(call.query.dtype)
-    return in_query_layout(out, call.query), lse.expand(out.shape[:-1]) if call.return_lse else None
+        conditions.append(keys - positions <= call.right)
+    return (
+        torch.where(functools.reduce(operator.and_, conditions), scores, -math.inf) if conditions else scores
+    )
 
 
-def _softmax_terms(scores: Tensor, sinks: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Weights, their divisor and the log-sum-exp. A row with no key has weights of 0 and a divisor of 1."""
-    top = sinks.detach().expand(*scores.shape[:-1], 1) if sinks.dim() == 0 else sinks.detach()
-    if scores.shape[-1]:
-        top = torch.maximum(top, scores.detach().amax(-1, keepdim=True))
-    is_empty = top == -math.inf
-    origin = top.masked_fill(is_empty, 0)
-    weights = torch.exp(scores - origin)
-    total = (weights.sum(-1, keepdim=True) + torch.exp(sinks - origin)).masked_fill(is_empty, 1)
-    return weights, total, (top + total.log()).squeeze(-1)
+def _wide(call: Call) -> torch.dtype:
+    return torch.promote_types(call.query.dtype, torch.float32)
 
 
 def _rank(call: Call) -> int:
     return max(operand.dim() for operand in call[:3])
 
 
+def _keys_in_use(call: Call) -> Tensor | int:
+    if call.seqused_k is None:
+        return call.key.shape[-2]
+    return call.seqused_k.clamp(0, call.key.shape[-2])[(..., *[None] * min(_rank(call), 3))]
+
+
 def _by_head(terms: Tensor, call: Call) -> Tensor:
-    return terms[..., None, None] if _rank(call) > 2 else terms[..., None]
+    return (terms[..., None, None] if _rank(call) > 2 else terms[..., None]).to(_wide(call))
 
 
-def _for_each_head(operand: Tensor | QuantizedTensor, call: Call) -> Tensor:
+def for_each_head(operand: Tensor | QuantizedTensor, call: Call) -> Tensor:
+    """K or V as the definition sees it."""
     if isinstance(operand, QuantizedTensor):
         operand = operand.dequantize(call.query.dtype)
+    operand = operand.to(_wide(call))
+    if call.seqused_k is not None:
+        # A weight of 0 would not hide the NaN of an unwritten cache.
+        keys = torch.arange(operand.shape[-2], device=operand.device)
+        operand = torch.where(keys[:, None] < _keys_in_use(call), operand, 0)
     heads, kv_heads = heads_of(call.query.shape), heads_of(operand.shape)
     if not call.enable_gqa or kv_heads == 1 or kv_heads == heads:
         return operand

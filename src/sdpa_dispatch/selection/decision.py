@@ -30,15 +30,8 @@ class Decision:
     saved_bytes: int  # an estimate of what is held for backward, inputs and output included
     order: tuple[SDPBackend, ...]  # as they were tried
     spec: Spec
+    output_shape: tuple[int, ...]
     tuning: str | None = None  # what a tuning table had to say
-
-    @property
-    def output_shape(self) -> tuple[int, ...]:
-        spec = self.spec
-        if "packed" in spec.features:
-            return spec.query.shape[2], spec.heads, spec.value_dim
-        rank = max(len(operand.shape) for operand in spec.operands.values())
-        return (*spec.batch_shape, spec.heads, spec.queries, spec.value_dim)[-rank:]
 
     def __str__(self) -> str:
         lines = [str(self.spec)]

@@ -85,6 +85,7 @@ def decide(spec: Spec, settings: Settings) -> Decision:
         memory.saved,
         tuple(verdict.backend.name for verdict in verdicts),
         spec,
+        spec.output_shape,
         advice.note(name),
     )
 

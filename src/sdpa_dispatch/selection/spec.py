@@ -113,6 +113,13 @@ class Spec:
         return self.heads * self.query.shape[-2] * (self.batches if self.sequences is None else 1)
 
     @property
+    def output_shape(self) -> Shape:
+        if "packed" in self.features:
+            return self.query.shape[2], self.heads, self.value_dim
+        rank = max(len(operand.shape) for operand in self.operands.values())
+        return (*self.batch_shape, self.heads, self.queries, self.value_dim)[-rank:]
+
+    @property
     def wide_itemsize(self) -> int:
         return max(self.dtype.itemsize, 4)
 

@@ -1,0 +1,86 @@
+"""A mask that is only a description until something other than our attention looks at it."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+
+class KeywordMask(Tensor):
+    """Stands where a model expects its (B, 1, L, S) additive mask, and holds keywords that say the same.
+
+    Any tensor operation on it gets the real mask, so a model that edits its mask stays right.
+    """
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    anchor: Tensor  # empty; gives the device and dtype, and a tracer at least one tensor to follow
+    attn_mask: Tensor | None
+    seqused_k: Tensor | None
+    is_causal: bool
+    align: str
+    window_size: tuple[int, int] | None
+
+    def __new__(cls, shape: tuple[int, ...], anchor: Tensor, **keywords: Any) -> "KeywordMask":
+        return Tensor._make_wrapper_subclass(cls, shape, dtype=anchor.dtype, device=anchor.device)
+
+    def __init__(
+        self,
+        shape: tuple[int, ...],
+        anchor: Tensor,
+        *,
+        attn_mask: Tensor | None = None,
+        seqused_k: Tensor | None = None,
+        is_causal: bool = False,
+        align: str = "top_left",
+        window_size: tuple[int, int] | None = None,
+    ) -> None:
+        self.anchor, self.attn_mask, self.seqused_k = anchor, attn_mask, seqused_k
+        self.is_causal, self.align, self.window_size = is_causal, align, window_size
+
+    def materialize(self) -> Tensor:
+        _, _, rows, keys = self.shape
+        used = keys if self.seqused_k is None else self.seqused_k.view(-1, 1, 1, 1)
+        positions = torch.arange(rows, device=self.device)[:, None] + (used - rows) * (
+            self.align == "bottom_right"
+        )
+        ahead = torch.arange(keys, device=self.device) - positions
+        live = ahead + positions < used
+        if self.is_causal:
+            live = live & (ahead <= 0)
+        if self.window_size is not None:
+            live = live & (ahead >= -self.window_size[0]) & (ahead <= self.window_size[1])
+        if self.attn_mask is not None:
+            live = live & self.attn_mask
+        return torch.where(live.expand(self.shape), self.anchor.new_zeros(()), torch.finfo(self.dtype).min)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        first = args[0] if args else None
+        if isinstance(first, cls) and func in (torch.ops.aten.detach.default, torch.ops.aten.alias.default):
+            # Checkpointing detaches its inputs.
+            names, context = first.__tensor_flatten__()
+            return cls.__tensor_unflatten__(
+                {name: getattr(first, name) for name in names}, context, first.shape, None
+            )
+        if isinstance(first, cls) and func._schema.is_mutable:
+            raise RuntimeError(
+                f'{func} would edit in place a mask of attn_implementation="dispatch"; clone it first'
+            )
+        args, kwargs = tree_map_only(cls, cls.materialize, (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+    def __tensor_flatten__(self) -> tuple[list[str], Any]:
+        names = [name for name in ("anchor", "attn_mask", "seqused_k") if getattr(self, name) is not None]
+        return names, (self.is_causal, self.align, self.window_size)
+
+    @staticmethod
+    def __tensor_unflatten__(
+        tensors: dict[str, Tensor], context: Any, shape: Any, strides: Any
+    ) -> "KeywordMask":
+        is_causal, align, window_size = context
+        return KeywordMask(shape, **tensors, is_causal=is_causal, align=align, window_size=window_size)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"KeywordMask({tuple(self.shape)}, {self.__tensor_flatten__()})"

@@ -1,0 +1,5 @@
+"""Modules."""
+
+from .multihead import MultiheadAttention
+
+__all__ = ["MultiheadAttention"]

@@ -1,0 +1,33 @@
+"""With no GPU the Triton kernels run in the interpreter, mended and with every access checked."""
+
+import importlib.util
+import os
+
+import pytest
+import torch
+
+HAS_GPU = torch.cuda.is_available()
+INTERPRETS = not HAS_GPU and importlib.util.find_spec("triton") is not None
+
+for name in ("SDPA_DEBUG", "SDPA_BACKENDS", "SDPA_TUNING"):
+    os.environ.pop(name, None)
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+if INTERPRETS:
+    os.environ["TRITON_INTERPRET"] = "1"
+    from sdpa_dispatch.backends.triton import interpreted_dtypes
+    from support.interpreter import mend_low_precision_floats
+
+    mend_low_precision_floats()
+    interpreted_dtypes.add(torch.bfloat16)
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not HAS_GPU:
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
