@@ -110,9 +110,8 @@ def _expected(request, definition, dtype, wanted, upstream):
     out, lse = definition(request._replace(**leaves), dtype)
     results = {"out": out, "lse": lse}
     if leaves:
-        gradients = torch.autograd.grad(
-            (out, lse), list(leaves.values()), (upstream[0].to(out.dtype), upstream[1].to(lse.dtype))
-        )
+        loss = (out * upstream[0]).sum() + (lse * upstream[1]).sum()
+        gradients = torch.autograd.grad(loss, list(leaves.values()))
         results.update(zip(leaves, gradients, strict=True))
     return {name: tensor.detach() for name, tensor in results.items()}
 

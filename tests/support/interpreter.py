@@ -1,6 +1,7 @@
 """Makes Triton's interpreter a stricter and truer stand-in for a GPU. It rests on private interfaces."""
 
 import contextlib
+import dataclasses
 import functools
 from unittest import mock
 
@@ -178,6 +179,14 @@ def _language_patched_once():
         yield
 
 
+def _no_overflow_analysis():
+    """The interpreter repeats all integer arithmetic in 64 bits, for an assertion that it then skips."""
+    builder = interpreter.interpreter_builder
+    return mock.patch.object(
+        builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False)
+    )
+
+
 @contextlib.contextmanager
 def checked_memory():
     """An interpreted kernel raises when it touches anything but an element of one of its arguments, and
@@ -188,6 +197,7 @@ def checked_memory():
         _poisoned(torch, "empty_like"),
         _poisoned(torch.Tensor, "new_empty"),
         _language_patched_once(),
+        _no_overflow_analysis(),
         # A GPU makes infinities and NaN in silence, and the kernels count on that.
         np.errstate(all="ignore"),
     ):

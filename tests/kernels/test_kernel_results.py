@@ -1,0 +1,165 @@
+"""Results at the places where tiling, skipping and splitting could change them."""
+
+import itertools
+
+import pytest
+import torch
+from harness import (
+    DEVICE,
+    FORWARD_ONLY,
+    GPU,
+    check,
+    checking,
+    integers,
+    interpreted_only,
+    randn,
+    random_request,
+    traffic,
+)
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from sdpa_dispatch_kernels.efficient import launch as efficient
+from sdpa_dispatch_kernels.flash import launch as flash
+from sdpa_dispatch_kernels.request import Wanted
+
+FOUR_FLAGS = list(itertools.product([False, True], repeat=4))
+both_launchers = pytest.mark.parametrize("launcher", [flash, efficient], ids=["flash", "efficient"])
+seeded = settings(derandomize=True, database=None, deadline=None, max_examples=40)
+
+# On and next to the edges of every tile size.
+edges = st.sampled_from([0, 1, *(edge + step for edge in (32, 64, 128, 192, 256) for step in (-1, 0, 1))])
+lengths = edges.filter(bool)
+bands = st.fixed_dictionaries(
+    {},
+    optional={"left": edges, "right": edges, "bottom_right": st.just(True), "seqused_k": edges.map(integers)},
+)
+
+
+@st.composite
+def masks(draw, queries, keys):
+    """Rectangles and diagonal strips painted over one another."""
+    heads = draw(st.sampled_from([1, 2]))
+    rows = torch.arange(draw(st.sampled_from([queries, queries, 1])))[:, None]
+    columns = torch.arange(keys)
+    live = torch.full((1, heads, len(rows), keys), draw(st.booleans()))
+    for _ in range(draw(st.integers(1, 4))):
+        top, bottom, left, right = (edge for _ in "yx" for edge in sorted([draw(edges), draw(edges)]))
+        if draw(st.booleans()):
+            area = (top <= rows) & (rows < bottom) & (left <= columns) & (columns < right)
+        else:
+            area = (rows - top <= columns) & (columns <= rows + left)
+        live[0, draw(st.integers(0, heads - 1))].masked_fill_(area, draw(st.booleans()))
+    otherwise = draw(st.sampled_from([None, -torch.inf, torch.finfo(torch.float32).min]))
+    if otherwise is None:
+        return live.to(DEVICE)
+    return (randn(*live.shape) * draw(st.booleans())).masked_fill(~live.to(DEVICE), otherwise)
+
+
+@seeded
+@given(lengths, lengths, bands)
+def test_any_band(queries, keys, band):
+    torch.manual_seed(0)
+    check(flash, random_request(queries, keys, **band))
+
+
+@seeded
+@given(
+    st.data(), st.sampled_from([33, 127, 128, 129, 257]), st.sampled_from([129, 191, 192, 256, 257]), bands
+)
+def test_any_mask(data, queries, keys, band):
+    torch.manual_seed(0)
+    mask = data.draw(masks(queries, keys))
+    check(efficient, random_request(queries, keys, heads=2, kv_heads=1, mask=mask, **band))
+
+
+@pytest.mark.parametrize("varies", FOUR_FLAGS, ids=str)
+def test_a_mask_and_its_gradient_in_every_shape(varies):
+    shape = [size if kept else 1 for size, kept in zip((2, 2, 130, 131), varies, strict=True)]
+    request = random_request(
+        130, 131, batches=2, heads=2, dtype=torch.float32, mask=randn(*shape), sinks=randn(2)
+    )
+    check(efficient, request)
+
+
+@pytest.mark.parametrize("wanted", [Wanted(*flags) for flags in FOUR_FLAGS[1:]], ids=str)
+def test_each_subset_of_gradients(wanted):
+    check(efficient, random_request(70, 260, mask=randn(1, 1, 70, 260), dropout_p=0.25), wanted)
+    if not wanted.mask:
+        check(flash, random_request(70, 130, dropout_p=0.25), wanted)
+
+
+def test_wide_heads_gather_key_and_value_gradients_apart():
+    check(flash, random_request(70, 130, heads=2, kv_heads=1, dim=256, value_dim=200, right=0))
+
+
+@both_launchers
+@pytest.mark.parametrize("queries", [1, 40])
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+def test_any_seqused_k_stays_in_bounds(launcher, queries, dtype):
+    used = integers(torch.iinfo(dtype).min, -1, 0, 69, 71, torch.iinfo(dtype).max, dtype=dtype)
+    request = random_request(queries, 70, batches=6, seqused_k=used, right=0, bottom_right=True)
+    request.key[:3] = request.value[:3] = request.key[3, :, 69] = request.value[3, :, 69] = torch.nan
+    check(launcher, request)
+
+
+def test_unused_keys_do_not_spoil_the_bound_on_scores():
+    mask = torch.zeros(1, 1, 1, 300, device=DEVICE)
+    mask[..., :128], mask[..., 290:] = torch.finfo(torch.float32).min, torch.nan
+    request = random_request(70, 300, mask=mask, seqused_k=integers(290))
+    request.key[:, :, 290:] = request.value[:, :, 290:] = torch.nan
+    assert check(efficient, request, Wanted(True, True, True, False))["out"].isfinite().all()
+
+
+@pytest.mark.parametrize("queries", [8, 140], ids=["split", "surveyed"])
+@pytest.mark.parametrize("poison", [torch.nan, torch.inf])
+def test_nan_or_infinity_in_an_otherwise_empty_tile_reaches_its_row(queries, poison):
+    mask = torch.full((1, 1, queries, 1100), -torch.inf, device=DEVICE)
+    mask[..., :10], mask[..., 3, 900] = 0, poison
+    request = random_request(queries, 1100, mask=mask)
+    request.query[0, 0, 5, 0] = torch.nan
+    out = check(efficient, request, FORWARD_ONLY)["out"]
+    assert out.isnan().any(3).flatten().nonzero().flatten().tolist() == [3, 5]
+
+
+@both_launchers
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {},
+        {"left": 300, "right": 0, "bottom_right": True},
+        {"seqused_k": integers(0, 70), "sinks": torch.linspace(-1, 3, 6, device=DEVICE)},
+        {"softcap": 2.0, "alibi_slopes": torch.linspace(0, 0.01, 6, device=DEVICE), "dropout_p": 0.3},
+    ],
+    ids=["dense", "window", "mostly empty", "score changes"],
+)
+def test_split_keys_merge_exactly(launcher, fields):
+    request = random_request(3, 1100, batches=2, heads=6, kv_heads=2, value_dim=72, num_splits=5, **fields)
+    check(launcher, request, Wanted(True, False, False, False))
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 1, 1100), (1, 4, 1, 1100), (1, 4, 20, 1100)])
+def test_split_keys_under_a_mask(shape):
+    # The first head has only the lowest value, whose splits must still be weighed by their sums.
+    mask = randn(*shape).masked_fill(randn(*shape) > 0, -torch.inf)
+    mask[0, 0].masked_fill_(mask[0, 0].isfinite(), torch.finfo(torch.float32).min)
+    check(efficient, random_request(20, 1100, heads=4, kv_heads=1, mask=mask), FORWARD_ONLY)
+
+
+@interpreted_only
+@pytest.mark.parametrize(
+    ("queries", "multiprocessors", "num_splits", "merges"),
+    [
+        (1, 132, None, True),
+        (1, 2, None, False),
+        (1, 132, 1, False),
+        (1, 2, 1000, True),
+        (40, 132, None, False),
+    ],
+)
+def test_when_keys_are_split(queries, multiprocessors, num_splits, merges):
+    request = random_request(queries, 1024, heads=2, num_splits=num_splits)
+    with checking(), traffic(request.key) as loaded:
+        flash.forward(request, GPU._replace(multiprocessors=multiprocessors), False)
+    assert ("merge_splits" in loaded) == merges
+    assert loaded["flash_forward"] == request.key.numel()
