@@ -25,6 +25,15 @@ def make_request(
     return Request(query, key, value, **{"scale": dim**-0.5, **fields})
 
 
+def quantized(request, key, value):
+    return request._replace(
+        key=key.data,
+        value=value.data,
+        key_quantization=key.quantization,
+        value_quantization=value.quantization,
+    )
+
+
 def by_reference(request, grad_out=None, grad_lse=None, dtype=torch.float64, mask_grad=False):
     """The output and the log-sum-exp; given `grad_out`, also the gradients."""
     leaves = [x.detach().to(dtype).requires_grad_() for x in request[:3]]

@@ -15,6 +15,9 @@ _forward = torch._scaled_dot_product_flash_attention_for_cpu
 _backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
 
 _VECTOR = 16  # keys
+# The elements in a KV head from which folding pays. Two or three heads gain only once it outgrows the cache.
+_FOLD_FROM = 2**11
+_FOLD_FEW_FROM = 2**16
 _HALVES = (torch.float16, torch.bfloat16)
 _ZERO_BIAS = {
     dtype: torch.zeros((1, 1, 1, 1), dtype=dtype, device="cpu")
@@ -42,14 +45,32 @@ def attend(
     """The output and the log-sum-exp, in any layout. A row with no key has a log-sum-exp of 0."""
     batches, heads, rows, dim = query.shape
     _, kv_heads, keys, _ = key.shape
-    if heads != kv_heads and rows <= FEW_ROWS and not causal:
-        fold = _heads_to_fold(batches, heads, heads // kv_heads, torch.get_num_threads())
+    group = heads // kv_heads
+    worth_folding = keys * dim >= (_FOLD_FROM if group >= 4 else _FOLD_FEW_FROM) or query.dtype in _HALVES
+    if worth_folding and group > 1 and rows <= FEW_ROWS and not causal:
+        fold = _heads_to_fold(batches, heads, group, torch.get_num_threads())
         if fold > 1:
             query = query.reshape(batches, -1, fold * rows, dim)
             bias = None if bias is None else _folded_bias(bias, fold, rows)
-            out, lse = _attend(query, key, value, bias, False, scale, keys)
+            out, lse = attend_by_head(query, key, value, bias, False, scale, keys)
             return out.reshape(batches, heads, rows, dim), lse
-    return _attend(query, key, value, bias, causal, scale, keys)
+    return attend_by_head(query, key, value, bias, causal, scale, keys)
+
+
+def attend_by_head(
+    query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, causal: bool, scale: float, keys: int
+) -> tuple[Tensor, Tensor]:
+    """`attend` without folding the heads of a group into rows."""
+    if bias is None:
+        if keys >= _VECTOR:
+            return _forward(query, key, value, 0.0, causal, scale=scale)
+        # The operator's scalar loop turns a NaN query into zeros, unless there is a bias.
+        return _forward(query, key, value, 0.0, causal, attn_mask=_ZERO_BIAS[query.dtype], scale=scale)
+    out, lse = _forward(query, key, value, 0.0, causal, attn_mask=bias, scale=scale)
+    if out.dtype in _HALVES and not float(lse.max()) < math.inf:
+        # Its half-precision exp makes a number of inf minus inf.
+        out.masked_fill_(lse.isposinf().unsqueeze(3), math.nan)
+    return out, lse
 
 
 def true_lse(lse: Tensor, bias: Tensor | None, query: Tensor) -> Tensor:
@@ -71,21 +92,6 @@ def gradients(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Not for half precision, in which the operator would also add the gradients up."""
     return _backward(grad_out, *operands, out, lse, 0.0, causal, attn_mask=bias, scale=scale)
-
-
-def _attend(
-    query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, causal: bool, scale: float, keys: int
-) -> tuple[Tensor, Tensor]:
-    if bias is None:
-        if keys >= _VECTOR:
-            return _forward(query, key, value, 0.0, causal, scale=scale)
-        # The operator's scalar loop turns a NaN query into zeros, unless there is a bias.
-        return _forward(query, key, value, 0.0, causal, attn_mask=_ZERO_BIAS[query.dtype], scale=scale)
-    out, lse = _forward(query, key, value, 0.0, causal, attn_mask=bias, scale=scale)
-    if out.dtype in _HALVES and not float(lse.max()) < math.inf:
-        # Its half-precision exp makes a number of inf minus inf.
-        out.masked_fill_(lse.isposinf().unsqueeze(3), math.nan)
-    return out, lse
 
 
 @cache

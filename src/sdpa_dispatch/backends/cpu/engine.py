@@ -4,7 +4,7 @@ from torch import Tensor
 
 from sdpa_dispatch_kernels.request import Gradients, Request, Result, Wanted
 
-from . import aten, fused, parts, tiled
+from . import aten, fused, parts, straight, tiled
 from .band import Band
 from .plan import is_small
 from .results import blank_result, rounded, zero_gradients
@@ -13,14 +13,14 @@ from .results import blank_result, rounded, zero_gradients
 def forward(request: Request, keep_stats: bool) -> Result:
     """The output, laid out as `empty_output` does, and with `keep_stats` the log-sum-exp."""
     if request.seqused_k is None and request.packing is None:
-        return _forward(request, request.key.shape[2], 0, keep_stats)
+        return _forward(request, None, keep_stats)
     pieces = list(parts.split(request))
     if request.packing is None and len(pieces) == 1:
-        return _forward(pieces[0].request(request), pieces[0].keys.length, 0, keep_stats)
+        return _forward(pieces[0].request(request), pieces[0], keep_stats)
     # A token of no sequence has no sink either.
     result = blank_result(request._replace(sinks=None), keep_stats)
     for part in pieces:
-        out, lse, _ = _forward(part.request(request), part.keys.length, part.first_batch, keep_stats)
+        out, lse, _ = _forward(part.request(request), part, keep_stats)
         part.rows.put(result.out, out)
         if result.lse is not None and lse is not None:
             part.rows.put(result.lse, lse)
@@ -46,18 +46,25 @@ def backward(
     return rounded(totals, request)
 
 
-def _forward(request: Request, keys: int, first_batch: int, keep_stats: bool) -> Result:
-    """For sequences that all have so many keys."""
-    if not keys:
+def _forward(request: Request, part: parts.Part | None, keep_stats: bool) -> Result:
+    """For sequences of one length: the whole of a request, or a part of one."""
+    if part is not None and not part.keys.length:
         return blank_result(request, keep_stats)
     if _needs_tiles(request):
+        keys, first_batch = (
+            (request.key.shape[2], 0) if part is None else (part.keys.length, part.first_batch)
+        )
         return tiled.forward(request, Band.of(request, keys), first_batch, keep_stats)
+    return straight.forward(request, keep_stats) or _planned_forward(request, keep_stats)
+
+
+def _planned_forward(request: Request, keep_stats: bool) -> Result:
     batches, heads, rows, dim = request.query.shape
-    if is_small(batches, heads, rows, keys, dim):
-        return fused.forward_at_once(request, rows, keys, keep_stats)
-    if rows <= aten.FEW_ROWS and fused.copies_keys(request):
-        return tiled.forward(request, Band.of(request, keys), first_batch, keep_stats)
-    return fused.forward(request, Band.of(request, keys), keep_stats)
+    band = Band.of(request, request.key.shape[2])
+    is_long_decode = rows <= aten.FEW_ROWS and not is_small(batches, heads, rows, band.keys, dim)
+    if is_long_decode and fused.copies_keys(request):
+        return tiled.forward(request, band, 0, keep_stats)  # which converts a chunk at a time, in cache
+    return fused.forward(request, band, keep_stats)
 
 
 def _backward(

@@ -12,7 +12,7 @@ from sdpa_dispatch_kernels.request import Gradients, Request, Result, Wanted
 from . import aten
 from .band import Band
 from .blocks import Block, cut
-from .masks import block_bias, compact, operator_bias
+from .masks import block_bias, compact
 from .plan import plan
 from .results import blank_result, laid_out, wide_dtype, zero_gradients
 from .tiled import Tiling
@@ -21,7 +21,8 @@ Operands = tuple[Tensor, Tensor, Tensor]
 
 _BIAS_ENTRIES = 2**22  # built at a time
 _TALL = 768  # from so many rows, the operator works on its largest and fastest tiles
-_LONG_TRIANGLE = 2048  # rows from which the operator's own causal skipping beats a plan
+# Told that a call is causal, the operator skips keys only 512 at a time. At these lengths a plan does better.
+_WASTEFUL_TRIANGLES = range(384, 1280)
 _STEEP = 64.0  # beyond this, the rounding of a log-sum-exp would show in the weights that it restores
 
 
@@ -29,22 +30,6 @@ def copies_keys(request: Request) -> bool:
     """Whether keys or values would have to be converted or padded first."""
     query = request.query
     return _forward_dtype(request) is not query.dtype or query.shape[3] != request.value.shape[3]
-
-
-def forward_at_once(request: Request, rows: int, keys: int, keep_stats: bool) -> Result:
-    """For a call so small that microseconds count: no plan, and no slicing."""
-    query, key, value, scale, mask, left, right = request[:7]
-    operands, dtype = (query, key, value), query.dtype
-    if dtype.itemsize == 2 or query.shape[3] != value.shape[3]:
-        dtype = _forward_dtype(request)
-        operands = _operands(request, dtype)
-    offset = keys - rows if request.bottom_right else 0
-    if (left is None or left >= offset + rows - 1) and (right is None or offset + right >= keys - 1):
-        bias, causal = None if mask is None else operator_bias(mask, dtype), False
-    else:
-        bias, causal = _bias(request, mask, Band.of(request, keys), Block.whole(query, keys), dtype)
-    out, lse = _attend(request, operands, bias, causal, keep_stats)
-    return Result(laid_out(out, query), None if lse is None else lse.contiguous(), None)
 
 
 def forward(request: Request, band: Band, keep_stats: bool) -> Result:
@@ -61,8 +46,8 @@ def forward(request: Request, band: Band, keep_stats: bool) -> Result:
     result = blank_result(request, keep_stats)
     for block in blocks:
         own = request if request.sinks is None else request._replace(sinks=request.sinks[block.heads])
-        bias, causal = _bias(request, mask, band, block, dtype)
-        out, lse = _attend(own, _operands_of(block, operands, group), bias, causal, keep_stats)
+        own_operands = _operands_of(block, operands, group)
+        out, lse = _attend(own, own_operands, *_bias(request, mask, band, block, dtype), keep_stats)
         block.rows_of(result.out).copy_(out)
         if result.lse is not None and lse is not None:
             block.rows_of(result.lse).copy_(lse)
@@ -130,12 +115,7 @@ def _operands_of(block: Block, operands: Operands, group: int) -> Operands:
 
 def _blocks(request: Request, mask: Tensor | None, band: Band, dtype: torch.dtype) -> list[Block]:
     """The plan, cut further wherever a bias would have to be built that is not linear in size."""
-    if (
-        mask is None
-        and band.is_triangle
-        and min(band.rows, band.keys) >= _LONG_TRIANGLE
-        and request.scale > 0
-    ):
+    if mask is None and request.scale > 0 and band.is_triangle and band.rows not in _WASTEFUL_TRIANGLES:
         return [Block.whole(request.query, band.keys).within(band)]
     blocks = plan(request, mask, band)
     is_usable = mask is None or (mask.dtype is dtype and mask.stride(3) == 1)
@@ -150,8 +130,7 @@ def _with_bounded_bias(block: Block, mask: Tensor | None, band: Band, group: int
     own_batches, own_heads, own_rows = (1, 1, 1) if mask is None else mask.shape[:3]
     entries = keys
     if own_rows > 1 or not band.is_open:
-        pieces = max(rows // max(_BIAS_ENTRIES // entries, _TALL), 1)
-        rows = -(-rows // pieces)
+        rows = min(rows, max(_BIAS_ENTRIES // entries, _TALL))
         entries *= rows
     if own_heads > 1:
         heads = min(heads, max(_BIAS_ENTRIES // entries, torch.get_num_threads()))

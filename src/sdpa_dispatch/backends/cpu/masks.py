@@ -34,7 +34,8 @@ def additive(mask: Tensor, dtype: torch.dtype) -> Tensor:
     if mask.dtype is not torch.bool:
         return mask if mask.dtype is dtype else mask.to(torch.promote_types(dtype, torch.float32))
     if mask.numel() < _FEW_ENTRIES:
-        return torch.where(mask, *_ENDS[dtype])
+        zero, minus_infinity = _ENDS[dtype]
+        return torch.where(mask, zero, minus_infinity)
     # torch.where branches on each entry. Integer arithmetic on the bits is vectorised.
     integer, bits = _MINUS_INFINITY_BITS[dtype]
     return mask.view(torch.uint8).bitwise_xor(1).to(integer).mul_(bits).view(dtype)

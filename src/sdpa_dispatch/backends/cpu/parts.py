@@ -22,7 +22,10 @@ class Batches(NamedTuple):
     length: int
 
     def take(self, tensor: Tensor) -> Tensor:
-        return tensor[self.batches, :, : self.length]
+        batches, _, tokens = tensor.shape[:3]
+        if self.batches.stop - self.batches.start < batches:
+            tensor = tensor[self.batches]
+        return tensor if self.length == tokens else tensor.narrow(2, 0, self.length)
 
     def put(self, tensor: Tensor, part: Tensor) -> None:
         self.take(tensor).copy_(part)

@@ -65,8 +65,8 @@ class _Pricing(NamedTuple):
         if cells == filled:
             return _Run(rows, filled, in_place)
         spans = (cells & ~(cells << 1)).bit_count()
-        gathered = _CALL + spans * _SPAN
-        gathered += cells.bit_count() * (height + _READ_ROWS + _GATHER_ROWS) * per_row_and_cell
+        per_gathered_cell = (height + _READ_ROWS + _GATHER_ROWS) * per_row_and_cell
+        gathered = _CALL + spans * _SPAN + cells.bit_count() * per_gathered_cell
         return _Run(rows, cells, gathered) if gathered < in_place else _Run(rows, filled, in_place)
 
 
@@ -77,7 +77,7 @@ def _cheapest_cover(whole: Block, band: Band, cells: np.ndarray | None, dim: int
     candidates = [cells]
     for axis in (1, 0):
         if cells.shape[axis] > 1:
-            candidates.append(candidates[-1].any(axis, keepdims=True))
+            candidates.append(candidates[-1].max(axis, keepdims=True))
     covers = (_cover(whole, band, candidate, dim) for candidate in reversed(candidates))
     return min(covers, key=lambda cover: cover[0])[1]
 

@@ -14,8 +14,8 @@ from .parts import take_terms
 from .results import wide_dtype
 
 _CHUNK_PER_THREAD = 2**18  # elements: a chunk is still in cache when it is multiplied
-_LEAST_CHUNK = 2**14
-_CHUNKS_IN_STORE = 16  # at least, so that converting one adds little to the memory of a small cache
+_LEAST_CHUNK = 2**15
+_CHUNKS_IN_CACHE = 32  # at least, so that converting one adds little to the memory of a small cache
 _KEYS_IN_CHUNK = 256  # fewer would make a poor matrix product
 
 
@@ -30,10 +30,11 @@ class Store:
         self._is_ready = (
             quantization is None and self._table is None and tensor.dtype is wide_dtype(self._dtype)
         )
-        share = max(tensor.shape[:3].numel() * self._dim // _CHUNKS_IN_STORE, _LEAST_CHUNK)
         self._chunk = _CHUNK_PER_THREAD * torch.get_num_threads()
         if quantization is not None:
-            self._chunk = min(self._chunk, share)
+            # By the storage, since the tensor may be one sequence of a large cache.
+            elements = tensor.untyped_storage().nbytes() * self._dim // tensor.shape[3]
+            self._chunk = min(self._chunk, max(elements // _CHUNKS_IN_CACHE, _LEAST_CHUNK))
 
     def most_heads(self, keys: int) -> int | None:
         """The query heads that a tile may have, over all of its batches."""
@@ -42,7 +43,7 @@ class Store:
         return max(self._chunk // (min(keys, _KEYS_IN_CHUNK) * self._dim), 1) * self._group
 
     def chunks(self, tile: Block) -> Iterator[tuple[slice, Tensor]]:
-        """Columns of the tile, and their elements in the wide dtype as (KV heads of all batches, keys, dim)."""
+        """Columns of the tile and their elements, in the wide dtype: (batches * KV heads, keys, dim)."""
         if self._is_ready:
             yield ALL, tile.keys_of(self._tensor, self._group).flatten(0, 1)
             return

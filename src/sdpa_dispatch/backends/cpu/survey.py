@@ -29,7 +29,7 @@ def live_cells(request: Request, mask: Tensor, band: Band) -> np.ndarray | None:
         mask, shallow = mask.view(torch.uint8), 0.0
     else:
         shallow = _DEEP
-    if mask.shape[2] >= 4 * STRIPE and not _has_gaps(_cell_peaks(_sampled_peaks(mask)), shallow):
+    if mask.shape[2] >= STRIPE and not _has_gaps(_cell_peaks(_sampled_peaks(mask)), shallow):
         return None
     peaks = _cell_peaks(_stripe_peaks(mask))
     if not _has_gaps(peaks, shallow):
@@ -48,8 +48,9 @@ def _has_gaps(peaks: Tensor, shallow: float) -> bool:
 
 
 def _sampled_peaks(mask: Tensor) -> Tensor:
-    stripes = mask.unfold(2, STRIPE, STRIPE)
-    return stripes[:, :, :: max((stripes.shape[2] - 1) // 3, 3)].mT.amax(3)
+    """From a few rows of a few stripes, so that a mask with nothing to skip is hardly read."""
+    stripes = mask.unfold(2, STRIPE, STRIPE).mT
+    return stripes[:, :, :: max((stripes.shape[2] - 1) // 4, 1), ::9].amax(3)
 
 
 def _stripe_peaks(mask: Tensor) -> Tensor:

@@ -19,7 +19,7 @@ from .results import blank_result, zero_gradients
 from .store import Store
 from .weights import Softmax, Weights
 
-_SCORES_PER_THREAD = 2**18  # in a tile: about a core's L2 cache
+_SCORES_PER_THREAD = 2**19  # in a tile: enough to hide the cost of its Python
 _ROWS = 128
 _THIN = 8  # BLAS multiplies so few rows faster from the right
 

@@ -1,0 +1,71 @@
+"""Peak memory, from the allocator's own record."""
+
+from itertools import accumulate
+
+import pytest
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+from sdpa_dispatch.backends.cpu import engine
+from sdpa_dispatch.quantization import KINDS, quantize
+
+from .cases import by_engine, make_request, output_gradient, quantized
+
+MIB = 2**20
+
+
+@pytest.fixture(autouse=True)
+def one_thread():
+    """Each thread has buffers of its own."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
+def peak_bytes(run):
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as record:
+        run()
+    events = [event for event in record.profiler.kineto_results.events() if event.name() == "[memory]"]
+    return max(accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))
+
+
+def training_peak(tokens, case):
+    fields = {
+        "dropout": {"dropout_p": 0.1, "right": 0},
+        "value dim": {"value_dim": 4, "right": 0},
+        "learned bias per key": {"mask": torch.zeros(1, 1, 1, tokens)},
+        "padding and causal": {"mask": (torch.arange(tokens) > 9).expand(1, 1, tokens, tokens), "right": 0},
+        "soft cap and ALiBi": {"softcap": 9.0, "alibi_slopes": torch.ones(1), "right": 0},
+    }[case]
+    request = make_request(1, 1, tokens, tokens, 8, **fields)
+    grad_out = output_gradient(request)
+    return peak_bytes(lambda: by_engine(request, grad_out, mask_grad=case == "learned bias per key"))
+
+
+def test_the_record_sees_temporaries():
+    assert peak_bytes(lambda: [torch.ones(MIB).sum() for _ in range(3)]) == pytest.approx(4 * MIB, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    "case", ["dropout", "value dim", "learned bias per key", "padding and causal", "soft cap and ALiBi"]
+)
+def test_training_grows_linearly(case):
+    short, long = training_peak(3000, case), training_peak(12000, case)
+    assert long < 6 * short  # quadratic growth would be 16 times
+    assert long < 12000**2 * 4 / 8
+
+
+def test_a_bool_mask_is_converted_a_part_at_a_time():
+    mask = torch.rand(1, 1, 6000, 6000) < 0.5
+    request = make_request(1, 1, 6000, 6000, 8, mask=mask)
+    assert peak_bytes(lambda: engine.forward(request, False)) < mask.numel() * 4 / 3
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("kv_heads", "keys"), [(1, 16384), (8, 2048)])
+def test_quantised_decode_never_holds_a_quarter_of_the_cache(kind, dtype, kv_heads, keys):
+    plain = make_request(1, 4 * kv_heads, 1, keys, 64, kv_heads=kv_heads, dtype=dtype)
+    request = quantized(plain, quantize(plain.key, kind), quantize(plain.value, kind))
+    assert peak_bytes(lambda: engine.forward(request, False)) < (plain.key.nbytes + plain.value.nbytes) / 4

@@ -1,0 +1,145 @@
+"""Packed, paged and quantised keys and values."""
+
+import math
+from itertools import accumulate
+
+import pytest
+import torch
+
+from sdpa_dispatch.backends.cpu import engine, parts
+from sdpa_dispatch.quantization import KINDS, QuantizedTensor, quantize
+from sdpa_dispatch_kernels.request import Packing
+
+from .cases import assert_near, by_engine, by_reference, make_request, output_gradient, quantized
+
+ROWS = [5, 0, 9, 5, 5, 300, 9, 2, 5]
+KEYS = [7, 3, 9, 7, 7, 310, 9, 0, 7]
+KEYWORDS = [
+    {},
+    {"right": 0, "bottom_right": True},
+    {"left": 3, "right": 1, "bottom_right": True, "sinks": torch.tensor([0.0, 1.0, -1.0, 2.0])},
+    {"softcap": 3.0, "alibi_slopes": torch.linspace(0.01, 0.4, 36).view(9, 4)},
+    {"seqused_k": torch.tensor([7, 0, 4, 2, 7, 99, 4, 0, 7]), "right": 0, "bottom_right": True},
+]
+
+
+def starts(lengths):
+    return torch.tensor([0, *accumulate(lengths)], dtype=torch.int32)
+
+
+def packed(rows, keys, spare=3, **fields):
+    """The last `spare` tokens are in no sequence."""
+    packing = Packing(starts(rows), starts(keys), max(rows), max(keys))
+    return make_request(1, 4, sum(rows) + spare, sum(keys) + spare, 16, kv_heads=2, packing=packing, **fields)
+
+
+def sequence(request, index):
+    rows, keys = (slice(*offsets[index : index + 2].tolist()) for offsets in request.packing[:2])
+    per_batch = {
+        name: values[index : index + 1]
+        for name in ("seqused_k", "alibi_slopes")
+        if (values := getattr(request, name)) is not None
+    }
+    query, key, value = request.query[:, :, rows], request.key[:, :, keys], request.value[:, :, keys]
+    return request._replace(query=query, key=key, value=value, packing=None, **per_batch), rows, keys
+
+
+def paged(request, page_size):
+    """The used keys scattered over pools of NaN, and a table whose spare entries are wild."""
+    batches, _, keys, _ = request.key.shape
+    pages = -(-keys // page_size)
+    table = torch.randperm(batches * pages, generator=torch.Generator().manual_seed(0)).view(batches, pages)
+    batch, token = (torch.arange(keys) < request.seqused_k[:, None]).nonzero().unbind(1)
+    pools = []
+    for tensor in (request.key, request.value):
+        pool = tensor.new_full((batches * pages, page_size, tensor.shape[1], tensor.shape[3]), math.nan)
+        pool[table[batch, token // page_size], token % page_size] = tensor[batch, :, token]
+        pools.append(pool.transpose(1, 2))
+    table = table.masked_fill(torch.arange(pages) * page_size >= request.seqused_k[:, None], 10**9)
+    return request._replace(key=pools[0], value=pools[1], block_table=table.int())
+
+
+def assert_same_attention(actual, request):
+    dtype = request.query.dtype
+    for tensors in zip(actual, by_reference(request), by_reference(request, dtype=dtype), strict=True):
+        assert_near(*tensors, dtype)
+
+
+@pytest.mark.parametrize("fields", KEYWORDS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("lse_grad", [False, True])
+def test_packed_sequences_attend_alone(fields, dtype, lse_grad):
+    request = packed(ROWS, KEYS, dtype=dtype, **fields)
+    for tensor in request[:3]:
+        tensor[:, :, -3:] = math.nan
+    grad_out = output_gradient(request)
+    grad_lse = grad_out[..., 0].float() if lse_grad else None
+    actual = by_engine(request, grad_out, grad_lse)
+    for index in range(len(ROWS)):
+        own, rows, keys = sequence(request, index)
+        gradients = grad_out[:, :, rows], grad_lse[:, :, rows] if lse_grad else None
+        exact, plain = (by_reference(own, *gradients, dtype=each) for each in (torch.float64, dtype))
+        for whole, place, *expected in zip(actual, (rows, rows, rows, keys, keys), exact, plain, strict=True):
+            assert_near(whole[:, :, place], *expected, dtype)
+    out, lse, *gradients = actual
+    assert (lse[:, :, -3:] == -math.inf).all()
+    assert not any(tensor[:, :, -3:].any() for tensor in (out, *gradients))
+
+
+def test_many_short_sequences_make_few_parts():
+    lengths = [1 + index * 5 % 8 for index in range(2000)]
+    assert len(list(parts.split(packed(lengths, lengths)))) == 8
+
+
+@pytest.mark.parametrize("page_size", [1, 16, 1000])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize("rows", [1, 150])
+@pytest.mark.parametrize("fields", [{}, {"left": 40, "softcap": 4.0, "sinks": torch.ones(4)}])
+def test_pages_read_as_the_keys_that_they_hold(page_size, dtype, rows, fields):
+    fields = {"seqused_k": torch.tensor([700, 700, 0, 33]), "right": 0, "bottom_right": True, **fields}
+    request = make_request(4, 4, rows, 700, 16, kv_heads=2, value_dim=8, dtype=dtype, **fields)
+    assert_same_attention(by_engine(paged(request, page_size)), request)
+
+
+def test_packed_queries_on_pages():
+    rows, used = [3, 1, 0, 3, 3], torch.tensor([40, 9, 5, 17, 40])
+    cache = make_request(5, 4, 1, 40, 16, kv_heads=2, seqused_k=used, right=0, bottom_right=True)
+    query = make_request(1, 4, 10, 1, 16).query
+    out, lse = by_engine(paged(cache, 4)._replace(query=query, packing=Packing(starts(rows), None, 3, 40)))
+    pieces = zip(*(tensor.split(rows, 2) for tensor in (query, out, lse)), strict=True)
+    for index, (own_query, *actual) in enumerate(pieces):
+        key, value, own_used = (tensor[index : index + 1] for tensor in (cache.key, cache.value, used))
+        assert_same_attention(
+            actual, cache._replace(query=own_query, key=key, value=value, seqused_k=own_used)
+        )
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("group_size", "page_size"), [(None, None), (8, None), (8, 16)])
+def test_codes_read_as_their_values(kind, dtype, group_size, page_size):
+    request = make_request(2, 4, 2, 1500, 32, kv_heads=2, dtype=dtype, seqused_k=torch.tensor([1500, 801]))
+    stored = request if page_size is None else paged(request, page_size)
+    key, value = (quantize(x, kind, group_size) for x in (stored.key, stored.value))
+    actual = by_engine(quantized(stored, key, value))
+    key, value = (quantize(x, kind, group_size).dequantize() for x in (request.key, request.value))
+    assert_same_attention(actual, request._replace(key=key, value=value))
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 1, 1), (1, 2, 1, 1), (1, 1, 1, 32), (2, 1, 900, 4)])
+def test_shared_scales_beside_a_mask_and_plain_keys(shape):
+    generator = torch.Generator().manual_seed(0)
+    mask = torch.rand(2, 1, 3, 900, generator=generator) < 0.5
+    request = make_request(2, 4, 3, 900, 32, kv_heads=2, mask=mask)
+    codes = torch.randint(256, request.value.shape, generator=generator, dtype=torch.uint8)
+    scales = torch.rand(shape, generator=generator) / 100
+    value = QuantizedTensor(codes, scales, torch.full((1,), 128, dtype=torch.uint8), kind="uint8")
+    actual = by_engine(request._replace(value=codes, value_quantization=value.quantization))
+    assert_same_attention(actual, request._replace(value=value.dequantize()))
+
+
+def test_packed_codes():
+    request = packed(ROWS, KEYS, right=0, bottom_right=True)
+    key, value = quantize(request.key, "uint4"), quantize(request.value, "int8", 4)
+    expected = engine.forward(request._replace(key=key.dequantize(), value=value.dequantize()), True)
+    torch.testing.assert_close(by_engine(quantized(request, key, value)), expected[:2])
