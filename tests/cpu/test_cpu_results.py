@@ -120,6 +120,14 @@ def test_expanded_and_transposed_output_gradients(fields):
         torch.testing.assert_close(by_engine(request, strided), by_engine(request, strided.contiguous()))
 
 
+def test_a_saved_output_may_come_back_in_another_layout():
+    request = make_request(1, 2, 30, 30, 8)
+    result, grad_out = engine.forward(request, True), output_gradient(request)
+    moved = result._replace(out=result.out.mT.contiguous().mT)
+    gradients = engine.backward(request, moved, grad_out, None, Wanted(True, True, True, False))
+    torch.testing.assert_close(gradients[:3], by_engine(request, grad_out)[2:])
+
+
 @pytest.mark.parametrize("fields", [{}, {"sinks": torch.tensor([0.5, -math.inf])}, {"dropout_p": 0.5}])
 def test_gradient_of_the_log_sum_exp(fields):
     check(make_request(2, 2, 150, 140, 8, right=0, bottom_right=True, **fields), lse_grad=True)

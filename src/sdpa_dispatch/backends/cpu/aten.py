@@ -91,6 +91,8 @@ def gradients(
     scale: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Not for half precision, in which the operator would also add the gradients up."""
+    if out.stride(3) != 1:  # it has come back from a saved-tensor hook, and the operator would not check
+        out = out.contiguous()
     return _backward(grad_out, *operands, out, lse, 0.0, causal, attn_mask=bias, scale=scale)
 
 

@@ -7,7 +7,7 @@ from sdpa_dispatch_kernels.request import Gradients, Request, Result, Wanted
 from . import aten, fused, parts, straight, tiled
 from .band import Band
 from .plan import is_small
-from .results import blank_result, rounded, zero_gradients
+from .results import blank_gradients, blank_result, rounded
 
 
 def forward(request: Request, keep_stats: bool) -> Result:
@@ -33,7 +33,7 @@ def backward(
     """Each wanted gradient, in the shape and dtype of its input."""
     if request.seqused_k is None and request.packing is None:
         return rounded(_backward(request, 0, result, grad_out, grad_lse, wanted), request)
-    totals = zero_gradients(request, wanted)
+    totals = blank_gradients(request, wanted)
     for part in parts.split(request):
         if part.keys.length:
             take = part.rows.take

@@ -47,6 +47,17 @@ def zero_gradients(request: Request, wanted: Wanted) -> Gradients:
     )
 
 
+def blank_gradients(request: Request, wanted: Wanted) -> Gradients:
+    """For parts that share no token: in the inputs' own dtypes and layouts. The mask's is still a sum."""
+    query, key, value = (
+        empty_output(tensor, tensor.shape[3]).zero_() if is_wanted else None
+        for tensor, is_wanted in zip(request[:3], wanted, strict=False)
+    )
+    return Gradients(
+        query, key, value, zero_gradients(request, Wanted(False, False, False, wanted.mask)).mask
+    )
+
+
 def rounded(gradients: Gradients, request: Request) -> Gradients:
     """Each gradient in the dtype of its input."""
     return Gradients(
