@@ -51,10 +51,8 @@ def _forward(request: Request, part: parts.Part | None, keep_stats: bool) -> Res
     if part is not None and not part.keys.length:
         return blank_result(request, keep_stats)
     if _needs_tiles(request):
-        keys, first_batch = (
-            (request.key.shape[2], 0) if part is None else (part.keys.length, part.first_batch)
-        )
-        return tiled.forward(request, Band.of(request, keys), first_batch, keep_stats)
+        band = Band.of(request, request.key.shape[2] if part is None else part.keys.length)
+        return tiled.forward(request, band, 0 if part is None else part.first_batch, keep_stats)
     return straight.forward(request, keep_stats) or _planned_forward(request, keep_stats)
 
 

@@ -12,7 +12,7 @@ from sdpa_dispatch_kernels.request import Gradients, Request, Result, Wanted
 from . import aten
 from .band import Band
 from .blocks import Block, cut
-from .masks import block_bias, compact
+from .masks import Biases
 from .plan import plan
 from .results import blank_result, laid_out, wide_dtype, zero_gradients
 from .tiled import Tiling
@@ -36,18 +36,18 @@ def forward(request: Request, band: Band, keep_stats: bool) -> Result:
     query = request.query
     group = query.shape[1] // request.key.shape[1]
     dtype = _forward_dtype(request)
-    mask = None if request.mask is None else compact(request.mask)
+    biases = Biases(request, band, dtype)
     operands = _operands(request, dtype)
-    blocks = _blocks(request, mask, band, dtype)
+    blocks = _blocks(request, biases, band, dtype)
     if blocks == [Block.whole(query, band.keys)]:
-        out, lse = _attend(request, operands, *_bias(request, mask, band, blocks[0], dtype), keep_stats)
+        out, lse = _attend(request, operands, *biases.of(blocks[0]), keep_stats)
         return Result(laid_out(out, query), None if lse is None else lse.contiguous(), None)
 
     result = blank_result(request, keep_stats)
     for block in blocks:
         own = request if request.sinks is None else request._replace(sinks=request.sinks[block.heads])
         own_operands = _operands_of(block, operands, group)
-        out, lse = _attend(own, own_operands, *_bias(request, mask, band, block, dtype), keep_stats)
+        out, lse = _attend(own, own_operands, *biases.of(block), keep_stats)
         block.rows_of(result.out).copy_(out)
         if result.lse is not None and lse is not None:
             block.rows_of(result.lse).copy_(lse)
@@ -58,7 +58,7 @@ def backward(request: Request, band: Band, result: Result, grad_out: Tensor, wan
     assert result.lse is not None
     group = request.query.shape[1] // request.key.shape[1]
     dtype = wide_dtype(request.query.dtype)
-    mask = None if request.mask is None else compact(request.mask)
+    biases = Biases(request, band, dtype)
     operands = _operands(request, dtype)
     out, grad_rows = (_widened(rows, dtype, operands[0].shape[3]) for rows in (result.out, grad_out))
     lse = result.lse.nan_to_num(nan=math.nan, neginf=0.0)  # an empty row's weights must come to 0, not NaN
@@ -69,7 +69,7 @@ def backward(request: Request, band: Band, result: Result, grad_out: Tensor, wan
             _operands_of(block, operands, group),
             block.rows_of(out),
             block.rows_of(lse),
-            *_bias(request, mask, band, block, dtype),
+            *biases.of(block),
             request.scale,
         )
         query, key, value = (
@@ -78,7 +78,7 @@ def backward(request: Request, band: Band, result: Result, grad_out: Tensor, wan
         )
         return Gradients(query, key, value, None)
 
-    gentle, steep = _by_steepness(_blocks(request, mask, band, dtype), lse)
+    gentle, steep = _by_steepness(_blocks(request, biases, band, dtype), lse)
     if gentle == [Block.whole(request.query, band.keys)]:
         return gradients_of(gentle[0])
     totals = zero_gradients(request, wanted)
@@ -113,10 +113,11 @@ def _operands_of(block: Block, operands: Operands, group: int) -> Operands:
     return block.rows_of(query), block.keys_of(key, group), block.keys_of(value, group)
 
 
-def _blocks(request: Request, mask: Tensor | None, band: Band, dtype: torch.dtype) -> list[Block]:
+def _blocks(request: Request, biases: Biases, band: Band, dtype: torch.dtype) -> list[Block]:
     """The plan, cut further wherever a bias would have to be built that is not linear in size."""
-    if mask is None and request.scale > 0 and band.is_triangle and band.rows not in _WASTEFUL_TRIANGLES:
+    if biases.may_use_flag and band.is_triangle and band.rows not in _WASTEFUL_TRIANGLES:
         return [Block.whole(request.query, band.keys).within(band)]
+    mask = biases.mask
     blocks = plan(request, mask, band)
     is_usable = mask is None or (mask.dtype is dtype and mask.stride(3) == 1)
     if is_usable and band.is_open and all(len(block.spans) == 1 for block in blocks):
@@ -138,15 +139,6 @@ def _with_bounded_bias(block: Block, mask: Tensor | None, band: Band, group: int
     if own_batches > 1:
         batches = max(_BIAS_ENTRIES // entries, 1)
     return cut(block, band, group, (batches, heads, rows))
-
-
-def _bias(
-    request: Request, mask: Tensor | None, band: Band, block: Block, dtype: torch.dtype
-) -> tuple[Tensor | None, bool]:
-    """A bias, or the operator's causal flag. That masks before it scales, so it needs a positive scale."""
-    if mask is None and request.scale > 0 and block.is_triangle(band):
-        return None, True
-    return block_bias(mask, band, block, dtype), False
 
 
 def _attend(

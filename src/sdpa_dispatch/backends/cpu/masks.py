@@ -5,6 +5,8 @@ import math
 import torch
 from torch import Tensor
 
+from sdpa_dispatch_kernels.request import Request
+
 from .band import Band
 from .blocks import ALL, Block
 
@@ -47,17 +49,38 @@ def operator_bias(mask: Tensor, dtype: torch.dtype) -> Tensor:
     return bias if bias.stride(3) == 1 else bias.contiguous()
 
 
-def block_bias(mask: Tensor | None, band: Band, block: Block, dtype: torch.dtype) -> Tensor | None:
-    """The mask and the band in one tensor, or None where neither excludes anything."""
-    bias = None if mask is None else operator_bias(block.scores_of(mask), dtype)
-    if block.is_inside(band):
-        return bias
-    if bias is None:
-        bias = torch.zeros((1, 1, *block.shape[2:]), dtype=dtype, device="cpu")
-    else:
+class Biases:
+    """Tells torch's fused operator, block by block, what a request's mask and band hide."""
+
+    def __init__(self, request: Request, band: Band, dtype: torch.dtype) -> None:
+        self.mask = None if request.mask is None else compact(request.mask)
+        self._band, self._dtype = band, dtype
+        # The operator's causal flag masks before it scales, so it needs a positive scale.
+        self.may_use_flag = self.mask is None and request.scale > 0
+        self._last_of_band: tuple[tuple[int, ...], Tensor] | None = None
+
+    def of(self, block: Block) -> tuple[Tensor | None, bool]:
+        """A bias, or None where none is needed, and the causal flag."""
+        if self.may_use_flag and block.is_triangle(self._band):
+            return None, True
+        bias = None if self.mask is None else operator_bias(block.scores_of(self.mask), self._dtype)
+        if block.is_inside(self._band):
+            return bias, False
+        if bias is None:
+            return self._of_band(block), False
         bias = bias.expand(-1, -1, *block.shape[2:]).clone(memory_format=torch.contiguous_format)
-    exclude_outside_band_(bias, band, block)
-    return bias
+        exclude_outside_band_(bias, self._band, block)
+        return bias, False
+
+    def _of_band(self, block: Block) -> Tensor:
+        """Along a sliding window, each block has the same bias as the one before."""
+        (span,) = block.spans
+        place = (*block.shape[2:], block.rows.start - span.start)
+        if self._last_of_band is None or self._last_of_band[0] != place:
+            bias = torch.zeros((1, 1, *block.shape[2:]), dtype=self._dtype, device="cpu")
+            self._band.exclude_(bias, block.rows.start, span.start)
+            self._last_of_band = place, bias
+        return self._last_of_band[1]
 
 
 def exclude_outside_band_(scores: Tensor, band: Band, block: Block) -> None:

@@ -81,24 +81,21 @@ class Part(NamedTuple):
 
     def request(self, whole: Request) -> Request:
         """Has neither packing nor `seqused_k`. With no keys, it is good only for a blank result."""
-        slopes, table = whole.alibi_slopes, whole.block_table
-        request = whole._replace(
+        mask, slopes, table = whole.mask, whole.alibi_slopes, whole.block_table
+        if slopes is not None and slopes.ndim == 2 and len(slopes) > 1:
+            slopes = slopes[self.members]
+        take = self.keys.take if table is None and self.keys.length else _untouched
+        return whole._replace(
             query=self.rows.take(whole.query),
-            mask=None if whole.mask is None else self.scores_of(whole.mask),
+            key=take(whole.key),
+            value=take(whole.value),
+            mask=None if mask is None else self.scores_of(mask),
             seqused_k=None,
-            alibi_slopes=slopes
-            if slopes is None or slopes.ndim == 1 or len(slopes) == 1
-            else slopes[self.members],
+            alibi_slopes=slopes,
             packing=None,
             block_table=None if table is None else table[self.members],
-        )
-        if table is not None or not self.keys.length:
-            return request
-        return request._replace(
-            key=self.keys.take(whole.key),
-            value=self.keys.take(whole.value),
-            key_quantization=take_terms(whole.key_quantization, whole.key, self.keys.take),
-            value_quantization=take_terms(whole.value_quantization, whole.value, self.keys.take),
+            key_quantization=take_terms(whole.key_quantization, whole.key, take),
+            value_quantization=take_terms(whole.value_quantization, whole.value, take),
         )
 
 
@@ -166,6 +163,10 @@ def _most_members(request: Request, tokens: int) -> int:
         return 1  # a copy of the codes would undo the saving
     _, heads, _, dim = request.query.shape
     return max(_GATHERED_ELEMENTS // (heads * tokens * dim), 1)
+
+
+def _untouched(tensor: Tensor) -> Tensor:
+    return tensor
 
 
 def _lengths(starts: list[int]) -> list[int]:
