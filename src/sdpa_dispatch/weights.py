@@ -26,7 +26,7 @@ _ONLY_MATH = Settings(
     },
     first=[],
     repair=True,
-    tuning="",
+    tuning=None,
 )
 
 

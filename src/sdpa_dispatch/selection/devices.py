@@ -4,9 +4,11 @@ import functools
 import importlib.metadata
 import importlib.util
 import os
+import platform
 import re
 import sys
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 
@@ -88,8 +90,9 @@ def read_device(device: torch.device) -> Device:
     if device.type != "cuda" or not torch.cuda.is_available():
         # A fake CUDA tensor can exist where no GPU does.
         present = device.type not in ("cuda", "meta")
+        model = _processor() if device.type == "cpu" else device.type
         return Device(
-            device.type, str(device), device.type, triton=triton, interpreted=interpreted, is_present=present
+            device.type, str(device), model, triton=triton, interpreted=interpreted, is_present=present
         )
     facts = torch.cuda.get_device_properties(device)
     is_amd = torch.version.hip is not None
@@ -106,6 +109,12 @@ def read_device(device: torch.device) -> Device:
         interpreted=interpreted,
         is_present=True,
     )
+
+
+def _processor() -> str:
+    listing = Path("/proc/cpuinfo")
+    found = re.search(r"^model name\s*: (.*)$", listing.read_text(), re.MULTILINE) if listing.exists() else None
+    return f"{found[1] if found else platform.processor() or platform.machine()} ({torch.backends.cpu.get_cpu_capability()})"
 
 
 def _triton_version() -> tuple[int, int] | None:

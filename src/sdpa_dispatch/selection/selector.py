@@ -90,9 +90,9 @@ def decide(spec: Spec, settings: Settings) -> Decision:
     )
 
 
-def route(spec: Spec, settings: Settings) -> Route:
+def route(spec: Spec, settings: Settings, advice: Advice | None = None) -> Route:
     """Stops at the backend that `decide` would select, and wraps its runner in the repairs."""
-    advice = advice_for(spec, settings.tuning)
+    advice = advice or advice_for(spec, settings.tuning)
     for backend in _order(spec, settings, advice):
         verdict = assess(backend, spec, settings)
         if verdict.rejections:

@@ -31,7 +31,7 @@ class Settings(NamedTuple):
     disabled: dict[str, str]  # a backend's name, and who disabled it
     first: list[str]  # these go before the default order
     repair: bool
-    tuning: str  # the path of a table, if any
+    tuning: str | None  # the path of a table; "" for the one shipped for the device, None for none
 
 
 @dataclass(eq=False)

@@ -76,7 +76,9 @@ def call_class(spec: Spec) -> str:
     return " ".join(words)
 
 
-def advice_for(spec: Spec, path: str) -> Advice:
+def advice_for(spec: Spec, path: str | None) -> Advice:
+    if path is None:
+        return Advice()
     source, table = (path, load(path)) if path else _shipped().get(spec.device.model, ("", None))
     if table is None:
         return Advice()

@@ -1,0 +1,23 @@
+"""`python -m sdpa_dispatch`."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from ..errors import InvalidArgumentError
+from . import check, explain, info, tune
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="python -m sdpa_dispatch")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, module in (("info", info), ("explain", explain), ("check", check), ("tune", tune)):
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        module.add_arguments(command)
+        command.set_defaults(run=module.run)
+    options = parser.parse_args(arguments)
+    try:
+        return int(options.run(options))
+    except InvalidArgumentError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2

@@ -1,0 +1,52 @@
+"""Shows this machine's versions, devices and settings, and which backends can run on it."""
+
+import argparse
+import importlib.metadata
+import os
+import platform
+
+import torch
+
+from ..api import explain
+from ..selection.decision import in_units
+from ..selection.devices import PROFILES, find_device
+from .workload import present_device, simple
+
+_SETTINGS = ("SDPA_DEBUG", "SDPA_BACKENDS", "SDPA_TUNING", "TRITON_INTERPRET")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """It has none."""
+
+
+def versions() -> dict[str, str]:
+    from .. import __version__
+
+    found = {"sdpa-dispatch": __version__, "python": platform.python_version(), "torch": str(torch.__version__)}
+    for name in ("triton", "transformers"):
+        found[name] = next((each.version for each in importlib.metadata.distributions(name=name)), "not installed")
+    return found
+
+
+def run(options: argparse.Namespace) -> int:
+    for name, version in versions().items():
+        print(f"{name:<17}{version}")
+    for name in _SETTINGS:
+        print(f"{name:<17}{os.environ.get(name, 'not set')}")
+    print(f"{'profiles':<17}{', '.join(PROFILES)}")
+    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    for label in dict.fromkeys(["cpu", *(gpus or [present_device(None)])]):
+        device = find_device(label)
+        facts = [device.model]
+        if device.kind == "cuda":
+            arch = device.amd_arch or "compute capability {}.{}".format(*device.capability or (0, 0))
+            memory = f"{in_units(device.shared_memory)} of shared memory"
+            facts += [arch, f"{device.multiprocessors} SMs", memory, f"cuDNN {device.cudnn}"]
+        print(f"\n{label}: {', '.join(facts)}")
+        decision = explain(**simple((1, 2, 128, 128, 64), torch.float16).arguments("meta"), device=label)
+        for backend in decision.order:
+            reasons = "; ".join(f"{check}: {message}" for check, message in decision.rejections[backend])
+            print(f"  {backend.value:<10} {f'unavailable  {reasons}' if reasons else 'available'}")
+        if decision.tuning:
+            print(f"  tuning: {decision.tuning}")
+    return 0

@@ -1,0 +1,135 @@
+"""A call given by its sizes, from flags or from a file that `record()` saved, and tensors to fill it."""
+
+import json
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..call import Shape, batch_shape_of, heads_of
+from ..errors import InvalidArgumentError, unknown
+from ..selection.devices import PROFILES, find_device
+
+DTYPES = {
+    "float16": torch.float16,
+    "bfloat16": torch.bfloat16,
+    "float32": torch.float32,
+    "float64": torch.float64,
+}
+_SHORT_NAMES = {"fp16": "float16", "half": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64"}
+TENSOR_KEYWORDS = ("seqused_k", "alibi_slopes", "sinks")
+
+
+class Workload(NamedTuple):
+    query: Shape
+    key: Shape
+    value: Shape
+    dtype: torch.dtype
+    mask: tuple[Shape, torch.dtype] | None = None
+    gradients: tuple[str, ...] = ()
+    tensors: tuple[str, ...] = ()  # of TENSOR_KEYWORDS
+    options: tuple[tuple[str, Any], ...] = ()  # the other keywords
+
+    def arguments(self, device: str) -> dict[str, Any]:
+        """Seeded random inputs. A bool mask hides a fifth of the keys, in no pattern."""
+        generator = torch.Generator().manual_seed(0)
+
+        def normal(shape: Shape, dtype: torch.dtype) -> Tensor:
+            if device == "meta":
+                return torch.empty(shape, dtype=dtype, device=device)
+            return torch.randn(shape, generator=generator).to(device, dtype)
+
+        found = {name: normal(getattr(self, name), self.dtype) for name in ("query", "key", "value")}
+        if self.mask is not None:
+            shape, dtype = self.mask
+            found["attn_mask"] = normal(shape, torch.float32) > -0.85 if dtype == torch.bool else normal(shape, dtype)
+        heads = (heads_of(self.query),)
+        if "seqused_k" in self.tensors:
+            used = self.key[-2] if len(self.key) > 1 else 0
+            found["seqused_k"] = torch.full(batch_shape_of(*self[:3]), used, dtype=torch.int32, device=device)
+        if "alibi_slopes" in self.tensors:
+            found["alibi_slopes"] = normal(heads, torch.float32).abs() / 8
+        if "sinks" in self.tensors:
+            found["sinks"] = normal(heads, torch.float32)
+        for name in self.gradients:
+            found[name].requires_grad_()
+        return found | dict(self.options)
+
+
+def simple(
+    sizes: tuple[int, int, int, int, int], dtype: torch.dtype, kv_heads: int = 0, train: bool = False, **options: Any
+) -> Workload:
+    """Takes (B, H, L, S, E)."""
+    batches, heads, rows, keys, dim = sizes
+    kv = (batches, kv_heads or heads, keys, dim)
+    options |= {"enable_gqa": True} if kv_heads else {}
+    gradients = ("query", "key", "value") if train else ()
+    return Workload((batches, heads, rows, dim), kv, kv, dtype, gradients=gradients, options=tuple(options.items()))
+
+
+def parse_dtype(text: str, with_bool: bool = False) -> torch.dtype:
+    valid = {"bool": torch.bool, **DTYPES} if with_bool else DTYPES
+    name = text.strip().lower().removeprefix("torch.")
+    name = _SHORT_NAMES.get(name, name)
+    if name not in valid:
+        raise unknown("dtype", text, valid)
+    return valid[name]
+
+
+def present_device(text: str | None) -> str:
+    """A device of this machine: the one named, or the accelerator if there is one."""
+    if text is None:
+        accelerator = torch.accelerator.current_accelerator(check_available=True)
+        text = "cpu" if accelerator is None else accelerator.type
+    device = find_device(text)
+    if device.label in PROFILES or device.kind == "meta":
+        raise InvalidArgumentError(f"this command runs kernels, so it needs a device of this machine, not {text!r}")
+    return device.label
+
+
+def load_calls(path: Path) -> tuple[list[Workload], int]:
+    """The calls that can be rebuilt from their sizes, and how many packed, paged or quantised ones cannot."""
+    try:
+        document = json.loads(path.read_bytes())
+        if document["version"] != 1:
+            raise InvalidArgumentError(f"{path} has version {document['version']!r}; this release reads version 1")
+        calls = document["calls"]
+        dense = [call for call in calls if not {"packed", "quantized"} & set(call["features"])]
+        return [_workload(call) for call in dense], len(calls) - len(dense)
+    except InvalidArgumentError:
+        raise
+    except OSError as error:
+        raise InvalidArgumentError(f"cannot read {path}: {error.strerror}") from error
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise InvalidArgumentError(f"{path} is not a file of calls saved from record(): {error!r}") from error
+
+
+def _workload(call: dict[str, Any]) -> Workload:
+    features, mask = call["features"], call["mask"]
+    options = {
+        **{name: call[name] for name in ("dropout_p", "is_causal", "enable_gqa")},
+        "window_size": tuple(call["window"]),
+        "align": "bottom_right" if "align" in features else "top_left",
+        "softcap": 30.0 if "softcap" in features else None,
+        "return_lse": "return_lse" in features,
+    }
+    tensors = tuple(name for name in TENSOR_KEYWORDS if name in features)
+    if not set(call["gradients"]) <= {"query", "key", "value", *tensors, *(["attn_mask"] if mask else [])}:
+        raise ValueError(f"gradients of {call['gradients']}")
+    return Workload(
+        _sizes(call["query"]),
+        _sizes(call["key"]),
+        _sizes(call["value"]),
+        parse_dtype(call["dtype"]),
+        mask and (_sizes(mask["shape"]), parse_dtype(mask["dtype"], with_bool=True)),
+        tuple(call["gradients"]),
+        tensors,
+        tuple(options.items()),
+    )
+
+
+def _sizes(sizes: list[int]) -> Shape:
+    if not all(type(size) is int and size >= 0 for size in sizes):
+        raise ValueError(f"sizes {sizes}")
+    return tuple(sizes)

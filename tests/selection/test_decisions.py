@@ -1,0 +1,200 @@
+"""What the selector decides for named devices, and how it says why."""
+
+import dataclasses
+
+import pytest
+import torch
+
+import sdpa_dispatch as sd
+from sdpa_dispatch.backends import BACKENDS, cudnn
+from sdpa_dispatch.call import Call
+from sdpa_dispatch.selection import devices
+
+B = sd.SDPBackend
+CHECK_ORDER = [
+    "device", "dtype", "nested", "tensor_shapes", "batch_and_heads", "head_dim", "dropout", "attn_mask",
+    "mask_shape", "nonzero_seq_len", "last_dim_stride",
+]  # fmt: skip
+
+
+def meta(*shape, dtype=torch.float16, grad=False):
+    return torch.empty(shape, dtype=dtype, device="meta", requires_grad=grad)
+
+
+def decide(device="h100", rows=256, keys=256, dim=64, batch=2, dtype=torch.float16, grad=False, **arguments):
+    query, key = (meta(batch, 8, length, dim, dtype=dtype, grad=grad) for length in (rows, keys))
+    return sd.explain(**{"query": query, "key": key, "value": key, **arguments}, device=device)
+
+
+def mask(keys=256, **options):
+    return meta(2, 1, 256, keys, **{"dtype": torch.bool, **options})
+
+
+@pytest.mark.parametrize(
+    ("arguments", "backend"),
+    [
+        ({}, "cudnn"),
+        ({"device": "b200", "is_causal": True, "grad": True}, "cudnn"),
+        ({"is_causal": True, "align": "bottom_right"}, "cudnn"),
+        ({"is_causal": True, "align": "bottom_right", "keys": 300}, "flash"),
+        ({"rows": 1}, "flash"),
+        ({"window_size": (8, 0)}, "flash"),
+        ({"dropout_p": 0.1}, "flash"),
+        ({"dim": 256}, "flash"),
+        ({"attn_mask": mask()}, "efficient"),
+        ({"dim": 300}, "efficient"),
+        ({"dtype": torch.float32, "dim": 512}, "efficient"),
+        ({"dtype": torch.float64}, "math"),
+        ({"keys": 0}, "math"),
+        *[({"device": name}, "flash") for name in ("a100", "rtx4090", "RTX 4090", "mi300x")],
+        ({"device": "t4"}, "native"),
+        ({"device": "t4", "dtype": torch.bfloat16}, "math"),
+        ({"device": "mps"}, "native"),
+        ({"device": "cpu"}, "cpu"),
+        ({"device": None}, "math"),
+    ],
+    ids=str,
+)
+def test_default_choice(arguments, backend):
+    assert decide(**arguments).backend is B(backend)
+
+
+@pytest.mark.parametrize(
+    ("backend", "arguments", "check", "words"),
+    [
+        ("flash", {"device": "t4"}, "device", ["7.5", "8.0"]),
+        ("flash", {"dtype": torch.float32}, "dtype", ["float32", "float16 or bfloat16"]),
+        ("flash", {"dim": 264}, "head_dim", ["264", "256"]),
+        ("flash", {"attn_mask": mask()}, "attn_mask", ["no mask"]),
+        ("flash", {"keys": 0}, "nonzero_seq_len", ["key length 0", "1"]),
+        ("flash", {"batch": 0}, "batch_and_heads", ["batch 0"]),
+        ("flash", {"alibi_slopes": meta(8, grad=True)}, "gradient", ["alibi_slopes"]),
+        ("efficient", {"dim": 513}, "head_dim", ["513", "512"]),
+        ("efficient", {"dim": 512, "dtype": torch.float32, "device": "a100"}, "head_dim", ["512", "256", "a100"]),
+        ("cpu", {}, "device", ["cuda", "cpu"]),
+        ("cudnn", {"device": "mi300x"}, "device", ["gfx942", "NVIDIA"]),
+        ("cudnn", {"batch": 65_536}, "batch_and_heads", ["65536", "65535"]),
+        ("cudnn", {"dim": 20}, "head_dim", ["20", "multiple of 8"]),
+        ("cudnn", {"dim": 136}, "head_dim", ["136", "128"]),
+        ("cudnn", {"dropout_p": 0.1}, "dropout", ["0.1", "1/16"]),
+        ("cudnn", {"dropout_p": 0.25, "rows": 1}, "dropout", ["query length 1"]),
+        ("cudnn", {"attn_mask": mask(dtype=torch.float32)}, "attn_mask", ["float32", "float16"]),
+        ("cudnn", {"attn_mask": mask(dtype=torch.float16, grad=True)}, "attn_mask", ["gradient"]),
+        ("cudnn", {"attn_mask": mask(192), "keys": 192, "grad": True}, "attn_mask", ["192", "64 modulo 128"]),
+        ("cudnn", {"keys": 1}, "nonzero_seq_len", ["1", "2"]),
+        ("cudnn", {"is_causal": True, "scale": -1.0}, "scale", ["-1", "positive"]),
+        ("cudnn", {"softcap": 30.0}, "softcap", ["soft cap"]),
+        ("cudnn", {"return_lse": True}, "return_lse", ["log-sum-exp"]),
+        ("native", {"sinks": meta(8)}, "sinks", ["sinks"]),
+        ("native", {"device": "cpu", "dropout_p": 0.5}, "dropout", ["0.5", "0"]),
+        ("native", {"device": "cpu", "dtype": torch.float64, "attn_mask": mask(dtype=torch.float32)}, "attn_mask", ["float32"]),
+    ],
+    ids=str,
+)
+def test_a_rejection_names_the_value_and_the_limit(backend, arguments, check, words):
+    ((name, message),) = decide(**arguments).rejections[B(backend)]
+    assert name == check and all(word in message for word in words), message
+
+
+@pytest.mark.parametrize("backend", BACKENDS.values(), ids=lambda backend: backend.name.value)
+def test_checks_come_in_one_order_and_are_documented(backend):
+    names = [check.__name__ for check in backend.checks]
+    known = [name for name in CHECK_ORDER if name in names]
+    assert names[: len(known)] == known
+    assert all(check.__doc__ for check in backend.checks)
+
+
+def test_every_failing_check_is_reported():
+    with sd.sdpa_kernel("math"):
+        decision = decide("t4", dtype=torch.float32, dim=300, attn_mask=mask())
+    checks = [rejection.check for rejection in decision.rejections[B.FLASH_ATTENTION]]
+    assert checks == ["runtime_disabled", "device", "dtype", "head_dim", "attn_mask"]
+    assert decision.rejections[B.MATH] == () and B.MATH not in decision.rejections
+
+
+@pytest.mark.parametrize(
+    ("arguments", "repair", "check"),
+    [
+        ({"query": meta(3, 2, 8, 256, 64), "key": meta(3, 2, 8, 256, 64), "value": meta(3, 2, 8, 256, 64)}, "rank", "tensor_shapes"),
+        ({"query": meta(1, 8, 256, 64)}, "batch", "batch_and_heads"),
+        ({"value": meta(2, 1, 256, 64)}, "heads", "batch_and_heads"),
+        ({"attn_mask": meta(256, 256)}, "mask_rank", "mask_shape"),
+        ({"key": meta(2, 8, 256, 128)[..., ::2]}, "last_stride", "last_dim_stride"),
+        ({"key": meta(2, 8, 256, 68)[..., 4:]}, "alignment", "alignment"),
+    ],
+    ids=lambda each: each if isinstance(each, str) else "",
+)
+def test_repairs_are_reported_and_can_be_refused(arguments, repair, check):
+    with sd.sdpa_kernel("cudnn"):
+        decision = decide(**arguments)
+    assert decision.backend is B.CUDNN_ATTENTION
+    assert [note.split(":")[0] for note in decision.repairs] == [repair] and repair in str(decision)
+    with sd.sdpa_kernel("cudnn", repair=False):
+        strict = decide(**arguments)
+    assert strict.backend is None and [name for name, _ in strict.rejections[B.CUDNN_ATTENTION]] == [check]
+
+
+def test_strict_determinism_rejects_cudnn():
+    torch.use_deterministic_algorithms(True)
+    try:
+        assert decide().rejections[B.CUDNN_ATTENTION][0].check == "deterministic"
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+@pytest.mark.parametrize(("triton", "words"), [(None, "not installed"), ((3, 5), "3.5")])
+def test_without_a_usable_triton_native_runs(monkeypatch, triton, words):
+    monkeypatch.setitem(devices.PROFILES, "t4", dataclasses.replace(devices.PROFILES["a100"], triton=triton, cudnn=None))
+    decision = decide("t4")
+    assert decision.backend is B.NATIVE and words in decision.rejections[B.FLASH_ATTENTION][0].message
+
+
+def test_the_text_has_a_line_for_every_backend():
+    query, key = meta(2, 32, 4096, 128, dtype=torch.float32, grad=True), meta(2, 8, 4096, 128, dtype=torch.float32)
+    decision = sd.explain(query, key, key, meta(2, 1, 4096, 4096, dtype=torch.bool), enable_gqa=True, device="h100")
+    assert str(decision).splitlines() == [
+        "q (2, 32, 4096, 128) kv (2, 8, 4096, 128) float32 h100  mask bool (2, 1, 4096, 4096)  grad",
+        "  flash      rejected  dtype: got float32, needs float16 or bfloat16",
+        "                       attn_mask: takes no mask tensor (is_causal, window_size and seqused_k need none)",
+        "  efficient  selected",
+        "  cudnn      rejected  dtype: got float32, needs float16 or bfloat16",
+        "  cpu        rejected  device: got cuda, needs cpu",
+        "  native     eligible",
+        "  math       eligible  would need 4.0 GiB for the scores",
+    ]
+
+
+def test_with_no_backend_left_the_error_is_the_explanation():
+    query = torch.zeros(1, 1, 4, 8, dtype=torch.float64)
+    with sd.sdpa_kernel("flash"), pytest.raises(RuntimeError) as raised:
+        expected = str(sd.explain(query, query, query))
+        sd.scaled_dot_product_attention(query, query, query)
+    assert expected in str(raised.value) and "dtype: got float64" in expected
+
+
+def test_a_mistyped_profile_lists_the_valid_ones():
+    with pytest.raises(ValueError, match=r"'h1000'.*t4, a100.*h100.*mi300x"):
+        decide("h1000")
+
+
+@pytest.mark.parametrize("is_causal", [False, True])
+@pytest.mark.parametrize("attn_mask", [None, meta(2, 1, 1, 43, dtype=torch.bool), meta(1, 8, 40, 1)], ids=["none", "bool", "float"])
+def test_the_cudnn_runner_on_meta_tensors(attn_mask, is_causal):
+    seen = []
+
+    class Spy(torch.utils._python_dispatch.TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            if func is torch.ops.aten._scaled_dot_product_cudnn_attention.default:
+                seen.append(args)
+            return func(*args, **kwargs or {})
+
+    query, key = meta(2, 40, 8, 64, grad=True).transpose(1, 2), meta(2, 2, 43, 64, grad=True)
+    with Spy():
+        out, _ = cudnn.run(Call(query, key, key, attn_mask, is_causal=is_causal, enable_gqa=True))
+    assert out.shape == query.shape and out.transpose(1, 2).is_contiguous()
+    assert torch.autograd.grad(out.sum(), key)[0].shape == key.shape
+    ((_, _, _, bias, keeps_lse, *rest),) = seen
+    assert keeps_lse and (rest[1:2] == [True]) == (is_causal and attn_mask is None)
+    if attn_mask is not None:
+        assert bias.dtype == torch.float16 and bias.shape[2:] == (40, 43)
+        assert bias.stride(3) == 1 and bias.stride(2) % 8 == 0
