@@ -1,7 +1,8 @@
 """Tile sizes for each GPU family, as data.
 
-Tables rather than `triton.autotune`, which stalls the first call and breaks graph capture. Every entry is
-compiled by tests/test_compile.py, which checks that it fits its family's shared memory.
+Tables rather than `triton.autotune`, which stalls the first call and breaks graph capture.
+tests/kernels/test_compile.py checks that a sample of the entries fit their family's shared memory. After
+changing one, run it with SDPA_TEST_ALL_TILES=1, which compiles them all.
 """
 
 from typing import NamedTuple
@@ -23,6 +24,7 @@ class Tiles(NamedTuple):
 class Gpu(NamedTuple):
     family: str  # a key of the tables below
     multiprocessors: int
+    tiles: Tiles | None = None  # measured on this GPU; they replace the table's entry
 
 
 # Calls with at most this many query rows pack a KV head's query heads into one tile, and may split keys.

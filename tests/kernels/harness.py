@@ -130,15 +130,15 @@ def assert_as_accurate(name, actual, exact, plain):
     assert error.max() <= bound, f"{name} is off by {error.max():.3g}, more than {bound:.3g}"
 
 
-def check(launcher, request, wanted=None, definition=by_definition):
+def check(launcher, request, wanted=None, definition=by_definition, gpu=GPU):
     """Runs forward, then backward for the `wanted` gradients (all by default), and returns every result."""
     wanted = every_gradient(request) if wanted is None else wanted
     with checking():
-        result = launcher.forward(request, GPU, True)
+        result = launcher.forward(request, gpu, True)
         actual = {"out": result.out, "lse": result.lse}
         upstream = randn(*result.out.shape, dtype=result.out.dtype), randn(*result.lse.shape)
         if any(wanted):
-            gradients = launcher.backward(request, GPU, result, *upstream, wanted)
+            gradients = launcher.backward(request, gpu, result, *upstream, wanted)
             actual.update({name: grad for name, grad in gradients._asdict().items() if grad is not None})
     exact = _expected(request, definition, torch.float64, wanted, upstream)
     plain = _expected(request, definition, request.query.dtype, wanted, upstream)

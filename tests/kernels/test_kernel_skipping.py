@@ -15,7 +15,7 @@ from harness import (
 
 from sdpa_dispatch_kernels.efficient import launch as efficient
 from sdpa_dispatch_kernels.flash import launch as flash
-from sdpa_dispatch_kernels.tiles import EFFICIENT_HALF, FLASH, lookup
+from sdpa_dispatch_kernels.tiles import EFFICIENT_HALF, FLASH, Tile, Tiles, lookup
 
 pytestmark = interpreted_only
 
@@ -41,11 +41,12 @@ def live_tiles(live, tiles):
     return [int(in_tiles(live, tile).any((1, 3)).sum()) for tile in tiles]
 
 
-def visited_tiles(launcher, request):
+def visited_tiles(launcher, request, tuned=None):
     """By forward, dQ and dK with dV. Also checks their results."""
     name, tiles = ("flash", FLASH_TILES) if launcher is flash else ("efficient", EFFICIENT_TILES)
+    tiles = tuned or tiles
     with traffic(request.key) as keys, traffic(request.query) as queries:
-        check(launcher, request)
+        check(launcher, request, gpu=GPU._replace(tiles=tuned))
     return [
         keys[f"{name}_forward"] / (DIM * tiles.forward.keys),
         keys[f"{name}_query_grad"] / (DIM * tiles.query_grad.keys),
@@ -80,6 +81,14 @@ def test_a_window_of_256_in_a_mask_of_4096_visits_under_15_percent_of_tiles():
 )
 def test_flash_visits_only_tiles_with_a_live_key(fields, live):
     assert visited_tiles(flash, random_request(512, 640, **fields)) == live_tiles(live, FLASH_TILES)
+
+
+@pytest.mark.parametrize("launcher", [flash, efficient], ids=["flash", "efficient"])
+def test_tuned_tiles_replace_the_table(launcher):
+    tuned = Tiles(Tile(64, 16, 4, 2), Tile(16, 256, 8, 1), Tile(256, 32, 4, 2))
+    live = band(256, 256, 20, 0)
+    request = random_request(256, 256, **({"left": 20, "right": 0} if launcher is flash else {"mask": live}))
+    assert visited_tiles(launcher, request, tuned) == live_tiles(live, tuned)
 
 
 @pytest.mark.parametrize("otherwise", [None, -torch.inf, LOWEST])

@@ -33,7 +33,7 @@ _SMALL_KERNEL = Tile(rows=32, keys=16, warps=4, stages=1)
 
 
 def _tiles(request: Request, gpu: Gpu, table: Table) -> Tiles:
-    return lookup(table, gpu.family, max(request.query.shape[3], request.value_dim))
+    return gpu.tiles or lookup(table, gpu.family, max(request.query.shape[3], request.value_dim))
 
 
 def _finely_scaled(coding: Coding | None, code_format: Format, dim: int) -> bool:
