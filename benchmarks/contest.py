@@ -1,0 +1,132 @@
+"""Checks, weighs and times the contenders for one problem."""
+
+import math
+import time
+import warnings
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+import sdpa_dispatch as sd
+from sdpa_dispatch.cli.timing import time_in_turns
+
+from .memory import peak_bytes
+
+_TORCH_BACKENDS = {
+    "cudnn": SDPBackend.CUDNN_ATTENTION,
+    "flash": SDPBackend.FLASH_ATTENTION,
+    "efficient": SDPBackend.EFFICIENT_ATTENTION,
+    "math": SDPBackend.MATH,
+}
+_TURN = 0.02  # seconds inside one entry of a contender's context, which costs more than a tiny call
+_MOST_TURNS = 101
+
+
+class Contender(NamedTuple):
+    run: Callable[[], object]
+    error: Callable[[], float]  # runs it too, and compares with the reference
+    context: Callable = nullcontext
+
+
+class Contest(NamedTuple):
+    """Names start with "ours" or "torch", and those two alone are the defaults. Any other is a yardstick."""
+
+    contenders: dict[str, Contender]
+    tolerance: float
+    facts: dict  # such as "flops" and "cache_bytes", from which the report works out rates
+
+
+class Problem:
+    """What a row measures. Subclasses are frozen dataclasses that hold no tensor."""
+
+    def contest(self, device) -> Contest:
+        raise NotImplementedError
+
+    def shrunk(self):
+        """The same problem at a size that Triton's interpreter can run."""
+        raise NotImplementedError
+
+    def measure(self, device, seconds):
+        """Spends about `seconds` on timing. With 0 it only checks."""
+        torch.manual_seed(0)
+        contenders, tolerance, facts = self.contest(device)
+        found = {name: checked(name, contender, tolerance) for name, contender in contenders.items()}
+        right = {name: contenders[name] for name, entry in found.items() if is_right(entry)}
+        if seconds:
+            for name, entry in _timed(right, device, seconds).items():
+                found[name] |= entry
+        return {"tolerance": tolerance, **facts, "contenders": found}
+
+
+def pinned(ours, torchs, with_math):
+    """Both defaults again, on each of their backends in turn."""
+    contexts = {f"ours:{each.value}": (ours, partial(sd.sdpa_kernel, each)) for each in sd.SDPBackend}
+    if torchs is not None:
+        contexts |= {
+            f"torch:{name}": (torchs, partial(sdpa_kernel, x)) for name, x in _TORCH_BACKENDS.items()
+        }
+    return {
+        name: contender._replace(context=context)
+        for name, (contender, context) in contexts.items()
+        if with_math or not name.endswith(":math")
+    }
+
+
+def checked(name, contender, tolerance):
+    try:
+        with contender.context(), sd.record() as calls, warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # torch warns of each reason why a pinned backend declines
+            error = contender.error()
+    except Exception as problem:
+        is_declined = isinstance(problem, sd.NoBackendError) and name != "ours"
+        return {"declined" if is_declined or name.startswith("torch:") else "failure": summary(problem)}
+    backends = sorted({call.backend.value for call in calls})
+    return verdict(error, tolerance) | ({"backends": backends} if backends else {})
+
+
+def verdict(error, tolerance):
+    if error <= tolerance:
+        return {"error": error}
+    return {"failure": f"wrong result: off by {error:.3g}, and {tolerance:.3g} is allowed"}
+
+
+def is_right(entry):
+    return "error" in entry
+
+
+def summary(problem):
+    return f"{type(problem).__name__}: {str(problem).strip().partition(chr(10))[0][:160]}"
+
+
+def _timed(contenders, device, seconds):
+    def repeat(contender, count):
+        with contender.context():
+            for _ in range(count):
+                contender.run()
+
+    def duration(function):
+        start = time.perf_counter()
+        result = function()
+        if device != "cpu":
+            torch.accelerator.synchronize(device)
+        return time.perf_counter() - start, result
+
+    entries, counts, one_round = {}, {}, 0.0
+    for name, contender in contenders.items():
+        # Weighing is also the warm-up.
+        with contender.context():
+            once, peak = duration(partial(peak_bytes, contender.run, device))
+        count, turn = 1, once
+        if once < 50 * _TURN:
+            while (turn := duration(partial(repeat, contender, count))[0]) < _TURN:
+                count = math.ceil(count * 1.2 * _TURN / turn)
+        entries[name], counts[name], one_round = {"peak_bytes": peak}, count, one_round + turn
+    turns = min(max(int(seconds / max(one_round, _TURN)), 3), _MOST_TURNS)
+    functions = {name: partial(repeat, contenders[name], count) for name, count in counts.items()}
+    for name, timing in time_in_turns(functions, device, turns).items():
+        entries[name] |= {"seconds": timing.median / counts[name], "spread": timing.spread, "turns": turns}
+    return entries

@@ -1,0 +1,35 @@
+"""Runs a function in fresh processes, for rows that one process cannot measure."""
+
+import json
+import statistics
+import tempfile
+import time
+from pathlib import Path
+
+import torch.multiprocessing
+
+from sdpa_dispatch.cli.timing import Timing
+
+_PATIENCE = 180  # seconds
+
+
+def in_processes(function, count, *arguments):
+    """What `function(index, folder, *arguments)` returns in each. The folder is shared, and empty."""
+    with tempfile.TemporaryDirectory() as folder:
+        group = torch.multiprocessing.spawn(_run, (function, folder, arguments), count, join=False)
+        deadline = time.monotonic() + _PATIENCE
+        while not group.join(1):
+            if time.monotonic() > deadline:
+                for process in group.processes:
+                    process.kill()
+                raise TimeoutError(f"no answer within {_PATIENCE} s")
+        return [json.loads(Path(folder, f"{index}.json").read_text()) for index in range(count)]
+
+
+def timing_of(samples):
+    low, median, high = statistics.quantiles(samples, method="inclusive")
+    return {"seconds": median, "spread": Timing(median, low, high).spread, "turns": len(samples)}
+
+
+def _run(index, function, folder, arguments):
+    Path(folder, f"{index}.json").write_text(json.dumps(function(index, folder, *arguments)))

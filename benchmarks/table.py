@@ -1,0 +1,112 @@
+"""Results as Markdown tables. `python -m benchmarks.table FILE` prints those of a recorded run."""
+
+import argparse
+import json
+from itertools import groupby
+from pathlib import Path
+
+from .figures import failures_of
+
+_COLUMNS = (
+    "row",
+    "call",
+    "ours",
+    "torch",
+    "ratio",
+    "best of torch",
+    "TFLOP/s",
+    "MiB, ours / torch",
+    "target",
+    "notes",
+)
+_NOTES = ("GB/s", "share of copy", "contiguous / ours", "unquantised / ours", "quantisation error")
+HEADER = "| " + " | ".join(_COLUMNS) + " |\n" + "|---" * len(_COLUMNS) + "|"
+
+
+def line(row):
+    contenders, figures = row.get("contenders", {}), row["figures"]
+    ours, torchs = (contenders.get(name, {}) for name in ("ours", "torch"))
+    rivals = {
+        name: x["seconds"] for name, x in contenders.items() if name.startswith("torch") and "seconds" in x
+    }
+    best = ""
+    if "best of torch / ours" in figures:
+        best = f"{figures['best of torch / ours']:.2f} {min(rivals, key=rivals.get).partition(':')[2] or 'default'}"
+    notes = [f"{name} {figures[name]:.3g}" for name in _NOTES if name in figures]
+    notes += [f"rank {rank}: {_time(x)}, {_mebibytes(x)} MiB" for rank, x in enumerate(row.get("ranks", ()))]
+    notes += [f"FAILED {name}: {why}" for name, why in failures_of(row).items()]
+    notes += [row["skipped"]] if "skipped" in row else []
+    cells = (
+        row["name"],
+        row["call"],
+        _time(ours),
+        _time(torchs),
+        format(figures["torch / ours"], ".2f") if "torch / ours" in figures else "",
+        best,
+        format(figures["TFLOP/s"], ".3g") if "TFLOP/s" in figures else "",
+        " / ".join(_mebibytes(x) for x in (ours, torchs) if "peak_bytes" in x),
+        "; ".join(map(_target, row["targets"])),
+        "; ".join(notes),
+    )
+    return "| " + " | ".join(cells) + " |"
+
+
+def listed(group, row):
+    targets = "; ".join(f"{target.figure} {_bound(target._asdict())}" for target in row.targets)
+    return f"{group}/{row.name}: {row.problem}" + (f"  [{targets}]" if targets else "")
+
+
+def summary(document):
+    lines = ["| group | rows | geometric mean | against the best of torch | target |", "|---" * 5 + "|"]
+    for name, mean in document["means"].items():
+        ratio, target = mean["torch / ours"], mean["target"]
+        verdict = "" if target is None else f"≥ {target:g}: {'met' if ratio >= target else 'MISSED'}"
+        lines.append(
+            f"| {name} | {mean['rows']} | {ratio:.2f} | {mean['best of torch / ours']:.2f} | {verdict} |"
+        )
+    rows = document["rows"]
+    verdicts = [target["is_met"] for row in rows for target in row["targets"]]
+    failed, skipped = sum(bool(failures_of(row)) for row in rows), sum("skipped" in row for row in rows)
+    totals = (
+        f"{len(rows)} rows, {failed} failed, {skipped} not run. Targets: {verdicts.count(True)} met, "
+        f"{verdicts.count(False)} missed, {verdicts.count(None)} not measured."
+    )
+    return "\n".join([*lines, "", totals])
+
+
+def whole(document):
+    groups = groupby(document["rows"], key=lambda row: row["group"])
+    tables = ["\n".join([f"### {group}\n", HEADER, *map(line, rows)]) for group, rows in groups]
+    return "\n\n".join([*tables, summary(document)])
+
+
+def _time(entry):
+    if "seconds" not in entry:
+        return ""
+    seconds = entry["seconds"]
+    unit, scale = ("s", 1) if seconds >= 0.9995 else ("ms", 1e3) if seconds >= 0.9995e-3 else ("µs", 1e6)
+    return f"{seconds * scale:.3g} {unit} ±{entry['spread'] / 2:.0%}"
+
+
+def _mebibytes(entry):
+    size = entry["peak_bytes"] / 2**20
+    return f"{size:.0f}" if size >= 10 else f"{size:.1f}"
+
+
+def _bound(target):
+    return f"≥ {target['least']:.3g}" if target["most"] is None else f"≤ {target['most']:.3g}"
+
+
+def _target(target):
+    bound = _bound(target)
+    verdict = {True: "met", False: "MISSED", None: "not measured"}[target["is_met"]]
+    if target["figure"] == "torch / ours":
+        return f"{bound}: {verdict}"
+    value = "" if target["value"] is None else f" {target['value']:.3g}"
+    return f"{target['figure']}{value} {bound}: {verdict}"
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description="Prints the tables of a recorded run.")
+    parser.add_argument("results", type=Path)
+    print(whole(json.loads(parser.parse_args().results.read_text())))
