@@ -1,0 +1,152 @@
+"""What the compiler makes of the real launchers' kernels, for GPUs that need not be present."""
+
+import multiprocessing
+import os
+import re
+from concurrent.futures import ProcessPoolExecutor
+from unittest import mock
+
+import pytest
+import torch
+from variants import COMMON, DECODE, Variant, launches_of, multiplies, table_entries
+
+from support.stand_in_driver import ARCHITECTURES, TENSOR_MEMORY_COLUMNS, allocation
+
+pytestmark = pytest.mark.compiles
+
+NEWEST_MATRIX_INSTRUCTION = {
+    "sm_80": "mma.sync",
+    "sm_86": "mma.sync",
+    "sm_90": "wgmma.mma_async",
+    "sm_100": "tcgen05.mma",
+    "gfx942": "v_mfma",
+}
+# Compiling everything takes half an hour, so the default is a sample.
+EVERYTHING = bool(os.environ.get("SDPA_TEST_ALL_TILES"))
+GRID_LIMITS = (2**31 - 1, 65535, 65535)
+
+
+@pytest.fixture(scope="module")
+def compiled():
+    """Compiles in another process, since Triton chooses between interpreting and compiling on import."""
+    with ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn")) as process:
+        with mock.patch.dict(os.environ, TRITON_INTERPRET="0"):
+            process.submit(os.getpid).result()
+        yield lambda variant, architecture="sm_90": process.submit(
+            launches_of, variant, architecture
+        ).result()
+
+
+def assert_fits(launches, architecture):
+    assert any(map(multiplies, launches))
+    for launch in launches:
+        assert launch.shared_memory <= ARCHITECTURES[architecture].shared_memory, launch.name
+        assert launch.tensor_memory <= TENSOR_MEMORY_COLUMNS, launch.name
+        assert launch.matrix_instructions or not multiplies(launch), launch.name
+
+
+def sampled_entries():
+    entries = [
+        (architecture, variant) for architecture in ARCHITECTURES for variant in table_entries(architecture)
+    ]
+    return entries if EVERYTHING else entries[3::29]
+
+
+def describe(parameter):
+    if not isinstance(parameter, Variant):
+        return parameter
+    defaults = Variant._field_defaults
+    changed = (
+        f"{name}={value}" for name, value in parameter._asdict().items() if defaults.get(name) != value
+    )
+    return ",".join(changed)
+
+
+@pytest.mark.parametrize(("architecture", "variant"), sampled_entries(), ids=describe)
+def test_table_entries_fit_at_their_largest(compiled, architecture, variant):
+    assert_fits(compiled(variant, architecture), architecture)
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_each_architecture_uses_its_own_matrix_instruction(compiled, architecture):
+    launches = compiled(COMMON["flash, E=128, causal"], architecture)
+    launches += compiled(COMMON["efficient, E=64, bool mask"]._replace(backward=EVERYTHING), architecture)
+    assert_fits(launches, architecture)
+    for launch in filter(multiplies, launches):
+        assert NEWEST_MATRIX_INSTRUCTION[architecture] in launch.matrix_instructions, launch.name
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_a_paged_fp8_cache_compiles_with_or_without_the_type(compiled, architecture):
+    assert_fits(
+        compiled(DECODE._replace(kind="fp8_e4m3", page_size=7, packed=True), architecture), architecture
+    )
+
+
+@pytest.mark.parametrize("name", [name for name in COMMON if EVERYTHING or "E=128" in name])
+def test_common_calls_are_pipelined_and_keep_to_registers_on_hopper(compiled, name):
+    for launch in filter(multiplies, compiled(COMMON[name])):
+        assert 16 in launch.async_copy_widths, launch.name
+        allocated = allocation(launch)
+        assert not allocated.serialises_wgmma, launch.name
+        assert not allocated.spills_in_a_loop, launch.name
+
+
+def test_rows_aligned_to_eight_elements_keep_wide_loads(compiled):
+    (forward,) = compiled(Variant("flash", 72, queries=4095, keys=4095, backward=False))
+    assert forward.async_copy_widths == {16}
+
+
+@pytest.mark.parametrize("sizes", [{"batches": 70_000}, {"heads": 140_000, "kv_heads": 70_000}], ids=str)
+@pytest.mark.parametrize(
+    "name", ["flash, E=128, causal", "efficient, E=64, bool mask", "flash, E=128, decode"]
+)
+def test_grids_stay_legal(compiled, name, sizes):
+    launches = compiled(COMMON[name]._replace(**sizes))
+    assert max(launch.grid[0] for launch in launches) >= 70_000
+    for launch in launches:
+        assert all(0 < size <= limit for size, limit in zip(launch.grid, GRID_LIMITS, strict=False)), (
+            launch.name
+        )
+
+
+def narrow_offsets(launch):
+    """The int32 products of a stride argument, any of which could wrap."""
+    ir = launch.ir
+    strides = set(re.findall(r"(%[\w.]+_stride): i32", ir))
+    assert strides
+    constants = set(re.findall(r"(%[\w.]+) = arith.constant", ir))
+    products = []
+    for result, operation, names, type_ in re.findall(r"(%[\w.]+) = ([\w.]+) ([^:\n]*):([^\n]*)", ir):
+        operands = set(re.findall(r"%[\w.]+", names))
+        if strides.isdisjoint(operands) or "i64" in type_:
+            continue
+        # Rounding a stride to its unit and spreading it over a tile leave it a stride.
+        if operation == "tt.splat" or operands & constants:
+            strides.add(result)
+        elif operation == "arith.muli":
+            products.append(result)
+    return products
+
+
+@pytest.mark.parametrize("name", ["flash, E=128, causal", "efficient, E=64, bool mask"])
+def test_offsets_take_64_bits_past_two_to_the_31_elements(compiled, name):
+    small = COMMON[name]
+    length = 2**25 if small.mask is None else 2**16
+    huge = small._replace(queries=length, keys=length)
+    assert all(narrow_offsets(launch) for launch in compiled(small) if multiplies(launch))
+    assert not any(narrow_offsets(launch) for launch in compiled(huge))
+
+
+@pytest.mark.parametrize(
+    "variant",
+    [DECODE, DECODE._replace(page_size=16), DECODE._replace(backend="efficient", mask=torch.bool)],
+    ids=["dense", "paged", "masked"],
+)
+def test_a_growing_cache_compiles_nothing_new(compiled, variant):
+    def binaries(lengths):
+        return {launch.variant for keys in lengths for launch in compiled(variant._replace(keys=keys))}
+
+    # Keys are split or not, and a mask's rows are aligned or not.
+    warmed_up = binaries([2, 16, 2048, 2049])
+    assert binaries([*range(3, 70), 1023, 1024, 1025, 4096, 65_537, 2**20]) <= warmed_up

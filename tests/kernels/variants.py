@@ -1,0 +1,160 @@
+"""Calls on meta tensors, compiled through the real launchers. Run it to print the figures for sm_90."""
+
+from typing import NamedTuple
+
+import torch
+
+from sdpa_dispatch_kernels.efficient import launch as efficient
+from sdpa_dispatch_kernels.flash import launch as flash
+from sdpa_dispatch_kernels.request import Packing, Quantization, Request, Wanted
+from sdpa_dispatch_kernels.tiles import FEW_ROWS, FLASH, Gpu, Tiles, efficient_table
+from support.stand_in_driver import ARCHITECTURES, allocation, compiling_for
+
+
+class Variant(NamedTuple):
+    backend: str
+    dim: int
+    dtype: torch.dtype = torch.bfloat16
+    batches: int = 2
+    heads: int = 8
+    kv_heads: int = 2
+    queries: int = 4096
+    keys: int = 4096
+    causal: bool = False
+    mask: torch.dtype | None = None
+    every_option: bool = False
+    backward: bool = True
+    packed: bool = False
+    page_size: int | None = None
+    kind: str | None = None  # of codes, for both keys and values
+    groups: int = 1
+    dropout: bool = False
+    tiles: Tiles | None = None
+
+
+def _meta(*shape, dtype):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def _stored(variant, heads, rows, dim, dtype, page_size=None):
+    if page_size is None and not variant.packed:
+        return _meta(variant.batches, heads, rows, dim, dtype=dtype)
+    rows = variant.batches * rows
+    slots = (1, rows) if page_size is None else (-(-rows // page_size), page_size)
+    return _meta(*slots, heads, dim, dtype=dtype).transpose(1, 2)
+
+
+def _cache(variant):
+    def stored(dim, dtype):
+        return _stored(variant, variant.kv_heads, variant.keys, dim, dtype, variant.page_size)
+
+    if variant.kind is None:
+        return stored(variant.dim, variant.dtype), None
+    dtype = {"int8": torch.int8, "fp8_e4m3": torch.float8_e4m3fn}.get(variant.kind, torch.uint8)
+    codes = stored(variant.dim // 2 if variant.kind.endswith("int4") else variant.dim, dtype)
+    scales = stored(variant.groups, torch.float32)
+    return codes, Quantization(variant.kind, scales, scales if variant.kind[0] == "u" else None, variant.dim)
+
+
+def _request(variant):
+    query = _stored(variant, variant.heads, variant.queries, variant.dim, variant.dtype)
+    cache, quantization = _cache(variant)
+    request = Request(query, cache, cache, 0.125, right=0 if variant.causal else None)
+    request = request._replace(key_quantization=quantization, value_quantization=quantization)
+    if variant.packed:
+        offsets = _meta(variant.batches + 1, dtype=torch.int32)
+        key_offsets = None if variant.page_size else offsets
+        request = request._replace(packing=Packing(offsets, key_offsets, variant.queries, variant.keys))
+    if variant.page_size:
+        table = _meta(variant.batches, -(-variant.keys // variant.page_size), dtype=torch.int32)
+        request = request._replace(block_table=table, seqused_k=_meta(variant.batches, dtype=torch.int32))
+    if variant.mask is not None:
+        request = request._replace(mask=_meta(1, 1, variant.queries, variant.keys, dtype=variant.mask))
+    if variant.every_option:
+        request = request._replace(
+            left=256,
+            right=0,
+            bottom_right=True,
+            seqused_k=_meta(variant.batches, dtype=torch.int64),
+            softcap=30.0,
+            alibi_slopes=_meta(variant.batches, variant.heads, dtype=torch.float32),
+            sinks=_meta(variant.heads, dtype=variant.dtype),
+        )
+    if variant.dropout or (variant.every_option and not variant.packed):
+        request = request._replace(dropout_p=0.1, seed=_meta(2, dtype=torch.int32))
+    return request
+
+
+def launches_of(variant, architecture, to_binary=True):
+    launcher = {"flash": flash, "efficient": efficient}[variant.backend]
+    request, gpu = _request(variant), Gpu(ARCHITECTURES[architecture].family, 132, variant.tiles)
+    with compiling_for(architecture, to_binary) as launches:
+        result = launcher.forward(request, gpu, variant.backward)
+        if variant.backward:
+            wanted = Wanted(True, True, True, variant.mask not in (None, torch.bool))
+            launcher.backward(request, gpu, result, result.out, result.lse, wanted)
+    return launches
+
+
+def multiplies(launch):
+    return launch.name.endswith(("_forward", "_grad"))
+
+
+DECODE = Variant("flash", 128, queries=1, backward=False)
+COMMON = {
+    **{
+        f"flash, E={dim}, {'causal' if causal else 'full'}": Variant("flash", dim, causal=causal)
+        for dim in (64, 128, 256)
+        for causal in (False, True)
+    },
+    **{f"efficient, E={dim}, bool mask": Variant("efficient", dim, mask=torch.bool) for dim in (64, 128)},
+    "flash, E=128, packed": Variant("flash", 128, causal=True, packed=True),
+    "flash, E=128, decode": DECODE,
+    "flash, E=128, paged decode": DECODE._replace(page_size=16, packed=True),
+    **{f"flash, E=128, {kind} decode": DECODE._replace(kind=kind) for kind in ("int8", "uint4", "fp8_e4m3")},
+}
+
+
+def table_entries(architecture):
+    """Each entry of the architecture's tables, in the forms that need the most shared memory."""
+    family = ARCHITECTURES[architecture].family
+    for dim in FLASH[family]:
+        largest = Variant("flash", dim, every_option=True)
+        yield largest
+        for queries in (FEW_ROWS, 4096):
+            cached = largest._replace(queries=queries, backward=False)
+            yield cached._replace(page_size=16)
+            yield cached._replace(kind="uint8", groups=dim // 16)
+            yield cached._replace(kind="uint8", groups=dim // 16, page_size=16)
+            yield cached._replace(kind="uint4", groups=dim, page_size=16)
+    for dtype in (torch.bfloat16, torch.float32):
+        for dim in efficient_table(dtype.itemsize)[family]:
+            largest = Variant("efficient", dim, dtype, mask=torch.float32, every_option=True)
+            yield largest._replace(queries=FEW_ROWS, backward=False)
+            yield largest
+
+
+def print_figures(variants):
+    print("| call | kernel | registers | spilled bytes | shared bytes | async copy bytes | wgmma |")
+    print("|---|---|---|---|---|---|---|")
+    for name, variant in variants.items():
+        for launch in filter(multiplies, launches_of(variant, "sm_90")):
+            registers, spilled, in_a_loop, serialises = allocation(launch)
+            spilled = f"{spilled}, in a loop" if in_a_loop else spilled
+            widths = ", ".join(map(str, sorted(launch.async_copy_widths))) or "none"
+            wgmma = "yes" if "wgmma.mma_async" in launch.matrix_instructions else "no"
+            kernel = launch.name.partition("_")[2]
+            cells = (
+                name,
+                kernel,
+                registers,
+                spilled,
+                launch.shared_memory,
+                widths,
+                "serialised" if serialises else wgmma,
+            )
+            print("|", " | ".join(map(str, cells)), "|", flush=True)
+
+
+if __name__ == "__main__":
+    print_figures(COMMON)
