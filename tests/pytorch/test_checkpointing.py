@@ -19,7 +19,10 @@ def dropping(query, key, value):
 
 
 def leaves_for(backend, dtype=None):
-    return [each.requires_grad_() for each in prepared(operands(), backend, dtype or usual_dtype(backend)).values()]
+    return [
+        each.requires_grad_()
+        for each in prepared(operands(), backend, dtype or usual_dtype(backend)).values()
+    ]
 
 
 def gradients(out, leaves):
@@ -87,7 +90,9 @@ def test_checkpointing_inside_a_compiled_function():
     torch._dynamo.reset()
     leaves = leaves_for("cpu")
     compiled = torch.compile(
-        lambda *tensors: checkpoint(dropping, *tensors, use_reentrant=False), fullgraph=True, backend="aot_eager"
+        lambda *tensors: checkpoint(dropping, *tensors, use_reentrant=False),
+        fullgraph=True,
+        backend="aot_eager",
     )
     torch.testing.assert_close(
         gradients(seeded(compiled, *leaves), leaves), gradients(seeded(dropping, *leaves), leaves)

@@ -106,15 +106,22 @@ def test_packed(backend):
     compiled = torch.compile(packed, fullgraph=True, dynamic=True, backend=counter)
     with sd.sdpa_kernel(backend):
         for offsets in ([0, 5, 5, 25], [0, 30, 33, 40, 41]):
-            arguments = {name: torch.randn(offsets[-1], 2, 16) for name in QKV} | {"offsets": torch.tensor(offsets)}
+            arguments = {name: torch.randn(offsets[-1], 2, 16) for name in QKV} | {
+                "offsets": torch.tensor(offsets)
+            }
             assert_same(compiled, prepared(arguments, backend, usual_dtype(backend)), eager=packed)
     assert counter.frame_count == 1
 
 
 def test_quantized_cache():
     arguments = operands(rows=1)
-    arguments |= {"key": sd.quantize(arguments["key"], "uint4"), "value": sd.quantize(arguments["value"], "int8")}
-    torch.testing.assert_close(torch.compile(attend, fullgraph=True, backend="aot_eager")(**arguments), attend(**arguments))
+    arguments |= {
+        "key": sd.quantize(arguments["key"], "uint4"),
+        "value": sd.quantize(arguments["value"], "int8"),
+    }
+    torch.testing.assert_close(
+        torch.compile(attend, fullgraph=True, backend="aot_eager")(**arguments), attend(**arguments)
+    )
 
 
 def test_jagged():
@@ -123,7 +130,9 @@ def test_jagged():
         return sd.scaled_dot_product_attention(heads, heads, heads, is_causal=True).values()
 
     tokens = torch.nested.nested_tensor([torch.randn(n, 2, 8) for n in (5, 9, 3)], layout=torch.jagged)
-    torch.testing.assert_close(torch.compile(causal, fullgraph=True, backend="aot_eager")(tokens), causal(tokens))
+    torch.testing.assert_close(
+        torch.compile(causal, fullgraph=True, backend="aot_eager")(tokens), causal(tokens)
+    )
 
 
 def test_causal_bias():
@@ -139,7 +148,9 @@ def test_autocast():
 
 
 def test_patch_reaches_a_compiled_function_and_leaves_it_again():
-    compiled = torch.compile(lambda **given: F.scaled_dot_product_attention(**given), fullgraph=True, backend="aot_eager")
+    compiled = torch.compile(
+        lambda **given: F.scaled_dot_product_attention(**given), fullgraph=True, backend="aot_eager"
+    )
     with sd.record() as calls:
         with sd.patch():
             assert_same(compiled, operands())
@@ -152,7 +163,9 @@ def test_patched_transformer_layer():
     tokens = torch.randn(2, 9, 16)
     expected = layer(tokens)
     with sd.patch(), sd.record() as calls:
-        torch.testing.assert_close(torch.compile(layer, fullgraph=True, backend="aot_eager")(tokens), expected)
+        torch.testing.assert_close(
+            torch.compile(layer, fullgraph=True, backend="aot_eager")(tokens), expected
+        )
     assert ran(calls) == ["cpu"]
 
 
@@ -184,7 +197,9 @@ def test_our_switches_take_effect_after_compiling(monkeypatch):
     assert graphs == ["ours", "math", "torch's", "math", "ours"]
 
 
-@pytest.mark.parametrize("block", [lambda: sd.sdpa_kernel("math"), lambda: torch_sdpa_kernel(TorchBackend.MATH)])
+@pytest.mark.parametrize(
+    "block", [lambda: sd.sdpa_kernel("math"), lambda: torch_sdpa_kernel(TorchBackend.MATH)]
+)
 def test_a_switch_inside_the_compiled_function(block):
     def pinned(**arguments):
         with block():
@@ -251,7 +266,9 @@ def test_opcheck(backend):
     shared = [each.detach() if torch.is_tensor(each) else each for each in shared]
     out, lse, stats = operators.forward(*shared)
     wanted = [True, True, True, False, True]
-    checks = torch.library.opcheck(operators.backward, (*shared, out, lse, stats, torch.randn_like(out), None, wanted))
+    checks = torch.library.opcheck(
+        operators.backward, (*shared, out, lse, stats, torch.randn_like(out), None, wanted)
+    )
     assert set(checks.values()) == {"SUCCESS"}
 
 

@@ -84,7 +84,9 @@ def test_ring_in_half_precision(ranks):
 
 
 def check_subgroups():
-    group, _ = dist.new_subgroups_by_enumeration([list(range(start, dist.get_world_size(), 2)) for start in (0, 1)])
+    group, _ = dist.new_subgroups_by_enumeration(
+        [list(range(start, dist.get_world_size(), 2)) for start in (0, 1)]
+    )
     whole = whole_inputs()
     out = ring_attention(*(shard_sequence(each, group=group) for each in whole), group=group, enable_gqa=True)
     expected, _ = reference.attention(*whole, enable_gqa=True)
@@ -146,7 +148,10 @@ def check_dtensors(dims, batch, kv_heads, is_local):
     ranks = dist.get_world_size()
     mesh = init_device_mesh("cpu", (ranks,) if len(dims) == 1 else (2, ranks // 2))
     placements = [Replicate() if dim is None else Shard(dim) for dim in dims]
-    whole = [*whole_inputs(batch, 8, kv_heads, 12), torch.randn(1, 8, 12, 12, dtype=torch.float64, requires_grad=True)]
+    whole = [
+        *whole_inputs(batch, 8, kv_heads, 12),
+        torch.randn(1, 8, 12, 12, dtype=torch.float64, requires_grad=True),
+    ]
     keywords = {"is_causal": True, "enable_gqa": True, "sinks": torch.randn(8, dtype=torch.float64)}
     expected, _ = reference.attention(*whole, **keywords)
     gradients = torch.autograd.grad(expected.sin().sum(), whole)

@@ -57,7 +57,12 @@ MASKS = {
 @pytest.mark.parametrize("masks", MASKS)
 @pytest.mark.parametrize(
     "options",
-    [{}, {"batch_first": True, "bias": False}, {"kdim": 6, "vdim": 10}, {"add_bias_kv": True, "add_zero_attn": True}],
+    [
+        {},
+        {"batch_first": True, "bias": False},
+        {"kdim": 6, "vdim": 10},
+        {"add_bias_kv": True, "add_zero_attn": True},
+    ],
     ids=str,
 )
 def test_agrees_with_torch(options, masks, batch, need_weights):
@@ -109,10 +114,20 @@ def test_grouped_heads_and_keywords(need_weights):
     keywords = {"window_size": (2, 0), "softcap": 1.5, "alibi_slopes": torch.rand(HEADS).double()}
     sinks = torch.nn.Parameter(torch.randn(HEADS).double())
     module = sd.nn.MultiheadAttention(
-        WIDTH, HEADS, batch_first=True, dtype=torch.float64, num_kv_heads=2, head_dim=6, sinks=sinks, **keywords
+        WIDTH,
+        HEADS,
+        batch_first=True,
+        dtype=torch.float64,
+        num_kv_heads=2,
+        head_dim=6,
+        sinks=sinks,
+        **keywords,
     )
     x, used = tokens(ROWS, batch_first=True), torch.tensor([5, 2, 4])
-    heads = [each.unflatten(-1, (-1, 6)).transpose(1, 2) for each in (x @ module.in_proj_weight.T).split([24, 12, 12], -1)]
+    heads = [
+        each.unflatten(-1, (-1, 6)).transpose(1, 2)
+        for each in (x @ module.in_proj_weight.T).split([24, 12, 12], -1)
+    ]
     out, _ = reference.attention(*heads, enable_gqa=True, sinks=sinks, seqused_k=used, **keywords)
     got, _ = module(x, x, x, need_weights=need_weights, seqused_k=used)
     torch.testing.assert_close(got, module.out_proj(out.transpose(1, 2).flatten(2)))
@@ -133,7 +148,9 @@ def test_really_runs_inside_an_encoder(training, padded):
     x = torch.randn(BATCH, ROWS, WIDTH)
     padding = torch.arange(ROWS) >= torch.tensor([[5], [2], [3]]) if padded else None
     with torch.set_grad_enabled(training), sd.record() as calls:
-        torch.testing.assert_close(ours(x, src_key_padding_mask=padding), theirs(x, src_key_padding_mask=padding))
+        torch.testing.assert_close(
+            ours(x, src_key_padding_mask=padding), theirs(x, src_key_padding_mask=padding)
+        )
     assert [call.backend.value for call in calls] == ["cpu", "cpu"]
     assert calls[0].spec.nested == ("strided" if padded and not training else None)
 
@@ -143,7 +160,9 @@ def test_jagged_input():
     parts = [tokens(length, batch=()) for length in (4, 1, 6)]
     x = torch.nested.nested_tensor(parts, layout=torch.jagged)
     out, _ = module(x, x, x, need_weights=False, is_causal=True)
-    torch.testing.assert_close(list(out.unbind()), [module(part, part, part, is_causal=True)[0] for part in parts])
+    torch.testing.assert_close(
+        list(out.unbind()), [module(part, part, part, is_causal=True)[0] for part in parts]
+    )
 
 
 @pytest.mark.parametrize("need_weights", [False, True])
@@ -206,7 +225,11 @@ def test_errors_name_every_inputs_shape(change, message):
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [({"num_heads": 3}, "divisible"), ({"num_kv_heads": 3}, "must divide"), ({"head_dim": 0}, "greater than 0")],
+    [
+        ({"num_heads": 3}, "divisible"),
+        ({"num_kv_heads": 3}, "must divide"),
+        ({"head_dim": 0}, "greater than 0"),
+    ],
 )
 def test_bad_sizes(options, message):
     with pytest.raises(sd.InvalidArgumentError, match=message):

@@ -24,7 +24,9 @@ def defined(query, key, value, attn_mask=None, **keywords):
 
 
 def inputs(*front, dtype=torch.float64, device="cpu"):
-    return tuple(torch.randn(*front, 2, *shape).to(device, dtype) for shape in ((4, 3, 8), (2, 5, 8), (2, 5, 8)))
+    return tuple(
+        torch.randn(*front, 2, *shape).to(device, dtype) for shape in ((4, 3, 8), (2, 5, 8), (2, 5, 8))
+    )
 
 
 def loss(attend):
@@ -56,7 +58,10 @@ def dual(attend):
 REVERSE = {
     "vmap": ((3,), func.vmap),
     "vmap of the query alone": ((3,), lambda f: lambda q, k, v: func.vmap(f, (0, None, None))(q, k[0], v[0])),
-    "vmap of an inner dimension": ((3,), lambda f: lambda *x: func.vmap(f, -1)(*(t.movedim(0, -1) for t in x))),
+    "vmap of an inner dimension": (
+        (3,),
+        lambda f: lambda *x: func.vmap(f, -1)(*(t.movedim(0, -1) for t in x)),
+    ),
     "vmap of vmap": ((2, 3), lambda f: func.vmap(func.vmap(f))),
     "grad": ((), gradients),
     "vmap of grad": ((3,), lambda f: func.vmap(gradients(f))),
@@ -155,7 +160,8 @@ def test_batched_upstream_gradients():
     leaves = [tensor.requires_grad_() for tensor in inputs()]
     upstream = torch.randn(3, *leaves[0].shape, dtype=torch.float64)
     got, expected = (
-        torch.autograd.grad(attend(*leaves), leaves, upstream, is_grads_batched=True) for attend in (ours, defined)
+        torch.autograd.grad(attend(*leaves), leaves, upstream, is_grads_batched=True)
+        for attend in (ours, defined)
     )
     torch.testing.assert_close(got, expected)
 

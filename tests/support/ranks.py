@@ -15,7 +15,9 @@ def _serve(rank, ranks, store, connection):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if os.uname().sysname == "Darwin" else "lo"
     torch.set_num_threads(1)
     timeout = datetime.timedelta(seconds=_PATIENCE / 2)
-    dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=ranks, timeout=timeout)
+    dist.init_process_group(
+        "gloo", init_method=f"file://{store}", rank=rank, world_size=ranks, timeout=timeout
+    )
     while job := connection.recv():
         function, arguments = job
         torch.manual_seed(0)

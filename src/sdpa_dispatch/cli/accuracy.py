@@ -41,7 +41,10 @@ def exact(arguments: dict[str, Any]) -> list[Tensor]:
         return each.detach().to(device).to(dtype).requires_grad_(each.requires_grad)
 
     is_large = math.prod(query.shape[:-1]) * arguments["key"].shape[-2] > _MOST_SCORES_AT_ONCE
-    is_regular = all(arguments[name].dim() == 4 and len(arguments[name]) == len(query) for name in ("query", "key", "value"))
+    is_regular = all(
+        arguments[name].dim() == 4 and len(arguments[name]) == len(query)
+        for name in ("query", "key", "value")
+    )
     with sdpa_kernel("math"):
         attend = _head_by_head if is_large and is_regular else scaled_dot_product_attention
         return evaluate(attend, {name: widened(each) for name, each in arguments.items()})
@@ -54,10 +57,14 @@ def _head_by_head(query: Tensor, key: Tensor, value: Tensor, **keywords: Any) ->
 
     def one_head(head: int) -> Tensor:
         def own(tensor: Tensor, axis: int) -> Tensor:
-            return tensor if tensor.dim() < -axis else tensor.narrow(axis, head * tensor.shape[axis] // heads, 1)
+            return (
+                tensor if tensor.dim() < -axis else tensor.narrow(axis, head * tensor.shape[axis] // heads, 1)
+            )
 
         axes = {"attn_mask": -3, "alibi_slopes": -1, "sinks": -1}
-        narrowed = {name: own(keywords[name], axis) for name, axis in axes.items() if keywords.get(name) is not None}
+        narrowed = {
+            name: own(keywords[name], axis) for name, axis in axes.items() if keywords.get(name) is not None
+        }
         operands = (own(operand, -3) for operand in (query, key, value))
         return scaled_dot_product_attention(*operands, **(keywords | narrowed | {"return_lse": False}))  # type: ignore[misc]
 

@@ -48,7 +48,9 @@ def candidates(decision: Decision) -> Iterator[Candidate]:
         eligible = eligible[:1]
     for name in eligible:
         is_too_large = name == "math" and spec.score_bytes > _LARGEST_SCORES
-        if name != eligible[0] and (is_too_large or (name in ("flash", "efficient") and spec.device.interpreted)):
+        if name != eligible[0] and (
+            is_too_large or (name in ("flash", "efficient") and spec.device.interpreted)
+        ):
             continue
         yield Candidate(name)
     for name in eligible:
@@ -70,5 +72,11 @@ def neighbouring_tiles(name: str, spec: Spec) -> Iterator[TileChoice]:
             tile._replace(stages=tile.stages - 1),
             tile._replace(stages=tile.stages + 1),
         ):
-            if min(changed.rows, changed.keys) >= 16 and max(changed.rows, changed.keys) <= 256 and 1 <= changed.stages <= 5:
-                yield tuple(number for each in (*built_in[:index], changed, *built_in[index + 1 :]) for number in each)
+            if (
+                min(changed.rows, changed.keys) >= 16
+                and max(changed.rows, changed.keys) <= 256
+                and 1 <= changed.stages <= 5
+            ):
+                yield tuple(
+                    number for each in (*built_in[:index], changed, *built_in[index + 1 :]) for number in each
+                )

@@ -24,14 +24,19 @@ def _workloads(dtype: torch.dtype) -> Iterator[tuple[str, Workload]]:
     yield "dense", dense
     yield "causal GQA", simple(sizes, dtype, kv_heads=1, train=True, is_causal=True)
     yield "bool mask", dense._replace(mask=((1, 1, 150, 200), torch.bool))
-    yield "learnt bias", dense._replace(mask=((1, 2, 150, 200), dtype), gradients=(*dense.gradients, "attn_mask"))
+    yield (
+        "learnt bias",
+        dense._replace(mask=((1, 2, 150, 200), dtype), gradients=(*dense.gradients, "attn_mask")),
+    )
     keywords = simple(sizes, dtype, train=True, window_size=(40, 0), align="bottom_right", softcap=5.0)
     yield "keywords", keywords._replace(tensors=TENSOR_KEYWORDS)
     yield "decode", simple((1, 4, 1, 1100, 64), dtype, kv_heads=1)
 
 
 def run(options: argparse.Namespace) -> int:
-    devices = [present_device(options.device)] if options.device else dict.fromkeys(["cpu", present_device(None)])
+    devices = (
+        [present_device(options.device)] if options.device else dict.fromkeys(["cpu", present_device(None)])
+    )
     outcomes = [
         outcome for device in devices for backend in BACKENDS.values() for outcome in _check(backend, device)
     ]
@@ -53,7 +58,9 @@ def _check(backend: Backend, device: str) -> Iterator[bool]:
                     reason = reason or ": ".join(rejections[0])
                     continue
                 try:
-                    errors[name] = relative_error(evaluate(scaled_dot_product_attention, arguments), exact(arguments))
+                    errors[name] = relative_error(
+                        evaluate(scaled_dot_product_attention, arguments), exact(arguments)
+                    )
                 except Exception as error:  # Reported, so that the other backends still get their turn.
                     print(f"{label} {dtype_name(dtype):<9} FAILED  {name}: {error!r}")
                     has_run = True

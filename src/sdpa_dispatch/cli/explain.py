@@ -41,7 +41,10 @@ def run(options: argparse.Namespace) -> int:
     dtype, mask = parse_dtype(options.dtype), None
     if options.mask is not None:
         default = dtype if options.mask_grad else torch.bool
-        mask = _numbers("--mask", options.mask), parse_dtype(options.mask_dtype, True) if options.mask_dtype else default
+        mask = (
+            _numbers("--mask", options.mask),
+            parse_dtype(options.mask_dtype, True) if options.mask_dtype else default,
+        )
     elif options.mask_grad or options.mask_dtype:
         raise InvalidArgumentError("--mask-grad and --mask-dtype need --mask")
     if options.mask_grad and mask and mask[1] == torch.bool:
@@ -73,5 +76,7 @@ def run(options: argparse.Namespace) -> int:
 def _numbers(flag: str, text: str, least: int = 0) -> Shape:
     words = [word for word in re.split(r"[\s,xX]+", text.strip().strip("()[]")) if word]
     if not all(re.fullmatch(r"-?\d{1,12}", word) and int(word) >= least for word in words):
-        raise InvalidArgumentError(f"{flag} takes whole numbers of {least} or more, such as 2,8,1024,64; got {text!r}")
+        raise InvalidArgumentError(
+            f"{flag} takes whole numbers of {least} or more, such as 2,8,1024,64; got {text!r}"
+        )
     return tuple(map(int, words))

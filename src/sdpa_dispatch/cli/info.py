@@ -22,9 +22,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def versions() -> dict[str, str]:
     from .. import __version__
 
-    found = {"sdpa-dispatch": __version__, "python": platform.python_version(), "torch": str(torch.__version__)}
+    found = {
+        "sdpa-dispatch": __version__,
+        "python": platform.python_version(),
+        "torch": str(torch.__version__),
+    }
     for name in ("triton", "transformers"):
-        found[name] = next((each.version for each in importlib.metadata.distributions(name=name)), "not installed")
+        found[name] = next(
+            (each.version for each in importlib.metadata.distributions(name=name)), "not installed"
+        )
     return found
 
 

@@ -24,7 +24,9 @@ class Timing(NamedTuple):
         return (self.high - self.low) / self.median
 
 
-def time_in_turns(functions: Mapping[Name, Callable[[], Any]], device: str, turns: int = 9) -> dict[Name, Timing]:
+def time_in_turns(
+    functions: Mapping[Name, Callable[[], Any]], device: str, turns: int = 9
+) -> dict[Name, Timing]:
     def turn(function: Callable[[], Any], repeats: int) -> float:
         _synchronize(device)
         start = time.perf_counter()
@@ -34,7 +36,10 @@ def time_in_turns(functions: Mapping[Name, Callable[[], Any]], device: str, turn
         return (time.perf_counter() - start) / repeats
 
     repeats = {name: max(1, int(_SHORTEST_TURN / turn(function, 1))) for name, function in functions.items()}
-    repeats = {name: count if count == 1 else max(1, int(_SHORTEST_TURN / turn(functions[name], count))) for name, count in repeats.items()}
+    repeats = {
+        name: count if count == 1 else max(1, int(_SHORTEST_TURN / turn(functions[name], count)))
+        for name, count in repeats.items()
+    }
     samples: dict[Name, list[float]] = {name: [] for name in functions}
     for _ in range(max(turns, 2)):
         for name, function in functions.items():

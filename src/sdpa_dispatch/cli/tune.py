@@ -30,8 +30,12 @@ _UNTOUCHED = Settings({}, [], repair=True, tuning=None)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--output", "-o", type=Path, default=Path("sdpa-tuning.json"), help="by default %(default)s")
-    parser.add_argument("--calls", type=Path, help="a file from record()'s save(), in place of the standard calls")
+    parser.add_argument(
+        "--output", "-o", type=Path, default=Path("sdpa-tuning.json"), help="by default %(default)s"
+    )
+    parser.add_argument(
+        "--calls", type=Path, help="a file from record()'s save(), in place of the standard calls"
+    )
     parser.add_argument("--device", help="by default the accelerator, or the CPU")
     parser.add_argument("--quick", action="store_true", help="a few small standard calls, and fewer turns")
 
@@ -39,10 +43,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     device, output = present_device(options.device), options.output.expanduser()
     if output.is_dir() or not (output.parent.is_dir() and os.access(output.parent, os.W_OK)):
-        raise InvalidArgumentError(f"cannot write {output}: it must be a file in a folder that exists and is writable")
-    workloads, left_out = load_calls(options.calls) if options.calls else (standard_workloads(device, options.quick), 0)
+        raise InvalidArgumentError(
+            f"cannot write {output}: it must be a file in a folder that exists and is writable"
+        )
+    workloads, left_out = (
+        load_calls(options.calls) if options.calls else (standard_workloads(device, options.quick), 0)
+    )
     if left_out:
-        print(f"leaving out {left_out} packed, paged or quantised calls: their sizes alone do not describe them")
+        print(
+            f"leaving out {left_out} packed, paged or quantised calls: their sizes alone do not describe them"
+        )
     facts = find_device(device)
     by_class = {tables.call_class(describe(_call(each.arguments("meta")), facts)): each for each in workloads}
 
@@ -51,7 +61,11 @@ def run(options: argparse.Namespace) -> int:
         print(f"[{number}/{len(by_class)}] {name}", flush=True)
         if entry := tune(workload, device, turns=5 if options.quick else 11):
             entries[name] = entry
-        print(f"    chose {entry.backend}, {entry.speedup:.2f} times the default" if entry else "    kept the default")
+        print(
+            f"    chose {entry.backend}, {entry.speedup:.2f} times the default"
+            if entry
+            else "    kept the default"
+        )
     tables.save(tables.Table(facts.model, entries), output, versions())
     print(f"wrote {len(entries)} entries; use them with SDPA_TUNING={output}")
     return 0
@@ -73,7 +87,9 @@ def tune(workload: Workload, device: str, turns: int) -> tables.Entry | None:
             step = _step(runner, _call(arguments), spec)
             step()
         except Exception as failure:  # Tiles may fail to compile or to fit, and the rest still count.
-            print(f"    {candidate}: failed, {type(failure).__name__}: {str(failure).strip().splitlines()[:1]}")
+            print(
+                f"    {candidate}: failed, {type(failure).__name__}: {str(failure).strip().splitlines()[:1]}"
+            )
             continue
         if error > TOLERANCE[workload.dtype]:
             print(f"    {candidate}: wrong, off by {error:.1e}")
@@ -99,14 +115,21 @@ def is_beyond_noise(candidate: Timing, default: Timing) -> bool:
 
 
 def _call(arguments: dict[str, Any]) -> Call:
-    defaults = {"attn_mask": None, "dropout_p": 0.0, "is_causal": False, **scaled_dot_product_attention.__kwdefaults__}  # type: ignore[dict-item]
+    defaults = {
+        "attn_mask": None,
+        "dropout_p": 0.0,
+        "is_causal": False,
+        **scaled_dot_product_attention.__kwdefaults__,
+    }  # type: ignore[dict-item]
     call = as_call(**(defaults | arguments))
     validate(call)
     return call
 
 
 def _runner(candidate: Candidate, spec: Spec) -> Runner:
-    return route(spec, _UNTOUCHED, tables.Advice(entry=tables.Entry(candidate.backend, 1, candidate.tiles))).run
+    return route(
+        spec, _UNTOUCHED, tables.Advice(entry=tables.Entry(candidate.backend, 1, candidate.tiles))
+    ).run
 
 
 def _error(runner: Runner, arguments: dict[str, Any], expected: list[torch.Tensor]) -> float:
@@ -114,5 +137,10 @@ def _error(runner: Runner, arguments: dict[str, Any], expected: list[torch.Tenso
 
 
 def _step(runner: Runner, call: Call, spec: Spec) -> Callable[[], Any]:
-    leaves, upstream = [getattr(call, name) for name in spec.gradients], call.query.new_ones(spec.output_shape)
-    return (lambda: torch.autograd.grad(runner(call)[0], leaves, upstream)) if leaves else lambda: runner(call)
+    leaves, upstream = (
+        [getattr(call, name) for name in spec.gradients],
+        call.query.new_ones(spec.output_shape),
+    )
+    return (
+        (lambda: torch.autograd.grad(runner(call)[0], leaves, upstream)) if leaves else lambda: runner(call)
+    )

@@ -17,7 +17,13 @@ DTYPES = {
     "float32": torch.float32,
     "float64": torch.float64,
 }
-_SHORT_NAMES = {"fp16": "float16", "half": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64"}
+_SHORT_NAMES = {
+    "fp16": "float16",
+    "half": "float16",
+    "bf16": "bfloat16",
+    "fp32": "float32",
+    "fp64": "float64",
+}
 TENSOR_KEYWORDS = ("seqused_k", "alibi_slopes", "sinks")
 
 
@@ -43,7 +49,9 @@ class Workload(NamedTuple):
         found = {name: normal(getattr(self, name), self.dtype) for name in ("query", "key", "value")}
         if self.mask is not None:
             shape, dtype = self.mask
-            found["attn_mask"] = normal(shape, torch.float32) > -0.85 if dtype == torch.bool else normal(shape, dtype)
+            found["attn_mask"] = (
+                normal(shape, torch.float32) > -0.85 if dtype == torch.bool else normal(shape, dtype)
+            )
         heads = (heads_of(self.query),)
         if "seqused_k" in self.tensors:
             used = self.key[-2] if len(self.key) > 1 else 0
@@ -58,14 +66,20 @@ class Workload(NamedTuple):
 
 
 def simple(
-    sizes: tuple[int, int, int, int, int], dtype: torch.dtype, kv_heads: int = 0, train: bool = False, **options: Any
+    sizes: tuple[int, int, int, int, int],
+    dtype: torch.dtype,
+    kv_heads: int = 0,
+    train: bool = False,
+    **options: Any,
 ) -> Workload:
     """Takes (B, H, L, S, E)."""
     batches, heads, rows, keys, dim = sizes
     kv = (batches, kv_heads or heads, keys, dim)
     options |= {"enable_gqa": True} if kv_heads else {}
     gradients = ("query", "key", "value") if train else ()
-    return Workload((batches, heads, rows, dim), kv, kv, dtype, gradients=gradients, options=tuple(options.items()))
+    return Workload(
+        (batches, heads, rows, dim), kv, kv, dtype, gradients=gradients, options=tuple(options.items())
+    )
 
 
 def parse_dtype(text: str, with_bool: bool = False) -> torch.dtype:
@@ -84,7 +98,9 @@ def present_device(text: str | None) -> str:
         text = "cpu" if accelerator is None else accelerator.type
     device = find_device(text)
     if device.label in PROFILES or device.kind == "meta":
-        raise InvalidArgumentError(f"this command runs kernels, so it needs a device of this machine, not {text!r}")
+        raise InvalidArgumentError(
+            f"this command runs kernels, so it needs a device of this machine, not {text!r}"
+        )
     return device.label
 
 
@@ -93,7 +109,9 @@ def load_calls(path: Path) -> tuple[list[Workload], int]:
     try:
         document = json.loads(path.read_bytes())
         if document["version"] != 1:
-            raise InvalidArgumentError(f"{path} has version {document['version']!r}; this release reads version 1")
+            raise InvalidArgumentError(
+                f"{path} has version {document['version']!r}; this release reads version 1"
+            )
         calls = document["calls"]
         dense = [call for call in calls if not {"packed", "quantized"} & set(call["features"])]
         return [_workload(call) for call in dense], len(calls) - len(dense)
