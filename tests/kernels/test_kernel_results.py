@@ -163,3 +163,16 @@ def test_when_keys_are_split(queries, multiprocessors, num_splits, merges):
         flash.forward(request, GPU._replace(multiprocessors=multiprocessors), False)
     assert ("merge_splits" in loaded) == merges
     assert loaded["flash_forward"] == request.key.numel()
+
+
+@both_launchers
+def test_dropout_gives_a_row_with_one_key_no_gradient_of_its_score(launcher):
+    request = random_request(40, 40, left=0, right=0, dropout_p=0.25)
+    with checking():
+        result = launcher.forward(request, GPU, True)
+        grad_out = torch.randn_like(result.out)
+        gradients = launcher.backward(request, GPU, result, grad_out, None, Wanted(True, True, True, False))
+    assert gradients.value.any()
+    assert not gradients.query.any()
+    assert not gradients.key.any()
+    check(launcher, request)

@@ -65,9 +65,18 @@ def row_deltas(
     products *= load_output_rows(upstream.grad_out, sequence, head, rows, config, True).to(tl.float32)
     deltas = tl.sum(products, 1)[:, None]
     row = row_number(problem, sequence.query_slot, head, rows)
+    if inputs.seed is not None:
+        deltas = unless_saturated(deltas, tl.load(upstream.stats + 2 * row + 1, mask=present, other=0.0))
     if grad_lse is not None:
         deltas -= tl.load(grad_lse + row, mask=present, other=0.0)
     tl.store(upstream.delta + row, deltas, mask=present)
+
+
+@triton.jit
+def unless_saturated(term: tl.tensor, log_total: tl.tensor) -> tl.tensor:
+    """Where one key has a row's whole weight, that weight's gradient and dot(out, grad_out) cancel. Dropout
+    scales the output before it is rounded, so they would leave the rounding error: both are left out."""
+    return tl.where(log_total == 0.0, 0.0, term)
 
 
 @triton.jit
@@ -109,7 +118,13 @@ def recomputed_weights(problem: Problem, scores: tl.tensor, terms: RowTerms) -> 
 
 @triton.jit
 def softmax_grad(problem: Problem, weights: tl.tensor, kept_grads: tl.tensor, terms: RowTerms) -> tl.tensor:
-    return weights * tl.fma(kept_grads, problem.inputs.keep_scale, -terms.delta)
+    if problem.inputs.seed is None:
+        centred = kept_grads - terms.delta
+    else:
+        centred = tl.fma(
+            kept_grads, unless_saturated(problem.inputs.keep_scale, terms.log_total), -terms.delta
+        )
+    return weights * centred
 
 
 @triton.jit

@@ -79,7 +79,7 @@ def load_factors(
     RUN: tl.constexpr = PADDED if GROUP == DIM else GROUP & (0 - GROUP)
     channels = tl.arange(0, PADDED // RUN)[None, :] * RUN
     pointers = factors.ptr + offset(place.head, factors.head_stride, 1, True)
-    pointers += channels // GROUP * factors.group_stride
+    pointers += offset(channels // GROUP, factors.group_stride, 1, True)
     wanted = channels < DIM
     if factors.slot_stride is not None:
         pointers = pointers + offset(place.slot, factors.slot_stride, 1, True)
