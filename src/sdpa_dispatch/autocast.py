@@ -6,13 +6,23 @@ import torch
 from torch import Tensor
 
 from .call import Call
+from .dynamo import constant_result
+
+
+@constant_result
+def _has_autocast(kind: str) -> bool:
+    return torch.amp.is_autocast_available(kind)
+
+
+def autocast_dtype(device: torch.device) -> torch.dtype | None:
+    is_on = _has_autocast(device.type) and torch.is_autocast_enabled(device.type)
+    return torch.get_autocast_dtype(device.type) if is_on else None
 
 
 def autocast_inputs(call: Call) -> Call:
-    kind = call.query.device.type
-    if not (torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)):
+    dtype = autocast_dtype(call.query.device)
+    if dtype is None:
         return call
-    dtype = torch.get_autocast_dtype(kind)
 
     def cast(tensor: Any) -> Any:
         is_eligible = (

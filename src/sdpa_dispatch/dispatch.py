@@ -1,6 +1,5 @@
 """The way of an eager call: validate, describe, select, repair, run. A repeated call only looks up its route."""
 
-import os
 from dataclasses import replace
 
 import torch
@@ -11,14 +10,14 @@ from .call import Call, Output
 from .metadata import check_metadata
 from .replay import check_dropout_source
 from .selection import observe
-from .selection.cache import cached_route, current_settings, raw_environment
+from .selection.cache import cached_route
 from .selection.decision import Decision
 from .selection.devices import Device, read_device
+from .selection.environment import DEBUG, ENVIRONMENT
 from .selection.selector import decide
 from .selection.spec import describe
+from .selection.switches import current_settings
 from .validate import validate
-
-_DEBUG = os.environ.encodekey("SDPA_DEBUG")
 
 
 def dispatch(call: Call, nested: str | None = None) -> Output:
@@ -36,7 +35,7 @@ def _run(call: Call, nested: str | None) -> Output:
     backend, run = cached_route(call)
     if call.seqused_k is not None or call.packing is not None:
         check_metadata(call)
-    if (observe.is_recording or _DEBUG in raw_environment) and observe.is_watched():
+    if (observe.is_recording or DEBUG in ENVIRONMENT) and observe.is_watched():
         observe.observe(explain_call(call, nested=nested))
     if call.dropout_p:
         check_dropout_source(backend, call.query.device)

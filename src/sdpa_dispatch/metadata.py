@@ -3,6 +3,8 @@
 They run where reading is free, which is on the CPU. On other devices the kernels clamp what they read.
 """
 
+import itertools
+
 import torch
 from torch import Tensor
 
@@ -44,7 +46,7 @@ def _lengths(name: str, cumulative: Tensor, tokens: int) -> list[int]:
     offsets = cumulative.tolist()
     if offsets[0] < 0:
         raise InvalidArgumentError(f"{name} starts at {offsets[0]}; offsets cannot be negative")
-    lengths = [end - start for start, end in zip(offsets, offsets[1:], strict=False)]
+    lengths = [end - start for start, end in itertools.pairwise(offsets)]
     for index, length in enumerate(lengths):
         if length < 0:
             raise InvalidArgumentError(

@@ -16,11 +16,11 @@ from .call import Call, Output, heads_of
 from .dispatch import explain_call
 from .errors import InvalidArgumentError, NoBackendError
 from .selection import observe
-from .selection.cache import current_settings
 from .selection.decision import Decision
 from .selection.devices import Device, read_device
 from .selection.selector import decide
 from .selection.spec import Sequences, describe
+from .selection.switches import current_settings
 from .validate import validate, validate_kinds
 
 

@@ -5,7 +5,6 @@ is traced for autograd, so selection sees symbolic sizes and guards only on what
 """
 
 import json
-import os
 from dataclasses import replace
 from typing import Any
 
@@ -15,9 +14,11 @@ from torch._library.effects import EffectType
 
 from .autocast import autocast_inputs
 from .call import Call, Output
+from .dynamo import constant_result
 from .flat import OPTION_SCHEMA, TENSOR_SCHEMA, TENSORS, flatten, unflatten
 from .selection import observe, switches
 from .selection.devices import read_device
+from .selection.environment import BACKENDS, DEBUG, ENVIRONMENT, TUNING
 from .selection.selector import decide, route
 from .selection.spec import Spec, describe
 from .validate import validate
@@ -27,28 +28,37 @@ _SCHEMA = f"{TENSOR_SCHEMA}, {OPTION_SCHEMA}, str settings"
 
 def trace(call: Call) -> Output:
     # Reading these here makes Dynamo guard on them, so a change of our switches compiles again.
-    environment = os.environ
-    settings = _encoded_settings(
-        switches.own_state, environment.get("SDPA_BACKENDS"), environment.get("SDPA_TUNING")
-    )
+    settings = _encoded_settings(switches.own_state, ENVIRONMENT.get(BACKENDS), ENVIRONMENT.get(TUNING))
     call = autocast_inputs(call)
     tensors, options = flatten(call)
-    if observe.is_recording or environment.get("SDPA_DEBUG", "0") != "0":
+    if observe.is_recording or _is_debugging(ENVIRONMENT.get(DEBUG)):
         wants = [
             torch.is_grad_enabled() and tensor is not None and tensor.requires_grad for tensor in tensors
         ]
         detached = [None if tensor is None else tensor.detach() for tensor in tensors]
         torch.ops.sdpa_dispatch.report(*detached, *options, settings, wants)
-    out, *lse = torch.ops.sdpa_dispatch.attention(*tensors, *options, settings)
+    if torch._C._are_functorch_transforms_active():
+        # Inside an operator it is too late for torch.func to transform an autograd function.
+        _allow_in_graph()
+        out, *lse = _attention(*tensors, *options, settings)
+    else:
+        out, *lse = torch.ops.sdpa_dispatch.attention(*tensors, *options, settings)
     return out, lse[0] if lse else None
 
 
-def _encoded_settings(own: str, listed: str | None, tuning: str | None) -> str:
-    return json.dumps(switches.resolve(own, listed, tuning, switches.torch_state()))
+@constant_result
+def _encoded_settings(own: str, *guarded: Any) -> str:
+    return json.dumps(switches.current_settings(own))
 
 
-# `torch.compiler.assume_constant_result`, without the import of Dynamo, which imports Triton.
-_encoded_settings._dynamo_marked_constant = True  # type: ignore[attr-defined]
+@constant_result
+def _is_debugging(guarded: Any) -> bool:
+    return observe.debug_level() > 0
+
+
+@constant_result
+def _allow_in_graph() -> None:
+    torch.compiler.allow_in_graph(_attention)
 
 
 def _described(arguments: tuple[Any, ...]) -> tuple[Call, Spec, switches.Settings]:

@@ -70,7 +70,12 @@ def test_default_choice(arguments, backend):
         ("flash", {"batch": 0}, "batch_and_heads", ["batch 0"]),
         ("flash", {"alibi_slopes": meta(8, grad=True)}, "gradient", ["alibi_slopes"]),
         ("efficient", {"dim": 513}, "head_dim", ["513", "512"]),
-        ("efficient", {"dim": 512, "dtype": torch.float32, "device": "a100"}, "head_dim", ["512", "256", "a100"]),
+        (
+            "efficient",
+            {"dim": 512, "dtype": torch.float32, "device": "a100"},
+            "head_dim",
+            ["512", "256", "a100"],
+        ),
         ("cpu", {}, "device", ["cuda", "cpu"]),
         ("cudnn", {"device": "mi300x"}, "device", ["gfx942", "NVIDIA"]),
         ("cudnn", {"batch": 65_536}, "batch_and_heads", ["65536", "65535"]),
@@ -87,7 +92,12 @@ def test_default_choice(arguments, backend):
         ("cudnn", {"return_lse": True}, "return_lse", ["log-sum-exp"]),
         ("native", {"sinks": meta(8)}, "sinks", ["sinks"]),
         ("native", {"device": "cpu", "dropout_p": 0.5}, "dropout", ["0.5", "0"]),
-        ("native", {"device": "cpu", "dtype": torch.float64, "attn_mask": mask(dtype=torch.float32)}, "attn_mask", ["float32"]),
+        (
+            "native",
+            {"device": "cpu", "dtype": torch.float64, "attn_mask": mask(dtype=torch.float32)},
+            "attn_mask",
+            ["float32"],
+        ),
     ],
     ids=str,
 )
@@ -115,7 +125,11 @@ def test_every_failing_check_is_reported():
 @pytest.mark.parametrize(
     ("arguments", "repair", "check"),
     [
-        ({"query": meta(3, 2, 8, 256, 64), "key": meta(3, 2, 8, 256, 64), "value": meta(3, 2, 8, 256, 64)}, "rank", "tensor_shapes"),
+        (
+            {"query": meta(3, 2, 8, 256, 64), "key": meta(3, 2, 8, 256, 64), "value": meta(3, 2, 8, 256, 64)},
+            "rank",
+            "tensor_shapes",
+        ),
         ({"query": meta(1, 8, 256, 64)}, "batch", "batch_and_heads"),
         ({"value": meta(2, 1, 256, 64)}, "heads", "batch_and_heads"),
         ({"attn_mask": meta(256, 256)}, "mask_rank", "mask_shape"),
@@ -144,14 +158,21 @@ def test_strict_determinism_rejects_cudnn():
 
 @pytest.mark.parametrize(("triton", "words"), [(None, "not installed"), ((3, 5), "3.5")])
 def test_without_a_usable_triton_native_runs(monkeypatch, triton, words):
-    monkeypatch.setitem(devices.PROFILES, "t4", dataclasses.replace(devices.PROFILES["a100"], triton=triton, cudnn=None))
+    monkeypatch.setitem(
+        devices.PROFILES, "t4", dataclasses.replace(devices.PROFILES["a100"], triton=triton, cudnn=None)
+    )
     decision = decide("t4")
     assert decision.backend is B.NATIVE and words in decision.rejections[B.FLASH_ATTENTION][0].message
 
 
 def test_the_text_has_a_line_for_every_backend():
-    query, key = meta(2, 32, 4096, 128, dtype=torch.float32, grad=True), meta(2, 8, 4096, 128, dtype=torch.float32)
-    decision = sd.explain(query, key, key, meta(2, 1, 4096, 4096, dtype=torch.bool), enable_gqa=True, device="h100")
+    query, key = (
+        meta(2, 32, 4096, 128, dtype=torch.float32, grad=True),
+        meta(2, 8, 4096, 128, dtype=torch.float32),
+    )
+    decision = sd.explain(
+        query, key, key, meta(2, 1, 4096, 4096, dtype=torch.bool), enable_gqa=True, device="h100"
+    )
     assert str(decision).splitlines() == [
         "q (2, 32, 4096, 128) kv (2, 8, 4096, 128) float32 h100  mask bool (2, 1, 4096, 4096)  grad",
         "  flash      rejected  dtype: got float32, needs float16 or bfloat16",
@@ -178,7 +199,9 @@ def test_a_mistyped_profile_lists_the_valid_ones():
 
 
 @pytest.mark.parametrize("is_causal", [False, True])
-@pytest.mark.parametrize("attn_mask", [None, meta(2, 1, 1, 43, dtype=torch.bool), meta(1, 8, 40, 1)], ids=["none", "bool", "float"])
+@pytest.mark.parametrize(
+    "attn_mask", [None, meta(2, 1, 1, 43, dtype=torch.bool), meta(1, 8, 40, 1)], ids=["none", "bool", "float"]
+)
 def test_the_cudnn_runner_on_meta_tensors(attn_mask, is_causal):
     seen = []
 

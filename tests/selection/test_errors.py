@@ -14,7 +14,10 @@ REFUSED = [
     ({"value": zeros(8)}, "value needs at least 2 dimensions"),
     ({"key": zeros(2, 4, 7, 6)}, "query and key differ in head dim: 8 and 6"),
     ({"value": zeros(2, 4, 9, 8)}, "key and value differ in key length: 7 and 9"),
-    ({"key": zeros(2, 2, 7, 8), "value": zeros(2, 2, 7, 8)}, "key's 2 KV heads.*query's 4 heads.*enable_gqa=True"),
+    (
+        {"key": zeros(2, 2, 7, 8), "value": zeros(2, 2, 7, 8)},
+        "key's 2 KV heads.*query's 4 heads.*enable_gqa=True",
+    ),
     ({"value": zeros(2, 3, 7, 8)}, "value's 3 KV heads.*query's 4 heads$"),
     ({"key": zeros(2, 3, 7, 8), "enable_gqa": True}, "key's 3 KV heads must divide query's 4"),
     ({"key": zeros(3, 4, 7, 8)}, r"batch.*\(2,\).*\(3,\)"),
@@ -35,7 +38,10 @@ REFUSED = [
     ({"window_size": 4}, r"window_size takes a pair \(left, right\)"),
     ({"window_size": (-2, 0)}, "window_size takes an int of -1 or more, got -2"),
     ({"window_size": (1.0, 0)}, "window_size takes an int"),
-    *[({"softcap": cap}, "softcap takes a finite positive number") for cap in (-1.0, float("inf"), float("nan"))],
+    *[
+        ({"softcap": cap}, "softcap takes a finite positive number")
+        for cap in (-1.0, float("inf"), float("nan"))
+    ],
     ({"seqused_k": [7, 7]}, "seqused_k takes a tensor"),
     ({"seqused_k": zeros(2)}, "seqused_k has dtype float32; it takes int32 or int64"),
     ({"seqused_k": zeros(3).int()}, r"seqused_k has shape \(3,\); it takes \(2,\)"),
@@ -57,7 +63,9 @@ def test_refused(backend, change, message):
     assert not calls and torch.equal(state, torch.get_rng_state())
 
 
-@pytest.mark.parametrize("change", [{"query": None}, {"key": [1.0]}, {"attn_mask": 0.5}, {"is_causal": 1}], ids=str)
+@pytest.mark.parametrize(
+    "change", [{"query": None}, {"key": [1.0]}, {"attn_mask": 0.5}, {"is_causal": 1}], ids=str
+)
 def test_wrong_types(change):
     with pytest.raises(TypeError, match=next(iter(change))):
         sd.scaled_dot_product_attention(**(VALID | change))

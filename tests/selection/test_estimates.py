@@ -46,7 +46,9 @@ def test_saved_bytes(arguments):
 @pytest.mark.parametrize("backend", RUNNABLE)
 def test_workspace_bytes(arguments, backend):
     out = sd.scaled_dot_product_attention(**arguments)
-    measured = peak_bytes(lambda: sd.scaled_dot_product_attention(**arguments), device_of(backend)) - out.nbytes
+    measured = (
+        peak_bytes(lambda: sd.scaled_dot_product_attention(**arguments), device_of(backend)) - out.nbytes
+    )
     # The margin is for what torch's own kernels keep for each thread.
     margin = 2**18 * torch.get_num_threads() if backend in ("cpu", "native", "cudnn") else 2**12
     estimate = sd.explain(**arguments).workspace_bytes

@@ -21,7 +21,10 @@ def test_record_holds_each_decision_and_sums_them_up():
     assert [call.spec.keys for call in outer] == [5, 6, 7, 5] and inner == outer[3:]
     lines = str(outer).splitlines()
     assert lines[1].split()[:2] == ["3", "cpu"] and "key lengths 5 to 7" in lines[1]
-    assert "not cpu: runtime_disabled" in str(outer) and lines[-1].split(None, 1) == ["4", "in all: 3 cpu, 1 math"]
+    assert "not cpu: runtime_disabled" in str(outer) and lines[-1].split(None, 1) == [
+        "4",
+        "in all: 3 cpu, 1 math",
+    ]
 
 
 def test_level_1_writes_each_decision_once_for_each_call_site(monkeypatch, capsys):

@@ -30,7 +30,9 @@ def on_h100():
     return sd.explain(query, query, query, device="h100").backend.value
 
 
-@pytest.mark.parametrize("spelling", [sd.SDPBackend.MATH, "math", " Math ", ["MATH"], ("math",), Torch.MATH], ids=repr)
+@pytest.mark.parametrize(
+    "spelling", [sd.SDPBackend.MATH, "math", " Math ", ["MATH"], ("math",), Torch.MATH], ids=repr
+)
 def test_sdpa_kernel_takes_any_spelling(spelling):
     assert routed() == "cpu"
     with sd.sdpa_kernel(spelling):
@@ -99,7 +101,9 @@ def test_enable_backend():
     assert (routed(), on_h100()) == ("cpu", "cudnn")
 
 
-@pytest.mark.parametrize(("typed", "backend"), [("math,cpu", "math"), (" Native , MATH,\r\n", "native"), (" ", "cpu")])
+@pytest.mark.parametrize(
+    ("typed", "backend"), [("math,cpu", "math"), (" Native , MATH,\r\n", "native"), (" ", "cpu")]
+)
 def test_sdpa_backends(monkeypatch, typed, backend):
     assert routed() == "cpu"
     monkeypatch.setenv("SDPA_BACKENDS", typed)
@@ -144,7 +148,9 @@ def test_a_growing_cache_selects_only_when_its_length_doubles():
     with mock.patch.object(cache, "route", wraps=cache.route) as route:
         for keys in range(130, 500):
             key = torch.zeros(1, 2, keys, 8)
-            routed(query=X[:, :, :1], key=key, value=key, attn_mask=torch.ones(1, 1, 1, keys, dtype=torch.bool))
+            routed(
+                query=X[:, :, :1], key=key, value=key, attn_mask=torch.ones(1, 1, 1, keys, dtype=torch.bool)
+            )
     assert route.call_count <= 4
 
 
@@ -173,7 +179,9 @@ def test_a_remembered_route_is_what_a_fresh_selection_gives():
             "query": torch.zeros(1, 2, rng.choice([1, 3]), 8, requires_grad=rng.random() < 0.2),
             "key": torch.zeros(1, 2, keys, 8 * step)[..., ::step],
             "value": torch.zeros(1, 2, rng.choice([keys, keys, keys, 3]), 8),
-            "attn_mask": rng.choice([None, torch.zeros(1, 1, 1, rng.choice([1, 2, 3]), requires_grad=rng.random() < 0.3)]),
+            "attn_mask": rng.choice(
+                [None, torch.zeros(1, 1, 1, rng.choice([1, 2, 3]), requires_grad=rng.random() < 0.3)]
+            ),
             "is_causal": rng.random() < 0.5,
             "scale": rng.choice([None, None, -1.0]),
         }

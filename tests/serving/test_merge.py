@@ -7,7 +7,12 @@ import sdpa_dispatch as sd
 def merged(query, key, value, mask, sinks):
     parts = [
         sd.scaled_dot_product_attention(
-            query, key[:, :, span], value[:, :, span], mask[:, span], return_lse=True, sinks=None if span.start else sinks
+            query,
+            key[:, :, span],
+            value[:, :, span],
+            mask[:, span],
+            return_lse=True,
+            sinks=None if span.start else sinks,
         )
         for span in (slice(0, 2), slice(2, 3), slice(3, 9))
     ]
@@ -24,7 +29,9 @@ def test_the_merge_equals_attention_over_all_keys(has_sinks):
     expected = sd.scaled_dot_product_attention(*inputs, mask, sinks=sinks, return_lse=True)
     torch.testing.assert_close(got, expected)
     upstream = [torch.randn_like(each) for each in got]
-    torch.testing.assert_close(torch.autograd.grad(got, inputs, upstream), torch.autograd.grad(expected, inputs, upstream))
+    torch.testing.assert_close(
+        torch.autograd.grad(got, inputs, upstream), torch.autograd.grad(expected, inputs, upstream)
+    )
 
 
 @pytest.mark.parametrize(

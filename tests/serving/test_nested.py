@@ -24,14 +24,17 @@ def assert_each_alone(out, parts, tolerance, **keywords):
 
     count = max(map(len, parts))
     expected = [
-        reference.attention(*(heads_first(each[index % len(each)]) for each in parts), **keywords)[0] for index in range(count)
+        reference.attention(*(heads_first(each[index % len(each)]) for each in parts), **keywords)[0]
+        for index in range(count)
     ]
     inputs = [leaf for each in parts for leaf in each]
     for got in (out.unbind(), expected):
         gradients = torch.autograd.grad(sum(each.float().square().sum() for each in got), inputs)
         if got is not expected:
             ours = [*got, *gradients]
-    torch.testing.assert_close(ours, [*expected, *gradients], atol=tolerance, rtol=tolerance, check_dtype=False)
+    torch.testing.assert_close(
+        ours, [*expected, *gradients], atol=tolerance, rtol=tolerance, check_dtype=False
+    )
 
 
 @pytest.mark.parametrize("is_causal", [False, True])
@@ -39,14 +42,19 @@ def assert_each_alone(out, parts, tolerance, **keywords):
 @pytest.mark.parametrize("backend", ["math", "cpu", "flash"])
 def test_nested_tensors_run_packed(backend, layout, is_causal):
     options = {"device": device_of(backend), "dtype": torch.float16 if backend == "flash" else torch.float32}
-    parts = [leaves(lengths, heads, 16, **options) for lengths, heads in (([5, 40, 1], 4), ([7, 33, 2], 2), ([7, 33, 2], 2))]
+    parts = [
+        leaves(lengths, heads, 16, **options)
+        for lengths, heads in (([5, 40, 1], 4), ([7, 33, 2], 2), ([7, 33, 2], 2))
+    ]
     query, key, value = (nest(each, layout) for each in parts)
     with sd.sdpa_kernel(backend), checked(backend), sd.record() as calls:
         out = sd.scaled_dot_product_attention(query, key, value, is_causal=is_causal, enable_gqa=True)
         assert out.is_nested and out.layout == layout
         if layout == torch.jagged:
             assert out.shape == query.shape
-        assert_each_alone(out, parts, 2e-2 if backend == "flash" else 2e-5, is_causal=is_causal, enable_gqa=True)
+        assert_each_alone(
+            out, parts, 2e-2 if backend == "flash" else 2e-5, is_causal=is_causal, enable_gqa=True
+        )
     assert calls[0].backend.value == backend and "nested" in str(calls[0])
 
 
@@ -61,9 +69,21 @@ def test_without_heads_and_with_the_log_sum_exp(layout):
 @pytest.mark.parametrize(
     ("layout", "parts", "words"),
     [
-        (torch.strided, lambda: [leaves([3], 2, 8) + leaves([5], 2, 4) for _ in range(3)], "ragged head dim in query (4 to 8)"),
-        (torch.strided, lambda: [leaves([3], 2, 8), leaves([4, 5], 2, 8), leaves([4, 5], 2, 8)], "batches 1, 2 and 2"),
-        (torch.jagged, lambda: [leaves([3, 6], 2, 8), leaves([4], 2, 8), leaves([4], 2, 8)], "batches 2, 1 and 1"),
+        (
+            torch.strided,
+            lambda: [leaves([3], 2, 8) + leaves([5], 2, 4) for _ in range(3)],
+            "ragged head dim in query (4 to 8)",
+        ),
+        (
+            torch.strided,
+            lambda: [leaves([3], 2, 8), leaves([4, 5], 2, 8), leaves([4, 5], 2, 8)],
+            "batches 1, 2 and 2",
+        ),
+        (
+            torch.jagged,
+            lambda: [leaves([3, 6], 2, 8), leaves([4], 2, 8), leaves([4], 2, 8)],
+            "batches 2, 1 and 1",
+        ),
     ],
 )
 def test_what_cannot_be_packed_runs_on_math_and_says_why(layout, parts, words):

@@ -15,7 +15,9 @@ def test_round_trip(kind, group_size):
     x = torch.randn(2, 3, 11, 32) * torch.logspace(-3, 3, 11)[:, None] + 0.5
     x[0, 0, 0] = 0
     quantized = sd.quantize(x, kind, group_size)
-    assert quantized.shape == x.shape and quantized.data.nbytes == x.numel() // (2 if kind.endswith("int4") else 1)
+    assert quantized.shape == x.shape and quantized.data.nbytes == x.numel() // (
+        2 if kind.endswith("int4") else 1
+    )
     assert (quantized.zero_points is not None) == kind.startswith("u")
     groups = (-1, group_size or 32)
     error = (quantized.dequantize() - x).unflatten(-1, groups).abs()
@@ -25,18 +27,27 @@ def test_round_trip(kind, group_size):
 def test_four_bit_layout():
     byte = torch.tensor([[0x9F]], dtype=torch.uint8)
     assert sd.QuantizedTensor(byte, torch.tensor(2.0), kind="int4").dequantize().tolist() == [[-2, -14]]
-    assert sd.QuantizedTensor(byte, torch.tensor(2.0), torch.tensor(8), kind="uint4").dequantize().tolist() == [[14, 2]]
+    assert sd.QuantizedTensor(
+        byte, torch.tensor(2.0), torch.tensor(8), kind="uint4"
+    ).dequantize().tolist() == [[14, 2]]
 
 
 @pytest.mark.parametrize("rows", [1, 40])
-@pytest.mark.parametrize(("key_kind", "value_kind"), [("int8", None), (None, "uint8"), ("int4", "fp8_e4m3"), ("fp8_e4m3", "uint4")])
+@pytest.mark.parametrize(
+    ("key_kind", "value_kind"), [("int8", None), (None, "uint8"), ("int4", "fp8_e4m3"), ("fp8_e4m3", "uint4")]
+)
 @pytest.mark.parametrize("backend", SERVING)
 def test_attention_equals_attention_over_the_dequantised(backend, key_kind, value_kind, rows):
     arguments = operands(heads=4, kv_heads=2, rows=rows, keys=150, dim=32)
     for name, kind, group_size in (("key", key_kind, None), ("value", value_kind, 16)):
         if kind:
             arguments[name] = sd.quantize(arguments[name], kind, group_size)
-    keywords = {"is_causal": True, "align": "bottom_right", "seqused_k": torch.tensor([150, 61]), "return_lse": True}
+    keywords = {
+        "is_causal": True,
+        "align": "bottom_right",
+        "seqused_k": torch.tensor([150, 61]),
+        "return_lse": True,
+    }
     conform(backend, usual_dtype(backend), arguments | keywords, gradients=[])
 
 
@@ -51,7 +62,12 @@ def test_a_users_own_scales_and_zero_points(backend, shape):
 @pytest.mark.parametrize("backend", ["math", "cpu"])
 def test_with_a_mask_and_repairs(backend):
     cache = sd.quantize(torch.randn(1, 23, 16), "uint4", 8)
-    conform(backend, torch.float32, operands() | {"key": cache, "attn_mask": torch.rand(19, 23) < 0.5}, gradients=[])
+    conform(
+        backend,
+        torch.float32,
+        operands() | {"key": cache, "attn_mask": torch.rand(19, 23) < 0.5},
+        gradients=[],
+    )
 
 
 @pytest.mark.parametrize("kind", STEPS)
@@ -95,7 +111,10 @@ CODES = torch.zeros(2, 5, 8, dtype=torch.int8)
         (lambda: sd.quantize(CODES, "int8"), "floating-point"),
         (lambda: sd.QuantizedTensor(CODES, torch.ones(1), kind="uint8"), "uint8 tensor.*got 3-D int8"),
         (lambda: sd.QuantizedTensor(CODES, torch.ones(2, 5), kind="int8"), r"scales of shape \(2, 5\)"),
-        (lambda: sd.QuantizedTensor(CODES, torch.ones(1), torch.ones(3), kind="int8"), "zero_points of shape"),
+        (
+            lambda: sd.QuantizedTensor(CODES, torch.ones(1), torch.ones(3), kind="int8"),
+            "zero_points of shape",
+        ),
         (lambda: sd.quantize(torch.zeros(4, 8), "int8")[:, :4], "whole head dim"),
         (lambda: sd.quantize(torch.zeros(4, 8), "int8").__setitem__(0, torch.zeros(7)), r"\(8,\).*\(7,\)"),
     ],

@@ -18,14 +18,18 @@ def offsets(lengths, device="cpu"):
     return torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32, device=device)
 
 
-def each_alone(precision, row_counts, key_counts, query, key, value, used=None, alibi_slopes=None, **keywords):
+def each_alone(
+    precision, row_counts, key_counts, query, key, value, used=None, alibi_slopes=None, **keywords
+):
     parts = []
     splits = (query.split(row_counts), key.split(key_counts), value.split(key_counts))
     for index, operands in enumerate(zip(*splits, strict=True)):
         own = {"alibi_slopes": None if alibi_slopes is None else alibi_slopes[index]}
         own["seqused_k"] = None if used is None else used[index]
         operands = (operand.transpose(0, 1) for operand in operands)
-        parts.append(reference.attention(*operands, **{"align": "bottom_right", **keywords}, **own, dtype=precision))
+        parts.append(
+            reference.attention(*operands, **{"align": "bottom_right", **keywords}, **own, dtype=precision)
+        )
     return torch.cat([out.transpose(0, 1) for out, _ in parts]), torch.cat([lse for _, lse in parts], 1)
 
 
@@ -68,11 +72,20 @@ def test_packed(backend, lengths, keywords):
     if "softcap" in keywords:
         arguments["sinks"] = torch.randn(4, device=device)
         keywords["alibi_slopes"] = torch.rand(4, 4, device=device) / 4
-    packing = {"cu_seq_q": offsets(rows, device), "cu_seq_k": offsets(keys, device).long(), "max_q": max(rows), "max_k": max(keys) + 3}
+    packing = {
+        "cu_seq_q": offsets(rows, device),
+        "cu_seq_k": offsets(keys, device).long(),
+        "max_q": max(rows),
+        "max_k": max(keys) + 3,
+    }
     compare(
         backend,
-        lambda **tensors: sd.varlen_attn(**tensors, **packing, **keywords, enable_gqa=True, return_aux=torch_varlen.AuxRequest(lse=True)),
-        lambda precision, **tensors: each_alone(precision, rows, keys, **tensors, **keywords, enable_gqa=True),
+        lambda **tensors: sd.varlen_attn(
+            **tensors, **packing, **keywords, enable_gqa=True, return_aux=torch_varlen.AuxRequest(lse=True)
+        ),
+        lambda precision, **tensors: each_alone(
+            precision, rows, keys, **tensors, **keywords, enable_gqa=True
+        ),
         arguments,
         list(arguments),
     )
@@ -85,7 +98,9 @@ def test_seqused_k_and_tokens_of_no_sequence(backend):
     used, keys = torch.tensor([4, 11], device=device), [10, 20]
     key[4:10] = key[21:] = torch.nan
     with sd.sdpa_kernel(backend), checked(backend):
-        out = sd.varlen_attn(query, key, key, offsets([3, 4], device), offsets(keys, device), 4, 20, seqused_k=used)
+        out = sd.varlen_attn(
+            query, key, key, offsets([3, 4], device), offsets(keys, device), 4, 20, seqused_k=used
+        )
     expected, _ = each_alone(torch.float64, [3, 4], keys, query[:7], key, key, used)
     torch.testing.assert_close(out[:7].double(), expected, atol=3e-3, rtol=0)
     assert not out[7:].any()
@@ -104,21 +119,37 @@ def test_paged(backend, rows, page_size, index_dtype, kind):
     table = torch.randperm(3 * width).view(3, width)
     pools = [torch.full((3 * width, page_size, 2, 16), torch.nan, dtype=dtype) for _ in range(2)]
     positions = torch.cat([torch.arange(count) for count in keys])
-    slots = (table[torch.arange(3).repeat_interleave(torch.tensor(keys)), positions // page_size], positions % page_size)
+    slots = (
+        table[torch.arange(3).repeat_interleave(torch.tensor(keys)), positions // page_size],
+        positions % page_size,
+    )
     if kind:
         pools = [sd.quantize(pool, kind) for pool in pools]
     for pool in pools:
         pool[slots] = torch.randn(sum(keys), 2, 16, dtype=dtype)
     key, value = (pool[slots].dequantize() if kind else pool[slots] for pool in pools)
     table[torch.arange(width) * page_size >= torch.tensor(keys)[:, None]] = -(2**30)
-    paging = {"block_table": table.to(device, index_dtype), "seqused_k": torch.tensor(keys, device=device, dtype=index_dtype)}
+    paging = {
+        "block_table": table.to(device, index_dtype),
+        "seqused_k": torch.tensor(keys, device=device, dtype=index_dtype),
+    }
     keywords = {"window_size": (100, 0), "enable_gqa": True}
     compare(
         backend,
         lambda query: sd.varlen_attn(
-            query, *(pool.to(device) for pool in pools), offsets(rows, device), None, max(rows), max(keys), **paging, **keywords, return_lse=True
+            query,
+            *(pool.to(device) for pool in pools),
+            offsets(rows, device),
+            None,
+            max(rows),
+            max(keys),
+            **paging,
+            **keywords,
+            return_lse=True,
         ),
-        lambda precision, query: each_alone(precision, rows, keys, query, key.to(device), value.to(device), **keywords),
+        lambda precision, query: each_alone(
+            precision, rows, keys, query, key.to(device), value.to(device), **keywords
+        ),
         {"query": torch.randn(sum(rows), 4, 16).to(device, dtype)},
         [],
     )
@@ -131,14 +162,29 @@ def test_torchs_parameters_come_first():
 
 
 TOKENS, POOL = torch.zeros(6, 2, 8), torch.zeros(3, 4, 2, 8)
-PACKED = {"query": TOKENS, "key": TOKENS, "value": TOKENS, "cu_seq_q": offsets([2, 4]), "cu_seq_k": offsets([2, 4]), "max_q": 4, "max_k": 8}
-PAGED = {"key": POOL, "value": POOL, "block_table": torch.tensor([[0, 1], [2, 7]]), "seqused_k": torch.tensor([5, 4])}
+PACKED = {
+    "query": TOKENS,
+    "key": TOKENS,
+    "value": TOKENS,
+    "cu_seq_q": offsets([2, 4]),
+    "cu_seq_k": offsets([2, 4]),
+    "max_q": 4,
+    "max_k": 8,
+}
+PAGED = {
+    "key": POOL,
+    "value": POOL,
+    "block_table": torch.tensor([[0, 1], [2, 7]]),
+    "seqused_k": torch.tensor([5, 4]),
+}
 
 
 def test_decisions_describe_packed_and_paged_calls():
     quantized = {"key": sd.quantize(POOL, "int8"), "value": sd.quantize(POOL, "int8"), "query": TOKENS.half()}
     decision = sd.explain_varlen(**PACKED | PAGED | quantized, device="h100")
-    assert str(decision).startswith("q (6, 2, 8) kv (3, 4, 2, 8) int8 float16 h100  seqused_k  packed 2 sequences  paged")
+    assert str(decision).startswith(
+        "q (6, 2, 8) kv (3, 4, 2, 8) int8 float16 h100  seqused_k  packed 2 sequences  paged"
+    )
     assert decision.backend is sd.SDPBackend.FLASH_ATTENTION and decision.output_shape == (6, 2, 8)
     checks = [check for check, _ in decision.rejections[sd.SDPBackend.EFFICIENT_ATTENTION]]
     assert checks == ["packed", "block_table", "quantized"]
@@ -168,7 +214,10 @@ def test_no_tokens(lengths):
         ({"query": torch.zeros(6, 4, 8)}, "enable_gqa=True"),
         ({"value": torch.zeros(5, 2, 8)}, "key length"),
         ({"num_splits": -1}, "num_splits takes an int"),
-        (PAGED | {"seqused_k": torch.tensor([5, 5])}, r"block_table\[1, 1\] is page 7, outside the pool of 3"),
+        (
+            PAGED | {"seqused_k": torch.tensor([5, 5])},
+            r"block_table\[1, 1\] is page 7, outside the pool of 3",
+        ),
         (PAGED | {"seqused_k": torch.tensor([9, 1])}, r"seqused_k\[0\] is 9"),
         (PAGED | {"seqused_k": None}, "block_table needs seqused_k"),
         (PAGED | {"key": TOKENS}, r"key must be \(pages, page size"),

@@ -45,19 +45,25 @@ def stand_ins(spec: Spec, kv_heads: int | None = None) -> tuple[Any, ...]:
     """Tensors of one row each that look to torch like the call's Q, K, V and mask."""
 
     def stand_in(name: str, tensor: TensorSpec, dtype: torch.dtype) -> Tensor:
-        row = torch.empty(tensor.shape[-1], dtype=dtype, device=spec.device.label)
-        return row.expand(tensor.shape).requires_grad_(
+        shape = [_example(size) for size in tensor.shape]
+        row = torch.empty(shape[-1], dtype=dtype, device=spec.device.label)
+        return row.expand(shape).requires_grad_(
             spec.may_backward if name == "query" else name in spec.gradients
         )
 
     query, key, value = (stand_in(name, operand, spec.dtype) for name, operand in spec.operands.items())
     if kv_heads is not None:
-        key, value = (operand[:, :1].expand(-1, kv_heads, -1, -1) for operand in (key, value))
+        key, value = (operand[:, :1].expand(-1, _example(kv_heads), -1, -1) for operand in (key, value))
     mask = None
     if needs_bias(spec):
         front = spec.mask.shape[:2] if spec.mask else (1, 1)
         mask = stand_in("attn_mask", TensorSpec((*front, spec.queries, spec.keys), spec.dtype), spec.dtype)
     return query, key, value, mask
+
+
+def _example(size: Any) -> int:
+    """A symbolic size's present value, with no guard on it."""
+    return size if isinstance(size, int) else size.node.hint
 
 
 def scale(spec: Spec) -> str | None:

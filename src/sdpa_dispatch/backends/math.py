@@ -130,7 +130,14 @@ def _memory(spec: Spec) -> Memory:
     operands = spec.batches * spec.heads * rows * spec.wide_itemsize
     kept_matrices = 1 + ("softcap" in spec.features) + 1.25 * (spec.dropout_p > 0)
     saved = int(operands + spec.score_bytes * kept_matrices) if spec.gradients else 0
-    return Memory(spec.score_bytes * (4 if spec.dropout_p else 3), saved)
+    copies_keys = (
+        spec.dtype.itemsize == 2
+        or heads_of(spec.key.shape) != spec.heads
+        or {"seqused_k", "quantized", "packed"} & set(spec.features)
+    )
+    # K and V are not needed at once.
+    copy = spec.batches * spec.heads * spec.keys * max(spec.dim, spec.value_dim) * spec.wide_itemsize
+    return Memory(spec.score_bytes * (4 if spec.dropout_p else 3) + (copy if copies_keys else 0), saved)
 
 
 MATH = Backend(

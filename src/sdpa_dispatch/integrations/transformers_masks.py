@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from transformers import masking_utils
 
+from ..dynamo import constant_result
 from ..errors import InvalidArgumentError
 from .keyword_mask import KeywordMask
 
@@ -27,6 +28,7 @@ def build_mask(**arguments: Any) -> Tensor | None:
     return KeywordMask(shape, anchor, **keywords)
 
 
+@constant_result
 def _require_attention_interface(config_module: str, config_name: str) -> None:
     module = sys.modules.get(config_module.replace(".configuration_", ".modeling_"))
     if (
@@ -38,9 +40,6 @@ def _require_attention_interface(config_module: str, config_name: str) -> None:
             f"the model of {config_name} does not use transformers' attention interface, so "
             'attn_implementation="dispatch" cannot reach it; use "sdpa" under sdpa_dispatch.patch()'
         )
-
-
-_require_attention_interface._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def _traced_mask(arguments: dict[str, Any]) -> Tensor | None:

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..api import explain, scaled_dot_product_attention
+from ..autocast import autocast_dtype
 from ..errors import InvalidArgumentError
 from ..selection.decision import Decision
 from ..weights import attention_weights, explain_weights
@@ -150,7 +151,7 @@ class MultiheadAttention(nn.Module):
         key: Tensor,
         value: Tensor,
         key_padding_mask: Tensor | None = None,
-        need_weights: bool = False,
+        need_weights: bool = True,
         attn_mask: Tensor | None = None,
         average_attn_weights: bool = True,
         is_causal: bool = False,
@@ -169,8 +170,8 @@ class MultiheadAttention(nn.Module):
         on_meta = Inputs._make(map(_on_meta, inputs))
         projected = self._project(on_meta, _on_meta)
         operands, keywords = self._attention_arguments(on_meta, projected, is_causal, keywords, _on_meta)
-        if torch.is_autocast_enabled(query.device.type) and query.dtype != torch.float64:
-            operands = [operand.to(torch.get_autocast_dtype(query.device.type)) for operand in operands]
+        if (dtype := autocast_dtype(query.device)) and query.dtype != torch.float64:
+            operands = [operand.to(dtype) for operand in operands]
         keywords = {name: _on_meta(keyword) for name, keyword in keywords.items()}
         try:
             decision = (explain_weights if need_weights else explain)(

@@ -1,6 +1,5 @@
 """The route of a call, remembered under everything that validation and selection can depend on."""
 
-import os
 import threading
 from typing import Any
 
@@ -13,6 +12,7 @@ from ..call import Call
 from ..validate import validate
 from . import switches
 from .devices import read_device
+from .environment import BACKENDS, ENVIRONMENT, TUNING
 from .selector import Route, route
 from .spec import describe, is_aligned, needed_gradients
 
@@ -21,22 +21,13 @@ CAPACITY = 1024
 _routes: dict[tuple[Any, ...], Route] = {}
 _lock = threading.Lock()
 
-# `os.environ.get` raises and catches a KeyError for an unset name, which costs a tenth of a tiny call.
-raw_environment = os.environ._data  # type: ignore[attr-defined]
-_BACKENDS, _TUNING = (os.environ.encodekey(name) for name in ("SDPA_BACKENDS", "SDPA_TUNING"))
-
-
-def current_settings() -> switches.Settings:
-    listed, tuning = os.environ.get("SDPA_BACKENDS"), os.environ.get("SDPA_TUNING")
-    return switches.resolve(switches.own_state, listed, tuning, switches.torch_state())
-
 
 def cached_route(call: Call) -> Route:
     key = signature(call)
     found = _routes.get(key)
     if found is None:
         validate(call)
-        found = route(describe(call, read_device(call.query.device)), current_settings())
+        found = route(describe(call, read_device(call.query.device)), switches.current_settings())
         with _lock:
             # Another thread may have changed a switch since the key was made.
             if key == signature(call):
@@ -78,7 +69,7 @@ def signature(call: Call) -> tuple[Any, ...]:
         _are_functorch_transforms_active() and needed_gradients(call),
         forward_ad._current_level,
         _get_deterministic_algorithms() and (torch.is_deterministic_algorithms_warn_only_enabled(),),
-        switches.own_state, raw_environment.get(_BACKENDS), raw_environment.get(_TUNING),
+        switches.own_state, ENVIRONMENT.get(BACKENDS), ENVIRONMENT.get(TUNING),
         switches.torch_state(),
     )  # fmt: skip
 

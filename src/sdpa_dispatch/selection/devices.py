@@ -113,7 +113,9 @@ def read_device(device: torch.device) -> Device:
 
 def _processor() -> str:
     listing = Path("/proc/cpuinfo")
-    found = re.search(r"^model name\s*: (.*)$", listing.read_text(), re.MULTILINE) if listing.exists() else None
+    found = (
+        re.search(r"^model name\s*: (.*)$", listing.read_text(), re.MULTILINE) if listing.exists() else None
+    )
     return f"{found[1] if found else platform.processor() or platform.machine()} ({torch.backends.cpu.get_cpu_capability()})"
 
 

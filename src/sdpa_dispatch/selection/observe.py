@@ -22,9 +22,11 @@ log = logging.getLogger("sdpa_dispatch")
 
 _LEVELS = {"": 0, "0": 0, "false": 0, "off": 0, "no": 0, "1": 1, "true": 1, "on": 1, "yes": 1, "2": 2}
 _MOST_REMEMBERED = 4096
-_NOT_CALL_SITES = tuple(
-    str(Path(module).parent) + os.sep for module in (Path(__file__).parent, torch.__file__)
-) + (str(Path(sysconfig.get_path("stdlib"), "contextlib.py")), "<")
+_NOT_CALL_SITES = (
+    *tuple(str(Path(module).parent) + os.sep for module in (Path(__file__).parent, torch.__file__)),
+    str(Path(sysconfig.get_path("stdlib"), "contextlib.py")),
+    "<",
+)
 
 
 class Calls(list[Decision]):

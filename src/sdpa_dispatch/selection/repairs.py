@@ -4,6 +4,7 @@ A repair has two halves: `describe` says what the call would become, or returns 
 mend, and `run` makes it so around a runner.
 """
 
+import itertools
 import math
 from collections.abc import Callable
 from dataclasses import replace
@@ -85,7 +86,7 @@ def _folds_in_place(mask: Tensor, batch: Shape) -> bool:
         return True
     strides = mask.expand(*batch, -1, -1, -1).stride()
     spans = [(size, stride) for size, stride in zip(batch, strides, strict=False) if size != 1]
-    return all(outer == size * inner for (_, outer), (size, inner) in zip(spans, spans[1:], strict=False))
+    return all(outer == size * inner for (_, outer), (size, inner) in itertools.pairwise(spans))
 
 
 def _run_slices(run: Runner, call: Call, batch: Shape) -> Output:

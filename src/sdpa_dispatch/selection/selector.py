@@ -3,6 +3,8 @@
 import functools
 from typing import NamedTuple
 
+from torch.utils._python_dispatch import _disable_current_modes
+
 from sdpa_dispatch_kernels.tiles import FEW_ROWS
 
 from ..backends import BACKENDS
@@ -64,8 +66,10 @@ def assess(backend: Backend, spec: Spec, settings: Settings) -> Verdict:
             failures = _failures(backend, spec)
     if cause := settings.disabled.get(backend.name.value):
         failures.insert(0, Rejection("runtime_disabled", cause))
-    if not failures and backend.probe and spec.device.is_present and (message := backend.probe(spec)):
-        failures.append(Rejection(backend.probe.__name__, message))
+    if not failures and backend.probe and spec.device.is_present:
+        with _disable_current_modes():  # A probe asks torch about real tensors, while tracing too.
+            if message := backend.probe(spec):
+                failures.append(Rejection(backend.probe.__name__, message))
     return Verdict(backend, tuple(failures), spec, tuple(made))
 
 

@@ -6,6 +6,7 @@ recomputed.
 
 import contextlib
 import json
+import os
 import threading
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -19,7 +20,9 @@ from torch._C import (
     _get_overrideable_sdp_enabled,
     _get_sdp_priority_order,
 )
+from torch.compiler import is_dynamo_compiling
 
+from ..dynamo import constant_result
 from .names import NAMES, TORCH_MEANINGS, TorchBackend, names_meant_by
 
 # As torch starts, and as it sets itself on Hopper and later. Neither is a user's wish.
@@ -60,12 +63,17 @@ def sdpa_kernel(backends: Any, set_priority: bool = False, repair: bool = True) 
     With `set_priority` they are tried in the order given. With `repair=False` no view or copy is made to
     satisfy a backend.
     """
-    given = backends if isinstance(backends, (list, tuple, set, frozenset)) else [backends]
-    names = _in_order(given)
-    cause = f"sdpa_kernel allows only {', '.join(names)}" if names else "sdpa_kernel allows no backend"
-    disabled = {name: cause for name in NAMES if name not in names}
+    global own_state
+    if is_dynamo_compiling():
+        # Dynamo can follow an assignment, but not a lock.
+        outer, own_state = own_state, _state_inside(own_state, backends, set_priority, repair)
+        try:
+            yield
+        finally:
+            own_state = outer
+        return
     with _lock:
-        layer = _Layer(disabled, names if set_priority else _layers[-1].first, bool(repair), is_block=True)
+        layer = _Layer(**json.loads(_state_inside(own_state, backends, set_priority, repair)))
         _layers.append(layer)
         _publish()
     try:
@@ -75,6 +83,15 @@ def sdpa_kernel(backends: Any, set_priority: bool = False, repair: bool = True) 
             # Not a pop: blocks in different threads may end in any order.
             _layers.remove(layer)
             _publish()
+
+
+@constant_result
+def _state_inside(outer: str, backends: Any, set_priority: bool, repair: bool) -> str:
+    names = _in_order(backends if isinstance(backends, (list, tuple, set, frozenset)) else [backends])
+    cause = f"sdpa_kernel allows only {', '.join(names)}" if names else "sdpa_kernel allows no backend"
+    disabled = {name: cause for name in NAMES if name not in names}
+    first = names if set_priority else json.loads(outer)["first"]
+    return json.dumps(vars(_Layer(disabled, first, bool(repair), is_block=True)))
 
 
 def enable_backend(backend: Any, enabled: bool) -> None:
@@ -112,13 +129,16 @@ def torch_state() -> tuple[Any, ...]:
     )
 
 
-def resolve(own: str, listed: str | None, tuning: str | None, torchs: tuple[Any, ...]) -> Settings:
-    """Takes `own_state`, the values of SDPA_BACKENDS and SDPA_TUNING, and `torch_state()`."""
-    layer = _Layer(**json.loads(own))
-    disabled, first = layer.disabled, layer.first
-    names = _in_order(
-        [word for word in (listed or "").split(",") if word.strip()], "backend in SDPA_BACKENDS"
+def current_settings(own: str | None = None) -> Settings:
+    """`own` is `own_state` as a graph that is being traced has it."""
+    layer = _Layer(**json.loads(own or own_state))
+    listed, tuning, torchs = (
+        os.environ.get("SDPA_BACKENDS", ""),
+        os.environ.get("SDPA_TUNING", ""),
+        torch_state(),
     )
+    disabled, first = layer.disabled, layer.first
+    names = _in_order([word for word in listed.split(",") if word.strip()], "backend in SDPA_BACKENDS")
     if names:
         first = first or names
         if not layer.is_block:
@@ -141,4 +161,4 @@ def resolve(own: str, listed: str | None, tuning: str | None, torchs: tuple[Any,
         first = _in_order(
             [member for member in members if member.name in enabled and member.name != "OVERRIDEABLE"]
         )
-    return Settings(disabled, first, layer.repair, (tuning or "").strip())
+    return Settings(disabled, first, layer.repair, tuning.strip())

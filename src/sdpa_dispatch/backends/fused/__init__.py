@@ -10,9 +10,10 @@ from ...dropout import draw_seed
 from ...flat import flatten
 from ...selection.checks import TileChoice
 from ...selection.spec import Spec
+from . import operators  # noqa: F401 (registers them)
 from .autograd import Attention
 from .kernel import Kernel, as_request, load_kernel
-from .operators import OpaqueKernel
+from .opaque import OpaqueKernel
 from .transforms import TransformedAttention
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C._functorch import is_legacy_batchedtensor
 
 from sdpa_dispatch_kernels.request import Result
 
@@ -12,6 +13,7 @@ from ...flat import TENSORS, unflatten
 from ..math import attend
 from .batching import over_batch
 from .kernel import DIFFERENTIABLE, Inputs, Passes
+from .opaque import OpaqueKernel
 
 _KERNELS = ("flash", "efficient", "cpu")
 _INPUTS = len(TENSORS) + 1
@@ -33,10 +35,14 @@ def differentiate(
     wanted = tuple(wanted[:DIFFERENTIABLE])
     if grad_out is None:
         grad_out = torch.zeros_like(result.out)
+    kernel = ctx.kernel
+    # `is_grads_batched` has a vmap of its own, which can loop over an operator.
+    if any(grad is not None and is_legacy_batchedtensor(grad) for grad in (grad_out, grad_lse)):
+        kernel = OpaqueKernel(kernel.name, kernel.tiles)
     if torch.is_grad_enabled() or torch._C._are_functorch_transforms_active():
-        gradients = Backward.apply(ctx.kernel, ctx.options, wanted, *inputs, *result, grad_out, grad_lse)
+        gradients = Backward.apply(kernel, ctx.options, wanted, *inputs, *result, grad_out, grad_lse)
     else:
-        gradients = ctx.kernel.run_backward(ctx.options, inputs, result, grad_out, grad_lse, wanted)
+        gradients = kernel.run_backward(ctx.options, inputs, result, grad_out, grad_lse, wanted)
     return *gradients, *[None] * (_INPUTS - DIFFERENTIABLE)
 
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 
 from sdpa_dispatch_kernels.request import Gradients, Request, Result, Wanted
 from sdpa_dispatch_kernels.tiles import Tile, Tiles
@@ -26,6 +27,9 @@ DIFFERENTIABLE = 5
 class Passes(Protocol):
     @property
     def name(self) -> str: ...
+
+    @property
+    def tiles(self) -> TileChoice: ...
 
     def run_forward(self, options: Sequence[Any], inputs: Inputs) -> Result: ...
 
@@ -73,7 +77,9 @@ class Kernel(NamedTuple):
 @functools.lru_cache(maxsize=256)
 def load_kernel(name: str, device: Device, tiles: TileChoice) -> Kernel:
     if name == "cpu":
-        from ..cpu import engine
+        # The first call may be a traced one, and the engine's constants must be real tensors.
+        with _disable_current_modes():
+            from ..cpu import engine
 
         return Kernel(name, tiles, engine.forward, engine.backward)
     gpu = device.gpu

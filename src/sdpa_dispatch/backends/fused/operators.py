@@ -1,7 +1,7 @@
 """Our kernels as two torch operators, for tracing. The eager path avoids them: they cost several tiny calls."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,8 +13,8 @@ from ...metadata import check_metadata
 from ...selection.checks import TileChoice
 from ...selection.devices import read_device
 from .autograd import differentiate, save
-from .flops import teach_counters
 from .kernel import DIFFERENTIABLE, Inputs, load_kernel
+from .opaque import OpaqueKernel
 
 _INPUTS = len(TENSORS) + 1
 _SHARED = _INPUTS + OPTION_COUNT + 2
@@ -35,13 +35,15 @@ def _empty_result(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     return empty_output(query, call.value.shape[3]), lse, stats
 
 
-def _empty_gradients(*arguments: Any) -> list[Tensor]:
-    wanted = arguments[-1]
-    return [
-        empty_output(tensor, tensor.shape[3]) if index < 3 else tensor.new_empty(tensor.shape)
-        for index, tensor in enumerate(arguments[:DIFFERENTIABLE])
-        if wanted[index]
-    ]
+def _empty_gradients(*arguments: Any) -> tuple[Tensor, ...]:
+    """Always five tensors, since torch can loop over a batch of gradients only for such an operator."""
+
+    def blank(index: int, tensor: Tensor) -> Tensor:
+        if not arguments[-1][index]:
+            return arguments[0].new_empty(0)
+        return empty_output(tensor, tensor.shape[3]) if index < 3 else tensor.new_empty(tensor.shape)
+
+    return tuple(blank(*each) for each in enumerate(arguments[:DIFFERENTIABLE]))
 
 
 def _laid_out(tensor: Tensor, blank: Tensor) -> Tensor:
@@ -63,7 +65,7 @@ def forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     with torch._C._DisableAutocast():
         result = load_kernel(name, read_device(inputs[0].device), tiles).run_forward(options, inputs)
     out, lse, stats = (
-        blank.fill_(torch.nan) if tensor is None else _laid_out(tensor, blank)
+        blank.zero_() if tensor is None else _laid_out(tensor, blank)
         for tensor, blank in zip(result, _empty_result(*arguments), strict=True)
     )
     return out, lse, stats
@@ -73,45 +75,18 @@ def forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     "sdpa_dispatch::backward",
     mutates_args=(),
     schema=f"({_SHARED_SCHEMA}, Tensor out, Tensor lse, Tensor stats, Tensor grad_out, Tensor? grad_lse, "
-    "bool[] wanted) -> Tensor[]",
+    "bool[] wanted) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
     tags=_TAGS,
 )
-def backward(*arguments: Any) -> list[Tensor]:
+def backward(*arguments: Any) -> tuple[Tensor, ...]:
     inputs, options, name, tiles = _split(arguments)
     *result, grad_out, grad_lse, wanted = arguments[_SHARED:]
     kernel = load_kernel(name, read_device(inputs[0].device), tiles)
     gradients = kernel.run_backward(options, inputs, Result(*result), grad_out, grad_lse, wanted)
-    computed = [
-        each for each, is_wanted in zip(gradients, wanted, strict=True) if is_wanted and each is not None
-    ]
-    return [
-        _laid_out(each, blank) for each, blank in zip(computed, _empty_gradients(*arguments), strict=True)
-    ]
-
-
-class OpaqueKernel(NamedTuple):
-    """A `Kernel` whose passes go through the operators."""
-
-    name: str
-    tiles: TileChoice
-
-    def run_forward(self, options: Sequence[Any], inputs: Inputs) -> Result:
-        teach_counters()
-        return Result(*forward(*inputs, *options, self.name, " ".join(map(str, self.tiles))))
-
-    def run_backward(
-        self,
-        options: Sequence[Any],
-        inputs: Inputs,
-        result: Result,
-        grad_out: Tensor,
-        grad_lse: Tensor | None,
-        wanted: Sequence[bool],
-    ) -> tuple[Tensor | None, ...]:
-        teach_counters()
-        shared = (*inputs, *options, self.name, " ".join(map(str, self.tiles)))
-        computed = iter(backward(*shared, *result, grad_out, grad_lse, list(wanted)))
-        return tuple(next(computed) if is_wanted else None for is_wanted in wanted)
+    return tuple(
+        _laid_out(each, blank) if is_wanted and each is not None else blank
+        for each, blank, is_wanted in zip(gradients, _empty_gradients(*arguments), wanted, strict=True)
+    )
 
 
 def _setup_context(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
