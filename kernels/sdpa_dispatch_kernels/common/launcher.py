@@ -128,8 +128,9 @@ def _constant(config: Config, tile_rows: int, tile_keys: int) -> Config:
 
 
 def _wrapped(constant: Any) -> Any:
-    # Triton 3.6 needs each field of a constant tuple wrapped.
-    return type(constant)(*map(_wrapped, constant)) if isinstance(constant, tuple) else tl.constexpr(constant)
+    # Triton 3.6 needs each field of a constant tuple wrapped, a tuple within it too.
+    fields = (_wrapped(field) if isinstance(field, tuple) else field for field in constant)
+    return type(constant)(*map(tl.constexpr, fields))
 
 
 def _defers_scale(request: Request) -> bool:

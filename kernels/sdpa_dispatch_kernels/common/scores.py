@@ -29,11 +29,13 @@ def tanh(x: tl.tensor) -> tl.tensor:
 def in_band(
     problem: Problem, sequence: Sequence, rows: tl.tensor, keys: tl.tensor, config: tl.constexpr
 ) -> tl.tensor:
-    live = keys < sequence.keys
+    # Joining the two upper bounds for each row leaves one comparison for each element.
+    last = sequence.keys - 1
+    if config.has_right:
+        last = tl.minimum(last, rows + (sequence.shift + problem.sizes.right))
+    live = keys <= last
     if config.has_left:
         live = live & (keys >= rows + (sequence.shift - problem.sizes.left))
-    if config.has_right:
-        live = live & (keys <= rows + (sequence.shift + problem.sizes.right))
     return live
 
 
