@@ -48,7 +48,10 @@ def heads_of(shape: Sequence[int]) -> int:
 
 def broadcast_size(*sizes: int) -> int:
     """The common size of dimensions that are known to broadcast."""
-    return next((size for size in sizes if size != 1), 1)
+    for size in sizes:
+        if size != 1:
+            return size
+    return 1
 
 
 def batch_shape_of(*shapes: Sequence[int]) -> Shape:
@@ -68,8 +71,12 @@ def rearranged(operand: Any, change: Callable[[Tensor], Tensor]) -> Any:
     return operand.rearranged(change) if isinstance(operand, QuantizedTensor) else change(operand)
 
 
+def is_transposed(tensor: Tensor) -> bool:
+    return tensor.dim() > 2 and 0 < tensor.stride(-3) < tensor.stride(-2)
+
+
 def in_query_layout(out: Tensor, query: Tensor) -> Tensor:
     """A query that is a transposed (B, L, H, E) gets such an output, which its caller can then view."""
-    if query.dim() > 2 and 0 < query.stride(-3) < query.stride(-2):
+    if is_transposed(query):
         return out.transpose(-3, -2).contiguous().transpose(-3, -2)
     return out

@@ -165,9 +165,9 @@ class QuantizedTensor:
 
     def _leading(self, index: Any) -> tuple[Any, ...]:
         entries = index if isinstance(index, tuple) else (index,)
-        if not any(entry is Ellipsis for entry in entries):
-            if sum(entry is not None for entry in entries) < self.dim():
-                return entries
+        has_ellipsis = any(entry is Ellipsis for entry in entries)
+        if not has_ellipsis and sum(entry is not None for entry in entries) < self.dim():
+            return entries
         if not (isinstance(entries[-1], slice) and entries[-1] == slice(None)):
             raise InvalidArgumentError("an index into a QuantizedTensor must keep the whole head dim")
         return entries

@@ -1,11 +1,10 @@
 """DTensors. Attention mixes neither batches nor heads, so shards of those run where they are."""
 
-import math
 import sys
 from collections.abc import Callable
 from typing import Any
 
-from .call import Call, Output, batch_shape_of, broadcast_size, heads_of
+from .call import Call, Output, batch_shape_of, broadcast_size, heads_of, is_transposed
 from .errors import InvalidArgumentError
 from .validate import validate
 
@@ -34,18 +33,21 @@ def run_sharded(call: Call, run: Callable[[Call], Output]) -> Output:
 
     local, placements = local_call(call)
     out, lse = run(local)
+    mesh = call.query.device_mesh  # type: ignore[attr-defined]
     shapes = [operand.shape for operand in call[:3]]
     heads = broadcast_size(*map(heads_of, shapes))
     shape = (*batch_shape_of(*shapes), heads, call.query.shape[-2], call.value.shape[-1])[-out.dim() :]
 
     def whole(shard: Any) -> Any:
         # Shards may be uneven, so the shape is given, with the strides of the shard's layout.
-        sizes = shape[: shard.dim()]
-        outward = sorted(range(shard.dim()), key=lambda axis: (shard.stride(axis), -axis))
-        strides = tuple(
-            math.prod(sizes[inner] for inner in outward[: outward.index(axis)]) for axis in range(len(sizes))
-        )
-        return DTensor.from_local(shard, call.query.device_mesh, placements, shape=sizes, stride=strides)  # type: ignore[attr-defined, arg-type]
+        sizes: Any = shape[: shard.dim()]
+        strides, step = [0] * len(sizes), 1
+        axes = list(range(len(sizes)))
+        if shard is out and is_transposed(out):
+            axes[-3], axes[-2] = axes[-2], axes[-3]
+        for axis in reversed(axes):
+            strides[axis], step = step, step * sizes[axis]
+        return DTensor.from_local(shard, mesh, placements, shape=sizes, stride=tuple(strides))
 
     return whole(out), None if lse is None else whole(lse)
 

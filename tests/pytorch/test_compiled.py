@@ -3,7 +3,6 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from torch._dynamo.testing import CompileCounterWithBackend
 from torch.nn.attention import SDPBackend as TorchBackend
 from torch.nn.attention import sdpa_kernel as torch_sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right
@@ -52,13 +51,11 @@ def test_one_graph_forward_and_backward(backend, compiler):
 
 @pytest.mark.parametrize("backend", RUNNABLE)
 def test_new_lengths_need_no_new_graph(backend):
-    counter = CompileCounterWithBackend("aot_eager")
-    compiled = torch.compile(attend, fullgraph=True, dynamic=True, backend=counter)
-    with sd.sdpa_kernel(backend):
+    compiled = torch.compile(attend, fullgraph=True, dynamic=True, backend="aot_eager")
+    with sd.sdpa_kernel(backend), torch._dynamo.config.patch(error_on_recompile=True):
         for rows, keys in ((19, 23), (33, 70), (130, 41)):
             arguments = {**operands(1, 3, rows, keys), "is_causal": True}
             assert_same(compiled, prepared(arguments, backend, usual_dtype(backend)))
-    assert counter.frame_count == 1
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
@@ -102,15 +99,13 @@ def test_packed(backend):
     def packed(query, key, value, offsets):
         return sd.varlen_attn(query, key, value, offsets, offsets, 30, 30, window_size=(-1, 0))
 
-    counter = CompileCounterWithBackend("aot_eager")
-    compiled = torch.compile(packed, fullgraph=True, dynamic=True, backend=counter)
-    with sd.sdpa_kernel(backend):
+    compiled = torch.compile(packed, fullgraph=True, dynamic=True, backend="aot_eager")
+    with sd.sdpa_kernel(backend), torch._dynamo.config.patch(error_on_recompile=True):
         for offsets in ([0, 5, 5, 25], [0, 30, 33, 40, 41]):
             arguments = {name: torch.randn(offsets[-1], 2, 16) for name in QKV} | {
                 "offsets": torch.tensor(offsets)
             }
             assert_same(compiled, prepared(arguments, backend, usual_dtype(backend)), eager=packed)
-    assert counter.frame_count == 1
 
 
 def test_quantized_cache():

@@ -66,7 +66,7 @@ def check_ring(layout, keywords, with_sinks):
     ids=str,
 )
 def test_ring(ranks, layout, keywords, with_sinks):
-    assert not ranks.failures(check_ring, layout, keywords, with_sinks)
+    ranks.check(check_ring, layout, keywords, with_sinks)
 
 
 def check_half_precision():
@@ -80,7 +80,7 @@ def check_half_precision():
 
 
 def test_ring_in_half_precision(ranks):
-    assert not ranks.failures(check_half_precision)
+    ranks.check(check_half_precision)
 
 
 def check_subgroups():
@@ -94,7 +94,7 @@ def check_subgroups():
 
 
 def test_ring_within_a_subgroup(ranks):
-    assert not ranks.failures(check_subgroups)
+    ranks.check(check_subgroups)
 
 
 def check_misfits():
@@ -116,17 +116,21 @@ def check_misfits():
 
 
 def test_shards_that_do_not_fit_raise_on_every_rank(ranks):
-    assert not ranks.failures(check_misfits)
+    ranks.check(check_misfits)
 
 
 def check_memory():
-    shards = [torch.randn(1, 1, 4096, 8, requires_grad=True) for _ in range(3)]
-    peak = peak_bytes(lambda: ring_attention(*shards, window_size=(5000, 0)).sum().backward(), "cpu")
-    assert peak < 4096 * 4096 * 4 / 3
+    def peak(length):
+        shards = [torch.randn(1, 1, length, 8, requires_grad=True) for _ in range(3)]
+        return peak_bytes(lambda: ring_attention(*shards, is_causal=True).sum().backward(), "cpu")
+
+    short, long = peak(2048), peak(4096)
+    assert long < 2.5 * short
+    assert long < 4096 * 4096 * 4 / 3
 
 
 def test_a_rank_never_holds_its_scores(ranks):
-    assert not ranks.failures(check_memory)
+    ranks.check(check_memory)
 
 
 def test_zigzag_evens_causal_work_and_windows_end_the_ring_early():
@@ -180,7 +184,7 @@ def check_dtensors(dims, batch, kv_heads, is_local):
     ids=["batch", "uneven batch", "heads", "batch and heads", "replicated", "length"],
 )
 def test_dtensors(ranks, dims, batch, kv_heads, is_local):
-    assert not ranks.failures(check_dtensors, dims, batch, kv_heads, is_local)
+    ranks.check(check_dtensors, dims, batch, kv_heads, is_local)
 
 
 def check_compiled_dtensors():
@@ -192,4 +196,4 @@ def check_compiled_dtensors():
 
 
 def test_compiled_dtensors(ranks):
-    assert not ranks.failures(check_compiled_dtensors)
+    ranks.check(check_compiled_dtensors)

@@ -41,12 +41,12 @@ class Ranks:
         for process in self.processes:
             process.start()
 
-    def failures(self, function, *arguments):
-        """Runs a module-level function on every rank, and returns the tracebacks."""
+    def check(self, function, *arguments):
+        """Runs a module-level function on every rank, and fails with their tracebacks."""
         for connection in self.connections:
             connection.send((function, arguments))
         replies = [each.recv() if each.poll(_PATIENCE) else "a rank hangs" for each in self.connections]
-        return "\n".join(filter(None, replies))
+        assert not any(replies), "\n".join(filter(None, replies))
 
     def close(self):
         for connection in self.connections:

@@ -116,7 +116,8 @@ def _processor() -> str:
     found = (
         re.search(r"^model name\s*: (.*)$", listing.read_text(), re.MULTILINE) if listing.exists() else None
     )
-    return f"{found[1] if found else platform.processor() or platform.machine()} ({torch.backends.cpu.get_cpu_capability()})"
+    name = found[1] if found else platform.processor() or platform.machine()
+    return f"{name} ({torch.backends.cpu.get_cpu_capability()})"
 
 
 def _triton_version() -> tuple[int, int] | None:

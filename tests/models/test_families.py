@@ -1,0 +1,220 @@
+"""`attn_implementation="dispatch"` against eager attention, on small random models."""
+
+import pytest
+import torch
+import transformers
+
+import sdpa_dispatch as sd
+from models.families import FAMILIES, against_eager, batch, generated, gradients, small_model, using
+from support.conformance import device_of
+
+every_family = pytest.mark.parametrize("family", FAMILIES)
+
+
+def real_logits(model, inputs):
+    return model(**inputs).logits[inputs["attention_mask"].bool()]
+
+
+def trained(model, inputs):
+    logits = real_logits(model, inputs)
+    return logits.detach(), gradients(model, logits.logsumexp(-1).mean())
+
+
+@every_family
+@pytest.mark.parametrize("padding", [None, "left", "right"])
+def test_logits_and_gradients(family, padding):
+    model = small_model(family).train()
+    against_eager(model, lambda: trained(model, batch(padding)))
+
+
+@every_family
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize("padding", [None, "left"])
+def test_generation(family, padding, cache):
+    model = small_model(family)
+    against_eager(model, lambda: generated(model, batch(padding), cache_implementation=cache))
+
+
+@every_family
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_a_prompt_in_chunks(family, cache):
+    model, ids = small_model(family), batch(None)["input_ids"]
+
+    @torch.no_grad()
+    def chunks():
+        is_static = cache == "static"
+        store = (
+            transformers.StaticCache(model.config, 32)
+            if is_static
+            else transformers.DynamicCache(config=model.config)
+        )
+        return [model(chunk, past_key_values=store).logits for chunk in ids.split([4, 9, 1, 5], 1)]
+
+    against_eager(model, chunks)
+
+
+@pytest.mark.parametrize(
+    ("family", "features"),
+    [
+        ("llama", set()),
+        ("gemma2", {"window_size", "softcap"}),
+        ("gpt_oss", {"window_size", "sinks"}),
+        ("ministral3", {"window_size"}),
+    ],
+)
+@pytest.mark.parametrize("padding", [None, "right"])
+def test_keywords_take_the_place_of_the_mask(family, features, padding):
+    model = small_model(family)
+    with using(model, "dispatch") as calls:
+        model(**batch(padding))
+    assert {feature for call in calls for feature in call.spec.features} == features | (
+        {"seqused_k"} if padding else set()
+    )
+    assert all(
+        call.spec.mask is None and call.spec.is_causal and call.spec.key.shape[1] == 2 for call in calls
+    )
+
+
+def test_left_padding_needs_one_row_of_mask():
+    model = small_model("gemma2")
+    with using(model, "dispatch") as calls:
+        model(**batch("left"))
+    assert {call.spec.mask.shape for call in calls} == {(3, 1, 1, 19)}
+
+
+@every_family
+@pytest.mark.parametrize("with_offsets", [False, True])
+def test_packed_documents_do_not_see_each_other(family, with_offsets):
+    model, lengths = small_model(family).train(), [11, 1, 14]
+    ids = batch(None, sum(lengths))["input_ids"][:1]
+    with using(model, "eager"):
+        expected = torch.cat([model(document).logits for document in ids.split(lengths, 1)], 1)
+    inputs = {
+        "position_ids": torch.cat([torch.arange(length) for length in lengths])[None],
+        "use_cache": False,
+    }
+    if with_offsets:
+        offsets = torch.tensor([0, 11, 12, 26], dtype=torch.int32)
+        inputs |= {"cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets, "max_length_q": 14, "max_length_k": 14}
+    with using(model, "dispatch") as calls:
+        got = model(ids, **inputs).logits
+    assert {call.backend.value for call in calls} == {"cpu"}
+    assert all("packed" in call.spec.features and call.spec.mask is None for call in calls)
+    found = [(each, gradients(model, each.logsumexp(-1).mean())) for each in (got, expected)]
+    torch.testing.assert_close(*found, atol=1e-4, rtol=1e-4)
+
+
+@every_family
+def test_a_users_own_mask(family):
+    model, ids = small_model(family), batch(None)["input_ids"]
+    hidden = (torch.rand(3, 1, 19, 19) < 0.5) & ~torch.eye(19, dtype=torch.bool)
+    mask = hidden * torch.finfo(torch.float32).min
+    against_eager(model, lambda: model(ids, attention_mask=mask).logits)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_gradient_checkpointing(reentrant):
+    model = small_model("gemma2", use_cache=False).train()
+    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+
+    def step():
+        model.zero_grad()
+        real_logits(model, batch("right")).logsumexp(-1).mean().backward()
+        return [parameter.grad for parameter in model.parameters()]
+
+    calls = against_eager(model, step)
+    assert all(call.spec.mask is None for call in calls)
+
+
+def test_attention_dropout_is_passed_on_in_training_only():
+    model = small_model("llama", attention_dropout=0.25)
+    with using(model, "dispatch") as calls:
+        model(**batch(None))
+        model.train()(**batch(None))
+    assert [call.spec.dropout_p for call in calls] == [0, 0, 0.25, 0.25]
+
+
+@pytest.mark.parametrize("family", ["gemma2", "gpt_oss", "ministral3"])
+def test_through_the_efficient_kernels(family):
+    device = device_of("efficient")
+    model = small_model(family).to(device)
+    inputs = {name: tensor.to(device) for name, tensor in batch("left").items()}
+    with sd.sdpa_kernel("efficient"):
+        against_eager(
+            model, lambda: (trained(model, inputs), generated(model, inputs, 2)), backends=["efficient"]
+        )
+
+
+def test_through_the_flash_kernels():
+    device = device_of("flash")
+    model = small_model("gemma2").to(device)
+    inputs = {name: tensor.to(device) for name, tensor in batch("right").items()}
+    with using(model, "eager"):
+        exact = trained(model, inputs)
+        plain = trained(model.half(), inputs)
+    with using(model, "dispatch") as calls, sd.sdpa_kernel("flash"):
+        got = trained(model, inputs)
+    assert {call.backend.value for call in calls} == {"flash"}
+
+    def errors(found):
+        pairs = zip((found[0], *found[1].values()), (exact[0], *exact[1].values()), strict=True)
+        return torch.stack([(one - other).norm() for one, other in pairs])
+
+    assert (errors(got) <= 2 * errors(plain)).all()
+
+
+@pytest.mark.parametrize("padding", [None, "left"])
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+def test_compiled_as_one_graph(family, padding):
+    torch._dynamo.reset()
+    model, inputs = small_model(family, use_cache=False), batch(padding)
+    given = inputs if padding else {"input_ids": inputs["input_ids"]}
+    with using(model, "eager"):
+        expected = real_logits(model, inputs)
+    with using(model, "dispatch") as calls:
+        got = torch.compile(model, fullgraph=True, backend="aot_eager")(**given).logits
+    assert [call.backend.value for call in calls] == ["cpu", "cpu"]
+    torch.testing.assert_close(got[inputs["attention_mask"].bool()], expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("padding", [None, "left"])
+def test_a_compiled_decode_step_on_a_static_cache(padding):
+    torch._dynamo.reset()
+    model, inputs = small_model("gemma2"), batch(padding)
+    with using(model, "eager"):
+        expected = generated(model, inputs, cache_implementation="static")
+    model.forward = torch.compile(model.forward, fullgraph=True, backend="aot_eager")
+    with using(model, "dispatch") as calls:
+        got = generated(model, inputs, cache_implementation="static")
+    assert [call.backend.value for call in calls] == ["cpu"] * 12
+    torch.testing.assert_close(got, expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("padding", [None, "left", "right"])
+def test_an_encoder_decoder_with_a_learnt_position_bias(padding):
+    config = transformers.T5Config(
+        vocab_size=97,
+        d_model=32,
+        d_kv=8,
+        d_ff=32,
+        num_layers=2,
+        num_heads=4,
+        dropout_rate=0,
+        decoder_start_token_id=0,
+    )
+    model, inputs = transformers.T5ForConditionalGeneration(config), batch(padding)
+    labels = batch(None, 7)["input_ids"]
+    calls = against_eager(
+        model, lambda: (gradients(model, model(**inputs, labels=labels).loss), generated(model, inputs))
+    )
+    assert any("attn_mask" in call.spec.gradients for call in calls)
+
+
+@pytest.mark.parametrize("argument", [{"output_attentions": True}, {"head_mask": torch.ones(4)}])
+def test_an_argument_that_cannot_be_honoured_is_an_error(argument):
+    model = small_model("llama")
+    with (
+        using(model, "dispatch"),
+        pytest.raises(RuntimeError, match=f"cannot honour the argument {next(iter(argument))}"),
+    ):
+        model(**batch(None), **argument)
