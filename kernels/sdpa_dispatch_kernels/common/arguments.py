@@ -48,9 +48,9 @@ class Coding(NamedTuple):
 class Format(NamedTuple):
     """The part of a coding that is fixed when a kernel is compiled."""
 
-    kind: str = ""
+    kind: str = ""  # empty for plain floats
     scale_group: int = 0  # how many channels share one
-    zero_point_group: int = 0
+    zero_point_group: int = 0  # 0 where there are none
 
 
 class Inputs(NamedTuple):

@@ -20,7 +20,7 @@ def load_dequantised(
 ) -> tl.tensor:
     """A float32 tile padded with zeros. `pointers` address the codes at `place`."""
     tile = load_codes(pointers, place.present, FORMAT.kind, DIM, PADDED, BOUNDARY)
-    if coding.zero_points is not None:
+    if FORMAT.zero_point_group > 0:
         tile -= load_factors(coding.zero_points, place, FORMAT.zero_point_group, DIM, PADDED)
         # Padding that stayed at minus the zero point could overflow half precision once scaled.
         if BOUNDARY or DIM < PADDED:

@@ -188,7 +188,7 @@ def _format(quantization: Quantization | None, gpu: Gpu) -> Format:
     kind, scales, zero_points, dim = quantization
     if kind == "fp8_e4m3" and gpu.family not in CONVERTS_FP8:
         kind = "fp8_e4m3_bits"
-    return Format(kind, dim // scales.shape[3], dim if zero_points is None else dim // zero_points.shape[3])
+    return Format(kind, dim // scales.shape[3], 0 if zero_points is None else dim // zero_points.shape[3])
 
 
 def _cached(

@@ -70,7 +70,8 @@ def load_cached(
     BOUNDARY: tl.constexpr,
 ) -> tl.tensor:
     pointers = row_pointers(operand, place.slot, place.head, place.rows, config)
-    if coding is None:
+    # Triton 3.6 cannot ask whether a tuple is None when a field of it is.
+    if FORMAT.kind == "":
         tile = load_rows(pointers, place.present, DIM, PADDED, BOUNDARY)
     else:
         tile = load_dequantised(pointers, coding, FORMAT, place, DIM, PADDED, BOUNDARY)
