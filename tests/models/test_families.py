@@ -104,6 +104,31 @@ def test_packed_documents_do_not_see_each_other(family, with_offsets):
     torch.testing.assert_close(*found, atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.parametrize("dropout", [0.0, 1e-9])
+def test_a_batch_of_packed_rows(dropout):
+    model = small_model("gemma2", use_cache=False, attention_dropout=dropout).train()
+    rows = [[19], [8, 11], [2, 9, 8]]
+    positions = torch.stack([torch.cat([torch.arange(length) for length in row]) for row in rows])
+    calls = against_eager(model, lambda: model(batch(None)["input_ids"], position_ids=positions).logits)
+    assert {"packed" in call.spec.features for call in calls} == {not dropout}
+
+
+@pytest.mark.parametrize(
+    "inputs",
+    [
+        {"attention_mask": batch("left")["attention_mask"]},
+        {"attention_mask": batch("right")["attention_mask"]},
+        {"attention_mask": None, "position_ids": torch.arange(19).expand(3, -1) % 8},
+    ],
+)
+def test_a_model_that_reads_its_mask_gets_the_real_one(inputs):
+    model, seen = small_model("gemma2", use_cache=False), []
+    model.model.layers[0].self_attn.register_forward_pre_hook(
+        lambda module, args, kwargs: seen.append(kwargs["attention_mask"] + 0), with_kwargs=True
+    )
+    against_eager(model, lambda: (model(batch(None)["input_ids"], **inputs), seen.pop())[1])
+
+
 @every_family
 def test_a_users_own_mask(family):
     model, ids = small_model(family), batch(None)["input_ids"]

@@ -18,6 +18,8 @@ class KeywordMask(Tensor):
     anchor: Tensor  # empty; gives the device and dtype, and a tracer at least one tensor to follow
     attn_mask: Tensor | None
     seqused_k: Tensor | None
+    offsets: Tensor | None  # of packed documents, with the batch's rows laid end to end
+    longest: int
     is_causal: bool
     align: str
     window_size: tuple[int, int] | None
@@ -32,15 +34,18 @@ class KeywordMask(Tensor):
         *,
         attn_mask: Tensor | None = None,
         seqused_k: Tensor | None = None,
+        offsets: Tensor | None = None,
+        longest: int = 0,
         is_causal: bool = False,
         align: str = "top_left",
         window_size: tuple[int, int] | None = None,
     ) -> None:
         self.anchor, self.attn_mask, self.seqused_k = anchor, attn_mask, seqused_k
+        self.offsets, self.longest = offsets, longest
         self.is_causal, self.align, self.window_size = is_causal, align, window_size
 
     def materialize(self) -> Tensor:
-        _, _, rows, keys = self.shape
+        batches, _, rows, keys = self.shape
         used = keys if self.seqused_k is None else self.seqused_k.view(-1, 1, 1, 1)
         positions = torch.arange(rows, device=self.device)[:, None] + (used - rows) * (
             self.align == "bottom_right"
@@ -53,6 +58,8 @@ class KeywordMask(Tensor):
             live = live & (ahead >= -self.window_size[0]) & (ahead <= self.window_size[1])
         if self.attn_mask is not None:
             live = live & self.attn_mask
+        if self.offsets is not None:
+            live = live & same_document(self.offsets, self.offsets, batches, rows, keys)
         return torch.where(live.expand(self.shape), self.anchor.new_zeros(()), torch.finfo(self.dtype).min)
 
     @classmethod
@@ -72,15 +79,27 @@ class KeywordMask(Tensor):
         return func(*args, **kwargs)
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
-        names = [name for name in ("anchor", "attn_mask", "seqused_k") if getattr(self, name) is not None]
-        return names, (self.is_causal, self.align, self.window_size)
+        names = [
+            name
+            for name in ("anchor", "attn_mask", "seqused_k", "offsets")
+            if getattr(self, name) is not None
+        ]
+        return names, (self.longest, self.is_causal, self.align, self.window_size)
 
     @staticmethod
     def __tensor_unflatten__(
         tensors: dict[str, Tensor], context: Any, shape: Any, strides: Any
     ) -> "KeywordMask":
-        is_causal, align, window_size = context
-        return KeywordMask(shape, **tensors, is_causal=is_causal, align=align, window_size=window_size)
+        options = dict(zip(("longest", "is_causal", "align", "window_size"), context, strict=True))
+        return KeywordMask(shape, **tensors, **options)
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"KeywordMask({tuple(self.shape)}, {self.__tensor_flatten__()})"
+
+
+def same_document(query_offsets: Tensor, key_offsets: Tensor, batches: int, rows: int, keys: int) -> Tensor:
+    def documents(offsets: Tensor, length: int) -> Tensor:
+        tokens = torch.arange(batches * length, device=offsets.device)
+        return torch.bucketize(tokens, offsets, right=True).view(batches, 1, length)
+
+    return documents(query_offsets, rows)[..., None] == documents(key_offsets, keys)[..., None, :]

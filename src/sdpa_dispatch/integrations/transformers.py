@@ -9,7 +9,9 @@ from torch import Tensor
 from ..api import scaled_dot_product_attention
 from ..errors import InvalidArgumentError
 from ..varlen import varlen_attn
-from .keyword_mask import KeywordMask
+from .keyword_mask import KeywordMask, same_document
+
+_Packing = tuple[Tensor, Tensor, int, int]  # as `varlen_attn` takes it
 
 # Models hand their own keyword arguments down to attention. These tensors have had their effect before it.
 _SPENT_TENSORS = frozenset(
@@ -51,15 +53,13 @@ def attention_forward(
     **others: Any,
 ) -> tuple[Tensor, None]:
     _refuse_what_would_be_dropped(others)
+    packing = _given_packing(query, key, cu_seq_lens_q, cu_seq_lens_k, max_length_q, max_length_k)
     mask, used, align, window = attention_mask, None, "bottom_right", None
     if isinstance(mask, KeywordMask) and mask.shape[2:] == (query.shape[2], key.shape[2]):
-        is_causal, align, window, used, mask = (
-            mask.is_causal,
-            mask.align,
-            mask.window_size,
-            mask.seqused_k,
-            mask.attn_mask,
-        )
+        is_causal, align, window, used = mask.is_causal, mask.align, mask.window_size, mask.seqused_k
+        if mask.offsets is not None:
+            packing = _divided(packing, mask.offsets, mask.longest)
+        mask = mask.attn_mask
     elif mask is not None:
         # As in eager attention, a mask says everything.
         is_causal, mask = False, mask[..., : key.shape[2]]
@@ -75,18 +75,15 @@ def attention_forward(
     if position_bias is not None:
         mask = _both(position_bias, mask)
 
-    if cu_seq_lens_q is not None:
-        cu_seq_lens_k = cu_seq_lens_q if cu_seq_lens_k is None else cu_seq_lens_k
-        if query.shape[0] != 1:
-            raise InvalidArgumentError(
-                f"cu_seq_lens_q takes a packed batch of 1, got a batch of {query.shape[0]}"
-            )
+    if packing is not None:
+        batches, heads, rows, _ = query.shape
         if mask is None and used is None and not dropout:
-            tokens = (operand[0].transpose(0, 1) for operand in (query, key, value))
-            longest = (max_length_q or query.shape[2], max_length_k or key.shape[2])
-            return varlen_attn(*tokens, cu_seq_lens_q, cu_seq_lens_k, *longest, **keywords)[None], None  # type: ignore[call-arg, arg-type, misc]
-        same_document = _documents(cu_seq_lens_q, query)[:, None] == _documents(cu_seq_lens_k, key)
-        mask = _both(same_document, mask)
+            packed: Any = [
+                *(operand.transpose(1, 2).flatten(0, 1) for operand in (query, key, value)),
+                *packing,
+            ]
+            return varlen_attn(*packed, **keywords).view(batches, rows, heads, -1), None
+        mask = _both(same_document(*packing[:2], batches, rows, key.shape[2]), mask)
     if mask is not None and mask.dtype not in (torch.bool, torch.float32, query.dtype):
         mask = mask.float()
     out = scaled_dot_product_attention(query, key, value, mask, dropout, seqused_k=used, **keywords)
@@ -103,8 +100,29 @@ def _refuse_what_would_be_dropped(arguments: dict[str, Any]) -> None:
             )
 
 
-def _documents(offsets: Tensor, operand: Tensor) -> Tensor:
-    return torch.bucketize(torch.arange(operand.shape[2], device=offsets.device), offsets, right=True)
+def _given_packing(
+    query: Tensor, key: Tensor, cu_seq_q: Tensor | None, cu_seq_k: Tensor | None, max_q: Any, max_k: Any
+) -> _Packing | None:
+    if cu_seq_q is None:
+        return None
+    if query.shape[0] != 1:
+        raise InvalidArgumentError(
+            f"cu_seq_lens_q takes a packed batch of 1, got a batch of {query.shape[0]}"
+        )
+    return (
+        cu_seq_q,
+        cu_seq_q if cu_seq_k is None else cu_seq_k,
+        max_q or query.shape[2],
+        max_k or key.shape[2],
+    )
+
+
+def _divided(given: _Packing | None, offsets: Tensor, longest: int) -> _Packing:
+    """A boundary from either source counts. One that both have leaves an empty sequence."""
+    if given is None:
+        return offsets, offsets, longest, longest
+    of_queries, of_keys = (torch.cat([own, offsets]).sort().values for own in given[:2])
+    return of_queries, of_keys, longest, longest
 
 
 def _both(first: Tensor, second: Tensor | None) -> Tensor:

@@ -1,5 +1,6 @@
 """transformers' mask interface: finds the keywords that say what a mask would."""
 
+import inspect
 import sys
 from typing import Any
 
@@ -58,11 +59,13 @@ def _traced_mask(arguments: dict[str, Any]) -> Tensor | None:
 
 
 def _keywords(arguments: dict[str, Any], device: torch.device) -> dict[str, Any] | None:
-    band = _band(
-        arguments.get("mask_function", masking_utils.causal_mask_function), arguments.get("local_size")
-    )
+    function, documents = _without_packing(arguments.get("mask_function", masking_utils.causal_mask_function))
+    band = _band(function, arguments.get("local_size"))
     if band is None:
         return None
+    if documents is not None:
+        is_whole = arguments["q_length"] == arguments["kv_length"] and arguments.get("attention_mask") is None
+        return band | _packing(documents.expand(arguments["batch_size"], -1)) if is_whole else None
     batches, rows, keys = arguments["batch_size"], arguments["q_length"], arguments["kv_length"]
     key_offset = arguments.get("kv_offset", 0)
     shift = arguments.get("q_offset", 0) - key_offset  # a tensor, from a static cache
@@ -88,6 +91,30 @@ def _keywords(arguments: dict[str, Any], device: torch.device) -> dict[str, Any]
     if "align" not in keywords and (padding == (index < lengths[:, None])).all():
         return keywords | {"seqused_k": lengths}
     return keywords | {"attn_mask": padding[:, None, None, :]}
+
+
+def _without_packing(function: Any) -> tuple[Any, Tensor | None]:
+    """The pattern within a document, and each token's document, if `position_ids` showed there to be several."""
+    parts = _held_by(function, "and_masks").get("mask_functions", ())
+    packed = _held_by(parts[1], "packed_sequence_mask_function") if len(parts) == 2 else {}
+    if "packed_sequence_mask" not in packed:
+        return function, None
+    # Positions rise by 1 within a document, so a band is the same whether it counts them or tokens.
+    within = _held_by(parts[0], "remap_positions_for_packed_sequence").get("mask_function", parts[0])
+    return within, packed["packed_sequence_mask"]
+
+
+def _held_by(function: Any, maker: str) -> dict[str, Any]:
+    """The variables of a closure, if that function of transformers made it."""
+    is_its = getattr(function, "__qualname__", "").startswith(f"{maker}.<locals>.")
+    is_its = is_its and function.__module__ == masking_utils.__name__
+    return dict(inspect.getclosurevars(function).nonlocals) if is_its else {}
+
+
+def _packing(documents: Tensor) -> dict[str, Any]:
+    starts = torch.diff(documents, prepend=documents[:, :1] - 1).flatten().nonzero().flatten()
+    offsets = torch.cat([starts, starts.new_full((1,), documents.numel())]).int()
+    return {"offsets": offsets, "longest": int(offsets.diff().max())}
 
 
 def _band(function: Any, window: int | None) -> dict[str, Any] | None:
