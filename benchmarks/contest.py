@@ -1,7 +1,5 @@
 """Checks, weighs and times the contenders for one problem."""
 
-import math
-import time
 import warnings
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -12,9 +10,8 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import sdpa_dispatch as sd
-from sdpa_dispatch.cli.timing import time_in_turns
 
-from .memory import peak_bytes
+from .turns import weighed_and_timed
 
 _TORCH_BACKENDS = {
     "cudnn": SDPBackend.CUDNN_ATTENTION,
@@ -22,8 +19,6 @@ _TORCH_BACKENDS = {
     "efficient": SDPBackend.EFFICIENT_ATTENTION,
     "math": SDPBackend.MATH,
 }
-_TURN = 0.02  # seconds inside one entry of a contender's context, which costs more than a tiny call
-_MOST_TURNS = 101
 
 
 class Contender(NamedTuple):
@@ -57,7 +52,7 @@ class Problem:
         found = {name: checked(name, contender, tolerance) for name, contender in contenders.items()}
         right = {name: contenders[name] for name, entry in found.items() if is_right(entry)}
         if seconds:
-            for name, entry in _timed(right, device, seconds).items():
+            for name, entry in weighed_and_timed(right, device, seconds).items():
                 found[name] |= entry
         return {"tolerance": tolerance, **facts, "contenders": found}
 
@@ -100,33 +95,3 @@ def is_right(entry):
 
 def summary(problem):
     return f"{type(problem).__name__}: {str(problem).strip().partition(chr(10))[0][:160]}"
-
-
-def _timed(contenders, device, seconds):
-    def repeat(contender, count):
-        with contender.context():
-            for _ in range(count):
-                contender.run()
-
-    def duration(function):
-        start = time.perf_counter()
-        result = function()
-        if device != "cpu":
-            torch.accelerator.synchronize(device)
-        return time.perf_counter() - start, result
-
-    entries, counts, one_round = {}, {}, 0.0
-    for name, contender in contenders.items():
-        # Weighing is also the warm-up.
-        with contender.context():
-            once, peak = duration(partial(peak_bytes, contender.run, device))
-        count, turn = 1, once
-        if once < 50 * _TURN:
-            while (turn := duration(partial(repeat, contender, count))[0]) < _TURN:
-                count = math.ceil(count * 1.2 * _TURN / turn)
-        entries[name], counts[name], one_round = {"peak_bytes": peak}, count, one_round + turn
-    turns = min(max(int(seconds / max(one_round, _TURN)), 3), _MOST_TURNS)
-    functions = {name: partial(repeat, contenders[name], count) for name, count in counts.items()}
-    for name, timing in time_in_turns(functions, device, turns).items():
-        entries[name] |= {"seconds": timing.median / counts[name], "spread": timing.spread, "turns": turns}
-    return entries

@@ -1,19 +1,17 @@
 """Calls whose shapes have not been seen before."""
 
-import time
 from dataclasses import dataclass
 from itertools import cycle
-
-import torch
 
 import sdpa_dispatch as sd
 from sdpa_dispatch.cli.accuracy import TOLERANCE
 
 from ..contest import Contender, Contest, is_right, verdict
+from ..turns import duration, timing_of
 from .attention import OPERANDS, AroundCall, torch_attention
 from .checking import Checker
 from .definition import Definition
-from .processes import in_processes, timing_of
+from .processes import in_processes
 
 _DEFAULTS = {"ours": sd.scaled_dot_product_attention, "torch": torch_attention}
 _CALLS = 4
@@ -70,10 +68,5 @@ class Cold(AroundCall):
 
 def _first_call(index, folder, name, call, device):
     arguments, definition = call.arguments(device)
-    arguments["value"].sum().item()  # waits for the device
-    start = time.perf_counter()
-    out = _DEFAULTS[name](**arguments)
-    if device != "cpu":
-        torch.accelerator.synchronize(device)
-    seconds = time.perf_counter() - start
+    seconds, out = duration(lambda: _DEFAULTS[name](**arguments), device)
     return seconds, Checker(definition, arguments).error(lambda **_: out, arguments)

@@ -15,6 +15,7 @@ from .definition import with_lse
 
 _SAMPLED_ROWS = 96
 _DROPOUT_TOLERANCE = 0.05  # half of what a forgotten 1 / (1 - p) shows at a rate of 0.1
+_DROPOUT_SCORES = 2**20  # a smaller call is drawn several times, or noise alone would pass the tolerance
 
 
 class Checker:
@@ -26,6 +27,8 @@ class Checker:
         self._batches = torch.tensor(sorted({0, len(query) // 2, len(query) - 1}), device=query.device)
         self.expected = evaluate(definition.exact(self._batches, self._rows), arguments)
         self._has_dropout = bool(arguments.get("dropout_p"))
+        scores = query.shape[:-1].numel() * arguments["key"].shape[-2]
+        self._draws = max(_DROPOUT_SCORES // scores, 1)
         self.tolerance = _DROPOUT_TOLERANCE if self._has_dropout else TOLERANCE[query.dtype]
         shape = (*query.shape[:-1], arguments["value"].shape[-1])
         self._upstream = query.new_empty(shape).normal_() if query.requires_grad else None
@@ -44,8 +47,10 @@ class Checker:
             # A value that is not finite, in any row, spoils the sample.
             return out[..., self._rows, :][self._batches] + 0 * out.detach().abs().max()
 
-        got = evaluate(sampled, arguments)
-        return (_bias if self._has_dropout else relative_error)(got, self.expected)
+        if not self._has_dropout:
+            return relative_error(evaluate(sampled, arguments), self.expected)
+        draws = [evaluate(sampled, arguments) for _ in range(self._draws)]
+        return _bias([torch.stack(each).mean(0) for each in zip(*draws, strict=True)], self.expected)
 
 
 def _bias(got, expected):

@@ -85,10 +85,10 @@ class Model(Problem):
             if self._is_encoder:
                 return [model(ids, attention_mask=mask).last_hidden_state[mask.bool()]]
             # Generation is fed given tokens, so that a near tie cannot send the contenders different ways.
-            logits, cache, start = [], None, 0
+            logits, cache, start = [], {}, 0
             for stop in range(self.tokens, ids.shape[1] + 1):
-                out = model(
-                    ids[:, start:stop], attention_mask=mask[:, :stop], past_key_values=cache, logits_to_keep=1
-                )
-                logits, cache, start = [*logits, out.logits], out.past_key_values, stop
+                out = model(ids[:, start:stop], attention_mask=mask[:, :stop], logits_to_keep=1, **cache)
+                # The cache's name differs between releases of transformers.
+                cache = {name: out[name] for name in ("cache", "past_key_values") if name in out}
+                logits, start = [*logits, out.logits], stop
             return logits

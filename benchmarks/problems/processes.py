@@ -1,14 +1,11 @@
 """Runs a function in fresh processes, for rows that one process cannot measure."""
 
 import json
-import statistics
 import tempfile
 import time
 from pathlib import Path
 
 import torch.multiprocessing
-
-from sdpa_dispatch.cli.timing import Timing
 
 _PATIENCE = 180  # seconds
 
@@ -24,11 +21,6 @@ def in_processes(function, count, *arguments):
                     process.kill()
                 raise TimeoutError(f"no answer within {_PATIENCE} s")
         return [json.loads(Path(folder, f"{index}.json").read_text()) for index in range(count)]
-
-
-def timing_of(samples):
-    low, median, high = statistics.quantiles(samples, method="inclusive")
-    return {"seconds": median, "spread": Timing(median, low, high).spread, "turns": len(samples)}
 
 
 def _run(index, function, folder, arguments):

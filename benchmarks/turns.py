@@ -1,0 +1,79 @@
+"""Times contenders in turns, so that a machine's drift falls on all of them alike."""
+
+import math
+import statistics
+import time
+from functools import partial
+
+import torch
+
+from sdpa_dispatch.cli.timing import Timing
+
+from .memory import peak_bytes
+
+_TURN = 0.02  # seconds inside one entry of a contender's context, which costs more than a tiny call
+_FEWEST_TURNS = 3
+_MOST_TURNS = 101
+
+
+def weighed_and_timed(contenders, device, seconds):
+    """The defaults and yardsticks get about `seconds`. The others get half of that, spread among them."""
+    entries, repeats, lengths = {}, {}, {}
+    for name, contender in contenders.items():
+        with contender.context():  # weighing is also the warm-up
+            once, peak = duration(partial(peak_bytes, contender.run, device), device)
+        entries[name] = {"peak_bytes": peak}
+        repeats[name], lengths[name] = (1, once) if once > 10 * _TURN else _calibrated(contender, device)
+
+    main = [name for name in contenders if ":" not in name]
+    others = [name for name in contenders if name not in main]
+    rounds = _turns(seconds, sum(map(lengths.get, main)))
+    few = min(_turns(seconds / 2, sum(map(lengths.get, others))), rounds)
+    full_rounds = {(2 * index + 1) * rounds // (2 * few) for index in range(few)}
+    samples = {name: [] for name in contenders}
+    for index in range(rounds):
+        names = main + others * (index in full_rounds)
+        # Each inherits the caches and the heap of the one before, so the order alternates.
+        for name in reversed(names) if index % 2 else names:
+            samples[name].append(_turn(contenders[name], repeats[name], device) / repeats[name])
+    return {name: entry | timing_of(samples[name]) for name, entry in entries.items()}
+
+
+def timing_of(samples):
+    low, median, high = statistics.quantiles(samples, method="inclusive")
+    return {"seconds": median, "spread": Timing(median, low, high).spread, "turns": len(samples)}
+
+
+def duration(function, device):
+    """The seconds until the device has finished too, and the function's result."""
+    _wait_for(device)
+    start = time.perf_counter()
+    result = function()
+    _wait_for(device)
+    return time.perf_counter() - start, result
+
+
+def _wait_for(device):
+    if device != "cpu":
+        torch.accelerator.synchronize(device)
+
+
+def _turns(seconds, one_round):
+    return min(max(int(seconds / max(one_round, _TURN)), _FEWEST_TURNS), _MOST_TURNS)
+
+
+def _turn(contender, repeats, device):
+    def repeat():
+        for _ in range(repeats):
+            contender.run()
+
+    with contender.context():
+        return duration(repeat, device)[0]
+
+
+def _calibrated(contender, device):
+    """The calls that fill a turn, and the seconds that they took."""
+    repeats = 1
+    while (length := _turn(contender, repeats, device)) < _TURN:
+        repeats = math.ceil(repeats * 1.2 * _TURN / length)
+    return repeats, length
