@@ -13,6 +13,7 @@ from .errors import InvalidArgumentError, unknown
 from .quantization import QuantizedTensor
 
 _ALIGNMENTS = ("top_left", "bottom_right")
+_NO_KEYWORDS = tuple(Call._field_defaults[name] for name in Call._fields[9:])
 
 
 def as_number(name: str, value: Any) -> float:
@@ -42,7 +43,11 @@ def as_call(
     if not type(is_causal) is type(enable_gqa) is type(return_lse) is bool:
         is_causal, enable_gqa = as_flag("is_causal", is_causal), as_flag("enable_gqa", enable_gqa)
         return_lse = as_flag("return_lse", return_lse)
-    call = Call(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa, return_lse)
+    # A third of the time that `Call(...)` takes.
+    call = tuple.__new__(
+        Call,
+        (query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa, return_lse, *_NO_KEYWORDS),
+    )
     has_no_tensor = seqused_k is None and alibi_slopes is None and sinks is None
     if has_no_tensor and window_size is None and softcap is None and align == "top_left":
         return call

@@ -14,7 +14,7 @@ from .tracing import trace
 
 
 def run(call: Call) -> Output:
-    query, key, value, mask = call[:4]
+    query, key, value, mask = call[0], call[1], call[2], call[3]
     if (
         type(query) is type(key) is type(value) is Tensor
         and (mask is None or (type(mask) is Tensor and not mask.is_nested))

@@ -65,7 +65,7 @@ class QuantizedTensor:
         if not scales.is_floating_point():
             raise InvalidArgumentError(f"scales must be floating point, got {dtype_name(scales.dtype)}")
         self.dtype = dtype or scales.dtype
-        self.device = data.device
+        self.device, self.is_cpu = data.device, data.is_cpu
         self.requires_grad = any(part.requires_grad for part in self.parts() if part is not None)
 
     def _fitted(self, name: str, terms: Tensor) -> Tensor:
@@ -100,8 +100,8 @@ class QuantizedTensor:
     def dim(self) -> int:
         return len(self.shape)
 
-    def stride(self, dim: int) -> int:
-        return self.data.stride(dim)
+    def stride(self, dim: int | None = None) -> Any:
+        return self.data.stride() if dim is None else self.data.stride(dim)
 
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
         return decode(self.data, self.quantization, dtype or self.dtype)

@@ -1,6 +1,7 @@
 """The route of a call, remembered under everything that validation and selection can depend on."""
 
 import threading
+from math import gcd
 from typing import Any
 
 import torch
@@ -43,35 +44,45 @@ def clear() -> None:
 
 
 def signature(call: Call) -> tuple[Any, ...]:
-    """Holds the key length only as far as a rule or a table can tell, so a growing cache keeps its route."""
-    query, key, value, mask, dropout_p, is_causal, scale, enable_gqa, return_lse = call[:9]
-    query_shape, key_shape, value_shape = query.shape, [*key.shape], [*value.shape]
-    if len(query_shape) < 2 or len(key_shape) < 2 or len(value_shape) < 2:
+    """Holds the key length only as far as a rule or a table can tell, so a growing cache keeps its route.
+
+    Every call pays for this function, so it reads each attribute once and calls little.
+    """
+    (
+        query, key, value, mask, dropout_p, is_causal, scale, enable_gqa, return_lse, bottom_right,
+        left, right, softcap, seqused_k, slopes, sinks, packing, _, _,
+    ) = call  # fmt: skip
+    query_shape = query.shape
+    try:
+        *key_front, keys, dim = key.shape
+        *value_front, values, value_dim = value.shape
+        is_square = keys == query_shape[-2]
+    except (ValueError, IndexError):
         return ()  # invalid, so never stored
-    keys = key_shape[-2]
-    lengths = (keys.bit_length(), keys == value_shape[-2], keys == query_shape[-2])
-    key_shape[-2] = value_shape[-2] = None
-    has_keywords = False
-    for keyword in call[10:]:
-        if keyword is not None:
-            has_keywords = True
-            break
     return (
-        query_shape if call.packing is None else _packed_query(call), *key_shape, *value_shape, lengths,
-        query.stride(-1), key.stride(-1), value.stride(-1),
+        query_shape if packing is None else _packed_query(call),
+        *key_front, None, *value_front, dim, value_dim, keys.bit_length(), keys == values, is_square,
         query.dtype, key.dtype, value.dtype, type(key), type(value),
-        query.device, key.device, value.device,
-        query.is_cpu or (is_aligned(query), is_aligned(key), is_aligned(value)),
+        query.stride()[-1], key.stride()[-1], value.stride()[-1],
+        (query.is_cpu and key.is_cpu and value.is_cpu) or _placement(query, key, value),
         mask is None or _mask(mask, keys),
-        has_keywords and _keywords(call),
-        dropout_p, is_causal, scale is None or scale > 0, enable_gqa, return_lse, call.bottom_right,
+        left is right is softcap is seqused_k is slopes is sinks is None or _keywords(call),
+        dropout_p, is_causal, scale is None or scale > 0, enable_gqa, return_lse, bottom_right,
         is_grad_enabled() and (query.requires_grad, key.requires_grad, value.requires_grad),
         _are_functorch_transforms_active() and needed_gradients(call),
         forward_ad._current_level,
         _get_deterministic_algorithms() and (torch.is_deterministic_algorithms_warn_only_enabled(),),
-        switches.own_state, ENVIRONMENT.get(BACKENDS), ENVIRONMENT.get(TUNING),
-        switches.torch_state(),
+        switches.own_state, ENVIRONMENT.get(BACKENDS), ENVIRONMENT.get(TUNING), switches.torch_state(),
     )  # fmt: skip
+
+
+def _placement(query: Tensor, key: Any, value: Any) -> tuple[Any, ...]:
+    devices = query.device, key.device, value.device
+    if type(key) is type(value) is Tensor:
+        offsets = query.storage_offset(), key.storage_offset(), value.storage_offset()
+        if gcd(*offsets, *query.stride()[:-1], *key.stride()[:-1], *value.stride()[:-1]) % 8 == 0:
+            return devices
+    return *devices, is_aligned(query), is_aligned(key), is_aligned(value)
 
 
 def _mask(mask: Tensor, keys: int) -> tuple[Any, ...]:

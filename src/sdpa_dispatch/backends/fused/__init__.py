@@ -16,6 +16,8 @@ from .kernel import Kernel, as_request, load_kernel
 from .opaque import OpaqueKernel
 from .transforms import TransformedAttention
 
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+
 
 def fused_runner(name: str, spec: Spec, tiles: TileChoice) -> Runner:
     return functools.partial(_run, load_kernel(name, spec.device, tiles), bool(spec.gradients))
@@ -25,7 +27,7 @@ def _run(kernel: Kernel, needs_gradient: bool, call: Call) -> Output:
     seed = draw_seed(call.query.device) if call.dropout_p else None
     is_transformed = _are_functorch_transforms_active()
     # A tracer, a FLOP counter or a selective checkpoint has to see one operator, not what is inside it.
-    is_traced = _len_torch_dispatch_stack() > 0 or type(call.query) not in (torch.Tensor, torch.nn.Parameter)
+    is_traced = _len_torch_dispatch_stack() > 0 or type(call.query) not in _PLAIN
     if not (is_transformed or is_traced or (needs_gradient and is_grad_enabled())):
         out, lse, _ = kernel.forward(as_request(call, seed), call.return_lse)
         return out, lse if call.return_lse else None

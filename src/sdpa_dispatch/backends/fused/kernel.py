@@ -95,18 +95,21 @@ def load_kernel(name: str, device: Device, tiles: TileChoice) -> Kernel:
 
 
 def as_request(call: Call, seed: Tensor | None) -> Request:
-    query, key, value, mask, dropout_p, is_causal, scale, _, _, bottom_right, left, right, softcap = call[:13]
+    (
+        query, key, value, mask, dropout_p, is_causal, scale, _, _, bottom_right,
+        left, right, softcap, seqused_k, slopes, sinks, packing, block_table, num_splits,
+    ) = call  # fmt: skip
     key_quantization = value_quantization = None
     if type(key) is QuantizedTensor:
         key, key_quantization = key.data, key.quantization
     if type(value) is QuantizedTensor:
         value, value_quantization = value.data, value.quantization
-    return Request(
-        query, key, value, call.effective_scale() if scale is None else scale, mask,
-        left, 0 if is_causal else right, bottom_right,
-        call.seqused_k, softcap, call.alibi_slopes, call.sinks, dropout_p, seed,
-        call.packing, call.block_table, key_quantization, value_quantization, call.num_splits,
+    fields = (
+        query, key, value, query.shape[3] ** -0.5 if scale is None else scale, mask,
+        left, 0 if is_causal else right, bottom_right, seqused_k, softcap, slopes, sinks, dropout_p, seed,
+        packing, block_table, key_quantization, value_quantization, num_splits,
     )  # fmt: skip
+    return tuple.__new__(Request, fields)
 
 
 def _sink_gradient(request: Request, result: Result, grad_out: Tensor, grad_lse: Tensor | None) -> Tensor:

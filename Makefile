@@ -1,0 +1,36 @@
+# Every target makes the virtual environment that it needs.
+PYTHON ?= python3
+BIN := .venv/bin
+PYTEST := -m pytest -n 2 --dist loadgroup $(ARGS)
+
+.PHONY: demo test lint test-oldest docs benchmark
+
+demo: .venv/installed
+	$(BIN)/python examples/demo.py
+
+test: .venv/installed
+	$(BIN)/python $(PYTEST)
+
+lint: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+test-oldest: .venv-oldest/installed
+	.venv-oldest/bin/python $(PYTEST)
+
+docs: .venv/installed
+	$(BIN)/python docs/backend_tables.py
+
+benchmark: .venv/installed
+	$(BIN)/python -m benchmarks $(ARGS)
+
+.venv/installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@
+
+.venv-oldest/installed: pyproject.toml
+	$(PYTHON) -m venv .venv-oldest
+	.venv-oldest/bin/pip install --quiet --editable '.[test]' 'torch==2.11.*' 'triton==3.6.*'
+	touch $@
