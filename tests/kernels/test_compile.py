@@ -8,9 +8,10 @@ from unittest import mock
 
 import pytest
 import torch
+from machine_code import machine_code
 from variants import COMMON, DECODE, Variant, launches_of, multiplies, table_entries
 
-from support.stand_in_driver import ARCHITECTURES, TENSOR_MEMORY_COLUMNS, allocation
+from support.stand_in_driver import ARCHITECTURES, TENSOR_MEMORY_COLUMNS
 
 pytestmark = pytest.mark.compiles
 
@@ -19,7 +20,7 @@ NEWEST_MATRIX_INSTRUCTION = {
     "sm_86": "mma.sync",
     "sm_90": "wgmma.mma_async",
     "sm_100": "tcgen05.mma",
-    "gfx942": "v_mfma",
+    "gfx942": "mfma",
 }
 # Compiling everything takes half an hour, so the default is a sample.
 EVERYTHING = bool(os.environ.get("SDPA_TEST_ALL_TILES"))
@@ -86,15 +87,15 @@ def test_a_paged_fp8_cache_compiles_with_or_without_the_type(compiled, architect
 @pytest.mark.parametrize("name", [name for name in COMMON if EVERYTHING or "E=128" in name])
 def test_common_calls_are_pipelined_and_keep_to_registers_on_hopper(compiled, name):
     for launch in filter(multiplies, compiled(COMMON[name])):
-        assert 16 in launch.async_copy_widths, launch.name
-        allocated = allocation(launch)
-        assert not allocated.serialises_wgmma, launch.name
-        assert not allocated.spills_in_a_loop, launch.name
+        code = machine_code(launch)
+        assert 16 in code.copy_widths, launch.name
+        assert not code.serialises_wgmma, launch.name
+        assert not code.spills_in_a_loop, launch.name
 
 
 def test_rows_aligned_to_eight_elements_keep_wide_loads(compiled):
     (forward,) = compiled(Variant("flash", 72, queries=4095, keys=4095, backward=False))
-    assert forward.async_copy_widths == {16}
+    assert machine_code(forward).copy_widths == {16}
 
 
 @pytest.mark.parametrize("sizes", [{"batches": 70_000}, {"heads": 140_000, "kv_heads": 70_000}], ids=str)
@@ -145,7 +146,7 @@ def test_offsets_take_64_bits_past_two_to_the_31_elements(compiled, name):
 )
 def test_a_growing_cache_compiles_nothing_new(compiled, variant):
     def binaries(lengths):
-        return {launch.variant for keys in lengths for launch in compiled(variant._replace(keys=keys))}
+        return {launch.binary for keys in lengths for launch in compiled(variant._replace(keys=keys))}
 
     # Keys are split or not, and a mask's rows are aligned or not.
     warmed_up = binaries([2, 16, 2048, 2049])

@@ -3,12 +3,13 @@
 from typing import NamedTuple
 
 import torch
+from machine_code import machine_code
 
 from sdpa_dispatch_kernels.efficient import launch as efficient
 from sdpa_dispatch_kernels.flash import launch as flash
 from sdpa_dispatch_kernels.request import Packing, Quantization, Request, Wanted
 from sdpa_dispatch_kernels.tiles import FEW_ROWS, FLASH, Gpu, Tiles, efficient_table
-from support.stand_in_driver import ARCHITECTURES, allocation, compiling_for
+from support.stand_in_driver import ARCHITECTURES, compiling_for
 
 
 class Variant(NamedTuple):
@@ -135,23 +136,23 @@ def table_entries(architecture):
 
 
 def print_figures(variants):
-    print("| call | kernel | registers | spilled bytes | shared bytes | async copy bytes | wgmma |")
-    print("|---|---|---|---|---|---|---|")
+    print(
+        "| call | kernel | registers | spilled bytes | shared bytes | pipelined bytes | direct loads | wgmma |"
+    )
+    print("|---|---|---|---|---|---|---|---|")
     for name, variant in variants.items():
         for launch in filter(multiplies, launches_of(variant, "sm_90")):
-            registers, spilled, in_a_loop, serialises = allocation(launch)
-            spilled = f"{spilled}, in a loop" if in_a_loop else spilled
-            widths = ", ".join(map(str, sorted(launch.async_copy_widths))) or "none"
+            code = machine_code(launch)
             wgmma = "yes" if "wgmma.mma_async" in launch.matrix_instructions else "no"
-            kernel = launch.name.partition("_")[2]
             cells = (
                 name,
-                kernel,
-                registers,
-                spilled,
+                launch.name.partition("_")[2],
+                code.registers,
+                f"{code.spilled_bytes}, in a loop" if code.spills_in_a_loop else code.spilled_bytes,
                 launch.shared_memory,
-                widths,
-                "serialised" if serialises else wgmma,
+                ", ".join(map(str, sorted(code.copy_widths))) or "none",
+                "yes" if code.waits_for_loads else "no",
+                "serialised" if code.serialises_wgmma else wgmma,
             )
             print("|", " | ".join(map(str, cells)), "|", flush=True)
 

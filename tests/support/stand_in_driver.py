@@ -5,17 +5,12 @@ on Triton's private interfaces.
 """
 
 import contextlib
-import io
 import re
-import subprocess
-import tempfile
 from typing import NamedTuple
 from unittest import mock
 
-import triton
 from triton._C.libtriton import llvm
 from triton.backends.compiler import GPUTarget
-from triton.compiler import make_backend
 from triton.runtime import driver
 from triton.runtime.jit import JITFunction
 
@@ -36,7 +31,6 @@ ARCHITECTURES = {
 TENSOR_MEMORY_COLUMNS = 512
 
 _MATRIX_INSTRUCTION = re.compile(r"(tcgen05\.mma|wgmma\.mma_async|mma\.sync|mfma)[._]")
-_ASYNC_COPY = re.compile(r"cp\.async\.c[ag]\.shared\.global[^;]*?\], (0x[0-9a-f]+|\d+)")
 
 
 class Launch(NamedTuple):
@@ -51,50 +45,6 @@ class Launch(NamedTuple):
     @property
     def matrix_instructions(self):
         return set(_MATRIX_INSTRUCTION.findall(self.assembly))
-
-    @property
-    def async_copy_widths(self):
-        """The bytes that each pipelined load moves for one thread."""
-        return {int(width, 0) for width in _ASYNC_COPY.findall(self.assembly)}
-
-
-class Allocation(NamedTuple):
-    registers: int
-    spilled_bytes: int
-    spills_in_a_loop: bool
-    serialises_wgmma: bool
-
-
-def _spills_in_a_loop(binary):
-    """Whether an innermost loop touches spilled registers. Between loops they cost next to nothing."""
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        file.write(binary)
-        file.flush()
-        command = [triton.knobs.nvidia.cuobjdump.path, "-sass", file.name]
-        listing = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    spills = [int(address, 16) for address in re.findall(r"/\*(\w+)\*/[^;\n]*\b(?:LDL|STL)\b", listing)]
-    branches = re.findall(r"/\*(\w+)\*/[^;\n]*\bBRA\b[^;\n]*0x(\w+)", listing)
-    loops = [(int(start, 16), int(end, 16)) for end, start in branches if int(start, 16) < int(end, 16)]
-    assert spills and loops, "the listing's format has changed"
-    innermost = [(start, end) for start, end in loops if not any(start < a and b < end for a, b in loops)]
-    return any(start <= spill <= end for start, end in innermost for spill in spills)
-
-
-def allocation(launch):
-    """What ptxas says of an sm_90 kernel. Triton keeps no log, so this has it assemble the kernel again."""
-    backend = make_backend(ARCHITECTURES["sm_90"].target)
-    options = backend.parse_options({"enable_fp_fusion": False})
-    with triton.knobs.nvidia.scope(), contextlib.redirect_stdout(io.StringIO()) as printed:
-        triton.knobs.nvidia.dump_ptxas_log = True
-        binary = backend.make_cubin(launch.assembly, {}, options, 90)
-    log = printed.getvalue()
-    spilled_bytes = int(re.search(r"(\d+) bytes stack frame", log)[1])
-    return Allocation(
-        int(re.search(r"Used (\d+) registers", log)[1]),
-        spilled_bytes,
-        spilled_bytes > 0 and _spills_in_a_loop(binary),
-        "instructions are serialized" in log,
-    )
 
 
 class _StandIn:

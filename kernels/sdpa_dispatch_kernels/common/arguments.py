@@ -127,8 +127,7 @@ class Upstream(NamedTuple):
     """What backward knows about each query row."""
 
     grad_out: Operand
-    stats: Value
-    delta: Value
+    row_terms: Value  # (B, H, L, 4)
 
 
 class Problem(NamedTuple):

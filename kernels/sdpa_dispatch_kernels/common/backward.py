@@ -9,19 +9,20 @@ import triton
 import triton.language as tl
 
 from .arguments import Inputs, Operand, Problem, Sizes, Upstream, Value, reveal_sizes
-from .memory import load_rows, row_number, row_pointers, store_rows
+from .memory import RowPointers, load_rows, row_number, row_pointers, store_rows
 from .operands import load_keys_and_values, load_queries
 from .places import Head, QueryTile, Sequence, locate_head, locate_sequence, schedule
-from .scores import LOG2_E, drop, to_scores
+from .scores import LOG2_E, NEGATIVE_INFINITY, drop, to_scores
 from .walks import sweep
-
-INFINITY = tl.constexpr(float("inf"))
 
 
 class RowTerms(NamedTuple):
+    """Stored side by side, so that one 16-byte load brings all that backward needs of a row."""
+
     top: Value
-    log_total: Value
-    delta: Value
+    minus_log_total: Value
+    minus_delta: Value  # delta is dot(out, grad_out) less grad_lse
+    keep_scale: Value
 
 
 class HeldRows(NamedTuple):
@@ -51,32 +52,38 @@ class KeyGrads(NamedTuple):
 
 
 @triton.jit
-def row_deltas(
-    inputs: Inputs, sizes: Sizes, upstream: Upstream, out: Operand, grad_lse: tl.tensor, config: tl.constexpr
+def gather_row_terms(
+    inputs: Inputs,
+    sizes: Sizes,
+    upstream: Upstream,
+    out: Operand,
+    stats: tl.tensor,
+    grad_lse: tl.tensor,
+    config: tl.constexpr,
 ) -> None:
-    """What softmax's derivative takes from each weight's gradient: dot(out, grad_out) less grad_lse."""
     problem = Problem(inputs, reveal_sizes(sizes), upstream)
     tiles = tl.cdiv(problem.sizes.queries, config.tile_rows)
     batch, head, tile = schedule(problem.sizes.batches, problem.sizes.heads, tiles)
     rows = tile * config.tile_rows + tl.arange(0, config.tile_rows)[:, None]
     sequence = locate_sequence(problem, batch)
     present = rows < sequence.queries
+    row = row_number(problem, sequence.query_slot, head, rows)
+    top = tl.load(stats + 2 * row, mask=present, other=0.0)
+    log_total = tl.load(stats + 2 * row + 1, mask=present, other=0.0)
+
     products = load_output_rows(out, sequence, head, rows, config, True).to(tl.float32)
     products *= load_output_rows(upstream.grad_out, sequence, head, rows, config, True).to(tl.float32)
-    deltas = tl.sum(products, 1)[:, None]
-    row = row_number(problem, sequence.query_slot, head, rows)
+    delta = tl.sum(products, 1)[:, None]
+    keep_scale = tl.zeros_like(delta) + inputs.keep_scale
     if inputs.seed is not None:
-        deltas = unless_saturated(deltas, tl.load(upstream.stats + 2 * row + 1, mask=present, other=0.0))
+        # Where one key has a row's whole weight, that weight's gradient and delta cancel. Dropout scales the
+        # output before it is rounded, so they would leave the rounding error: both are left out.
+        delta = tl.where(log_total == 0.0, 0.0, delta)
+        keep_scale = tl.where(log_total == 0.0, 0.0, keep_scale)
     if grad_lse is not None:
-        deltas -= tl.load(grad_lse + row, mask=present, other=0.0)
-    tl.store(upstream.delta + row, deltas, mask=present)
-
-
-@triton.jit
-def unless_saturated(term: tl.tensor, log_total: tl.tensor) -> tl.tensor:
-    """Where one key has a row's whole weight, that weight's gradient and dot(out, grad_out) cancel. Dropout
-    scales the output before it is rounded, so they would leave the rounding error: both are left out."""
-    return tl.where(log_total == 0.0, 0.0, term)
+        delta -= tl.load(grad_lse + row, mask=present, other=0.0)
+    terms = tl.reshape(tl.join(tl.join(top, -delta), tl.join(-log_total, keep_scale)), (config.tile_rows, 4))
+    tl.store(upstream.row_terms + 4 * row + tl.arange(0, 4)[None, :], terms, mask=present)
 
 
 @triton.jit
@@ -94,36 +101,41 @@ def load_output_rows(
 
 @triton.jit
 def load_row_terms(
-    problem: Problem, sequence: Sequence, head: tl.tensor, rows: tl.tensor, BOUNDARY: tl.constexpr
+    problem: Problem,
+    sequence: Sequence,
+    head: tl.tensor,
+    rows: tl.tensor,
+    KEY_AXIS: tl.constexpr,
+    BOUNDARY: tl.constexpr,
 ) -> RowTerms:
-    row = row_number(problem, sequence.query_slot, head, rows)
-    stats, delta = problem.upstream.stats + 2 * row, problem.upstream.delta + row
+    """`rows` is a column. Each term broadcasts along `KEY_AXIS`."""
+    present = rows < sequence.queries
+    starts = RowPointers(problem.upstream.row_terms, 4 * row_number(problem, sequence.query_slot, head, rows))
+    even, odd = tl.split(tl.reshape(load_rows(starts, present, 4, 4, BOUNDARY), (rows.shape[0], 2, 2)))
+    top, minus_delta = tl.split(even)
+    minus_log_total, keep_scale = tl.split(odd)
     if BOUNDARY:
-        present = rows < sequence.queries
         # An infinite total gives rows past the end a weight of 0.
-        terms = RowTerms(
-            tl.load(stats, mask=present, other=0.0),
-            tl.where(present, tl.load(stats + 1, mask=present, other=0.0), INFINITY),
-            tl.load(delta, mask=present, other=0.0),
-        )
-    else:
-        terms = RowTerms(tl.load(stats), tl.load(stats + 1), tl.load(delta))
-    return terms
+        minus_log_total = tl.where(tl.reshape(present, top.shape), minus_log_total, NEGATIVE_INFINITY)
+    return RowTerms(
+        tl.expand_dims(top, KEY_AXIS),
+        tl.expand_dims(minus_log_total, KEY_AXIS),
+        tl.expand_dims(minus_delta, KEY_AXIS),
+        tl.expand_dims(keep_scale, KEY_AXIS),
+    )
 
 
 @triton.jit
 def recomputed_weights(problem: Problem, scores: tl.tensor, terms: RowTerms) -> tl.tensor:
-    return tl.exp2(tl.fma(scores - terms.top, problem.inputs.score_unit * LOG2_E, -terms.log_total))
+    return tl.exp2(tl.fma(scores - terms.top, problem.inputs.score_unit * LOG2_E, terms.minus_log_total))
 
 
 @triton.jit
 def softmax_grad(problem: Problem, weights: tl.tensor, kept_grads: tl.tensor, terms: RowTerms) -> tl.tensor:
     if problem.inputs.seed is None:
-        centred = kept_grads - terms.delta
+        centred = kept_grads + terms.minus_delta
     else:
-        centred = tl.fma(
-            kept_grads, unless_saturated(problem.inputs.keep_scale, terms.log_total), -terms.delta
-        )
+        centred = tl.fma(kept_grads, terms.keep_scale, terms.minus_delta)
     return weights * centred
 
 
@@ -134,7 +146,7 @@ def hold_rows(problem: Problem, tile: QueryTile, config: tl.constexpr) -> HeldRo
         tile,
         load_queries(problem, sequence, head, tile.rows, config, True),
         load_output_rows(problem.upstream.grad_out, sequence, head, tile.rows, config, True),
-        load_row_terms(problem, sequence, head, tile.rows, True),
+        load_row_terms(problem, sequence, head, tile.rows, 1, True),
     )
 
 
@@ -214,7 +226,7 @@ def key_grad_step(
     column, row = rows[:, None], rows[None, :]
     q = load_queries(problem, sequence, head.number, column, config, BOUNDARY)
     grad_out = load_output_rows(problem.upstream.grad_out, sequence, head.number, column, config, BOUNDARY)
-    terms = load_row_terms(problem, sequence, head.number, row, BOUNDARY)
+    terms = load_row_terms(problem, sequence, head.number, column, 0, BOUNDARY)
     dots = tl.dot(tile.k, tl.trans(q), input_precision=config.precision)
     scores, cap_derivative = to_scores(dots, problem, sequence, head, row, tile.keys, config, BOUNDARY)
     weights = recomputed_weights(problem, scores, terms)

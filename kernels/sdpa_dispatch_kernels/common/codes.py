@@ -4,13 +4,13 @@ import triton
 import triton.language as tl
 
 from .arguments import Coding, Factors
-from .memory import load_rows, offset
+from .memory import RowPointers, load_rows, offset
 from .places import KeyRows
 
 
 @triton.jit
 def load_dequantised(
-    pointers: tl.tensor,
+    pointers: RowPointers,
     coding: Coding,
     FORMAT: tl.constexpr,
     place: KeyRows,
@@ -30,7 +30,7 @@ def load_dequantised(
 
 @triton.jit
 def load_codes(
-    pointers: tl.tensor,
+    pointers: RowPointers,
     present: tl.tensor,
     KIND: tl.constexpr,
     DIM: tl.constexpr,

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from .arguments import Inputs, Outputs, Problem, Sizes, Value, reveal_sizes
-from .memory import row_number, row_pointers, store_rows
+from .memory import RowPointers, row_number, row_pointers, store_rows
 from .operands import load_keys_and_values, load_queries
 from .places import QueryTile, locate_sequence
 from .scores import LN_2, LOG2_E, NEGATIVE_INFINITY, drop, to_scores
@@ -44,7 +44,12 @@ def attend(
     row = row_number(problem, tile.sequence.query_slot, tile.head.number, tile.rows)
     if config.splits_keys:
         share = row * problem.sizes.splits + tl.program_id(1)
-        store_rows(outputs.partial_out + share * config.value_dim, state.weighted, present, config.value_dim)
+        store_rows(
+            RowPointers(outputs.partial_out, share * config.value_dim),
+            state.weighted,
+            present,
+            config.value_dim,
+        )
         tl.store(outputs.partial_stats + 2 * share, top, mask=present)
         tl.store(outputs.partial_stats + 2 * share + 1, total, mask=present)
     else:
@@ -152,6 +157,7 @@ def merge_splits(
     total = tl.sum(totals * decay, 0)
     merged = tl.sum(parts * decay[:, None], 0) * normaliser(problem, total)
 
-    pointer = row_pointers(outputs.out, sequence.query_slot, head, query, config)
-    tl.store(pointer + dims, merged.to(pointer.dtype.element_ty), mask=present & (dims < config.value_dim))
+    out = row_pointers(outputs.out, sequence.query_slot, head, query, config)
+    pointers = out.first + out.offsets + dims
+    tl.store(pointers, merged.to(pointers.dtype.element_ty), mask=present & (dims < config.value_dim))
     store_statistics(problem, outputs, row, top, total, present & (tl.program_id(1) == 0))

@@ -4,10 +4,13 @@ from typing import Any
 
 import triton
 
+# Each kernel is made for the interpreter or for the compiler as it is imported.
+INTERPRETED: bool = triton.knobs.runtime.interpret
+
 
 def mend_scalar_loop_bounds() -> None:
     # That interpreter keeps a scalar as an array of one element, which numpy no longer turns into an int.
-    if not (triton.knobs.runtime.interpret and triton.__version__.startswith("3.6.")):
+    if not (INTERPRETED and triton.__version__.startswith("3.6.")):
         return
     from triton.runtime import interpreter
 

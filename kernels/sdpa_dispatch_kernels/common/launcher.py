@@ -12,6 +12,7 @@ from torch import Tensor
 from ..request import Quantization, Request, dropout_terms
 from ..tiles import CONVERTS_FP8, Gpu, Tile
 from .arguments import Coding, Config, Factors, Format, Inputs, Mask, Operand, Sizes, Value, disguised
+from .interpreter import INTERPRETED
 
 # Rows past the end of a tile are addressed, though never touched, so they count towards 32 bits.
 _TILE_SLACK = 256
@@ -128,7 +129,10 @@ def _constant(config: Config, tile_rows: int, tile_keys: int) -> Config:
 
 
 def _wrapped(constant: Any) -> Any:
-    # Triton 3.6 needs each field of a constant tuple wrapped, a tuple within it too.
+    """Triton 3.6 compiles a constant tuple only if each field is wrapped, a tuple within it too. The
+    interpreter cannot read the fields of a wrapped tuple."""
+    if INTERPRETED:
+        return constant
     fields = (_wrapped(field) if isinstance(field, tuple) else field for field in constant)
     return type(constant)(*map(tl.constexpr, fields))
 

@@ -1,9 +1,18 @@
 """Addresses, loads and stores of tiles."""
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
-from .arguments import Operand, Problem
+from .arguments import Operand, Problem, Value
+
+
+class RowPointers(NamedTuple):
+    """Where rows start. Adding the channels to `offsets`, not to pointers, holds fewer registers."""
+
+    first: Value  # points at row 0
+    offsets: Value
 
 
 @triton.jit
@@ -17,37 +26,39 @@ def offset(index: tl.tensor, stride: tl.tensor, UNIT: tl.constexpr, WIDE: tl.con
 @triton.jit
 def row_pointers(
     operand: Operand, slot: tl.tensor, head: tl.tensor, rows: tl.tensor, config: tl.constexpr
-) -> tl.tensor:
-    """The first element of each row. `rows` is a column; `slot` and `head` are scalars or columns."""
-    return (
+) -> RowPointers:
+    """`rows` is a column; `slot` and `head` are scalars or columns."""
+    return RowPointers(
         operand.ptr
         + offset(slot, operand.slot_stride, config.stride_unit, True)
-        + offset(head, operand.head_stride, config.stride_unit, True)
-        + offset(rows, operand.row_stride, config.stride_unit, config.wide)
+        + offset(head, operand.head_stride, config.stride_unit, True),
+        offset(rows, operand.row_stride, config.stride_unit, config.wide),
     )
 
 
 @triton.jit
 def load_rows(
-    pointers: tl.tensor, present: tl.tensor, DIM: tl.constexpr, PADDED: tl.constexpr, BOUNDARY: tl.constexpr
+    starts: RowPointers, present: tl.tensor, DIM: tl.constexpr, PADDED: tl.constexpr, BOUNDARY: tl.constexpr
 ) -> tl.tensor:
     """A tile padded with zeros. Away from a boundary every row is present."""
     dims = tl.arange(0, PADDED)[None, :]
+    pointers = starts.first + (starts.offsets + dims)
     if BOUNDARY and DIM < PADDED:
-        tile = tl.load(pointers + dims, mask=present & (dims < DIM), other=0.0)
+        tile = tl.load(pointers, mask=present & (dims < DIM), other=0.0)
     elif BOUNDARY:
-        tile = tl.load(pointers + dims, mask=present, other=0.0)
+        tile = tl.load(pointers, mask=present, other=0.0)
     elif DIM < PADDED:
-        tile = tl.load(pointers + dims, mask=dims < DIM, other=0.0)
+        tile = tl.load(pointers, mask=dims < DIM, other=0.0)
     else:
-        tile = tl.load(pointers + dims)
+        tile = tl.load(pointers)
     return tile
 
 
 @triton.jit
-def store_rows(pointers: tl.tensor, tile: tl.tensor, present: tl.tensor, DIM: tl.constexpr) -> None:
+def store_rows(starts: RowPointers, tile: tl.tensor, present: tl.tensor, DIM: tl.constexpr) -> None:
     dims = tl.arange(0, tile.shape[1])[None, :]
-    tl.store(pointers + dims, tile.to(pointers.dtype.element_ty), mask=present & (dims < DIM))
+    pointers = starts.first + (starts.offsets + dims)
+    tl.store(pointers, tile.to(pointers.dtype.element_ty), mask=present & (dims < DIM))
 
 
 @triton.jit

@@ -21,7 +21,7 @@ from ..tiles import (
     lookup,
 )
 from .arguments import Coding, Format, Outputs, Upstream
-from .backward import row_deltas
+from .backward import gather_row_terms
 from .forward import merge_splits
 from .launcher import Launcher, ceil_div
 
@@ -131,15 +131,16 @@ class BackwardPass(Launcher):
         super().__init__(request, gpu, [result.out, grad_out, *written], _NARROWEST_BACKWARD_DOT)
         self.tiles = _tiles(request, gpu, table)
 
-        self.delta = grad_out.new_empty(grad_out.shape[:3], dtype=torch.float32)
-        upstream = Upstream(self.operand(grad_out), result.stats, self.delta)
+        self.row_terms = grad_out.new_empty((*grad_out.shape[:3], 4), dtype=torch.float32)
+        upstream = Upstream(self.operand(grad_out), self.row_terms)
         self.arguments = (self.inputs, self.sizes(), upstream)
         self.launch(
-            row_deltas,
+            gather_row_terms,
             self._row_grid(_SMALL_KERNEL),
             _SMALL_KERNEL,
             *self.arguments,
             self.operand(result.out),
+            result.stats,
             None if grad_lse is None else grad_lse.contiguous(),
         )
 

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from ..common.arguments import disguised
+from ..common.backward import RowTerms
 from ..common.launcher import ceil_div
 from ..common.passes import BackwardPass, ForwardPass
 from ..request import Gradients, Request, Result, Wanted
@@ -39,7 +40,7 @@ def backward(
     if mask is None or not wanted.mask:
         return passes.gradients
     if mask.shape[3] == 1:
-        grad = _row_bias_grad(request, result, passes.delta, grad_lse)
+        grad = _row_bias_grad(request, result, -RowTerms(*passes.row_terms.unbind(3)).minus_delta, grad_lse)
     else:
         grad = _mask_grad(passes, prepass, mask)
     return passes.gradients._replace(mask=grad.sum_to_size(mask.shape).to(mask.dtype))
