@@ -78,7 +78,7 @@ def main(argv=None):
         if options.resume and "skipped" not in results.rows.get((group, row.name), {"skipped"}):
             continue
         if group != last_group:
-            print(f"\n### {group}\n\n{table.HEADER}", flush=True)
+            print(f"\n### {group}\n\n{table.header()}", flush=True)
             last_group = group
         if time.monotonic() - start > options.deadline:
             measured = {"skipped": "not run: out of time"}

@@ -9,6 +9,8 @@ from . import machine
 from .figures import figures_of, judged, means_of
 
 FOLDER = Path(__file__).parent / "results"
+RECORDED = FOLDER / "amd-epyc-2-threads.json"  # the run that the docs show
+DOCS = Path(__file__).parent.parent / "docs"
 
 
 class Results:
@@ -18,7 +20,7 @@ class Results:
         self._facts = {"version": 1, "is_rehearsal": is_rehearsal, **machine.describe(device)}
         self.path = Path(path)
         if keep and self.path.exists():
-            earlier = json.loads(self.path.read_text())
+            earlier = load(self.path)
             if differing := [name for name, fact in self._facts.items() if earlier.get(name) != fact]:
                 raise SystemExit(f"{self.path} is from another setup: its {' and '.join(differing)} differ")
             self.rows = {(row["group"], row["name"]): row for row in earlier["rows"]}
@@ -40,6 +42,16 @@ class Results:
         rows = [self.rows[place] for place in order if place in self.rows]
         today = datetime.date.today().isoformat()
         return self._facts | {"date": today, "means": means_of(rows, self._suite.MEANS), "rows": rows}
+
+
+def load(path):
+    try:
+        document = json.loads(Path(path).read_text())
+    except (OSError, ValueError) as problem:
+        raise SystemExit(f"cannot read {path}: {problem}") from None
+    if not isinstance(document, dict) or document.get("version") != 1 or "rows" not in document:
+        raise SystemExit(f"{path} is not a version 1 file of benchmark results")
+    return document
 
 
 def default_path(device, is_whole):

@@ -1,11 +1,13 @@
-"""Results as Markdown tables. `python -m benchmarks.table FILE` prints those of a recorded run."""
+"""A recorded run as Markdown tables."""
 
 import argparse
-import json
+import re
 from itertools import groupby
 from pathlib import Path
 
+from . import machine
 from .figures import failures_of
+from .results import RECORDED, load
 
 _COLUMNS = (
     "row",
@@ -20,35 +22,15 @@ _COLUMNS = (
     "notes",
 )
 _NOTES = ("GB/s", "share of copy", "contiguous / ours", "unquantised / ours", "quantisation error")
-HEADER = "| " + " | ".join(_COLUMNS) + " |\n" + "|---" * len(_COLUMNS) + "|"
+_GENERATED = re.compile(r"(<!-- generated: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
+
+
+def header(columns=_COLUMNS):
+    return _joined(columns) + "\n" + "|---" * len(columns) + "|"
 
 
 def line(row):
-    contenders, figures = row.get("contenders", {}), row["figures"]
-    ours, torchs = (contenders.get(name, {}) for name in ("ours", "torch"))
-    rivals = {
-        name: x["seconds"] for name, x in contenders.items() if name.startswith("torch") and "seconds" in x
-    }
-    best = ""
-    if "best of torch / ours" in figures:
-        best = f"{figures['best of torch / ours']:.2f} {min(rivals, key=rivals.get).partition(':')[2] or 'default'}"
-    notes = [f"{name} {figures[name]:.3g}" for name in _NOTES if name in figures]
-    notes += [f"rank {rank}: {_time(x)}, {_mebibytes(x)} MiB" for rank, x in enumerate(row.get("ranks", ()))]
-    notes += [f"FAILED {name}: {why}" for name, why in failures_of(row).items()]
-    notes += [row["skipped"]] if "skipped" in row else []
-    cells = (
-        row["name"],
-        row["call"],
-        _time(ours),
-        _time(torchs),
-        format(figures["torch / ours"], ".2f") if "torch / ours" in figures else "",
-        best,
-        format(figures["TFLOP/s"], ".3g") if "TFLOP/s" in figures else "",
-        " / ".join(_mebibytes(x) for x in (ours, torchs) if "peak_bytes" in x),
-        "; ".join(map(_target, row["targets"])),
-        "; ".join(notes),
-    )
-    return "| " + " | ".join(cells) + " |"
+    return _joined(_cells(row))
 
 
 def listed(group, row):
@@ -74,10 +56,81 @@ def summary(document):
     return "\n".join([*lines, "", totals])
 
 
-def whole(document):
-    groups = groupby(document["rows"], key=lambda row: row["group"])
-    tables = ["\n".join([f"### {group}\n", HEADER, *map(line, rows)]) for group, rows in groups]
-    return "\n\n".join([*tables, summary(document)])
+def setup(document):
+    hardware = document["hardware"]
+    versions = ", ".join(f"{name} {version}" for name, version in document["versions"].items() if version)
+    return f"{machine.label(hardware)}, {hardware['vector_instructions']}; {versions}; {document['date']}."
+
+
+def misses(document):
+    lines = [
+        _joined((f"{row['group']}/{row['name']}", x["figure"], f"{x['value']:.3f}", _bound(x)))
+        for row in document["rows"]
+        for x in row["targets"]
+        if x["is_met"] is False
+    ]
+    return "\n".join([header(("missed", "figure", "measured", "target")), *lines]) if lines else ""
+
+
+def groups(document):
+    """A table for each, without the columns that are empty in it."""
+    tables = []
+    for group, rows in groupby(document["rows"], key=lambda row: row["group"]):
+        columns = [column for column in zip(_COLUMNS, *map(_cells, rows), strict=True) if any(column[1:])]
+        names, *lines = zip(*columns, strict=True)
+        tables.append("\n".join([f"### {group}\n", header(names), *map(_joined, lines)]))
+    return "\n\n".join(tables)
+
+
+def filled(page, document):
+    """The page, with each part between `<!-- generated: NAME -->` and `<!-- end -->` written again."""
+    parts = {part.__name__: part for part in (setup, summary, misses, groups)}
+    return _GENERATED.sub(lambda found: f"{found[1]}\n{parts[found[2]](document)}\n\n{found[3]}", page)
+
+
+def main(argv=None):
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.table", description=__doc__)
+    parser.add_argument("results", type=Path, nargs="?", default=RECORDED, help="by default the docs' run")
+    parser.add_argument(
+        "--into", type=Path, help="a page whose generated parts to write, instead of printing"
+    )
+    options = parser.parse_args(argv)
+    document = load(options.results)
+    if options.into:
+        options.into.write_text(filled(options.into.read_text("utf-8"), document), "utf-8")
+    else:
+        print("\n\n".join(filter(None, (part(document) for part in (setup, groups, summary, misses)))))
+
+
+def _cells(row):
+    contenders, figures = row.get("contenders", {}), row["figures"]
+    ours, torchs = (contenders.get(name, {}) for name in ("ours", "torch"))
+    rivals = {
+        name: x["seconds"] for name, x in contenders.items() if name.startswith("torch") and "seconds" in x
+    }
+    best = ""
+    if "best of torch / ours" in figures:
+        best = f"{figures['best of torch / ours']:.2f} {min(rivals, key=rivals.get).partition(':')[2] or 'default'}"
+    notes = [f"{name} {figures[name]:.3g}" for name in _NOTES if name in figures]
+    notes += [f"rank {rank}: {_time(x)}, {_mebibytes(x)} MiB" for rank, x in enumerate(row.get("ranks", ()))]
+    notes += [f"FAILED {name}: {why}" for name, why in failures_of(row).items()]
+    notes += [row["skipped"]] if "skipped" in row else []
+    return (
+        row["name"],
+        row["call"],
+        _time(ours),
+        _time(torchs),
+        format(figures["torch / ours"], ".2f") if "torch / ours" in figures else "",
+        best,
+        format(figures["TFLOP/s"], ".3g") if "TFLOP/s" in figures else "",
+        " / ".join(_mebibytes(x) for x in (ours, torchs) if "peak_bytes" in x),
+        "; ".join(map(_target, row["targets"])),
+        "; ".join(notes),
+    )
+
+
+def _joined(cells):
+    return "| " + " | ".join(cells) + " |"
 
 
 def _time(entry):
@@ -107,6 +160,4 @@ def _target(target):
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description="Prints the tables of a recorded run.")
-    parser.add_argument("results", type=Path)
-    print(whole(json.loads(parser.parse_args().results.read_text())))
+    main()

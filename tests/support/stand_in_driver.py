@@ -27,6 +27,10 @@ ARCHITECTURES = {
     "sm_90": Architecture(GPUTarget("cuda", 90, 32), "hopper", 227 * 1024),
     "sm_100": Architecture(GPUTarget("cuda", 100, 32), "blackwell", 227 * 1024),
     "gfx942": Architecture(GPUTarget("hip", "gfx942", 64), "amd", 64 * 1024),
+    "sm_89": Architecture(GPUTarget("cuda", 89, 32), "consumer", 99 * 1024),
+    "sm_120": Architecture(GPUTarget("cuda", 120, 32), "consumer", 99 * 1024),
+    "gfx90a": Architecture(GPUTarget("hip", "gfx90a", 64), "amd", 64 * 1024),
+    "gfx950": Architecture(GPUTarget("hip", "gfx950", 64), "amd", 160 * 1024),
 }
 TENSOR_MEMORY_COLUMNS = 512
 
