@@ -25,6 +25,7 @@ from .timing import Timing, time_in_turns
 from .workload import Workload, load_calls, present_device
 
 LEAST_SPEEDUP = 1.05
+WIDEST_SPREAD = 0.25  # beyond it, the times show the machine's other work
 # The default is what runs with no switch and no table.
 _UNTOUCHED = Settings({}, [], repair=True, tuning=None)
 
@@ -111,7 +112,11 @@ def tune(workload: Workload, device: str, turns: int) -> tables.Entry | None:
 
 
 def is_beyond_noise(candidate: Timing, default: Timing) -> bool:
-    return candidate.high < default.low and default.median >= LEAST_SPEEDUP * candidate.median
+    return (
+        max(candidate.spread, default.spread) <= WIDEST_SPREAD
+        and candidate.high < default.low
+        and default.median >= LEAST_SPEEDUP * candidate.median
+    )
 
 
 def _call(arguments: dict[str, Any]) -> Call:

@@ -1,0 +1,77 @@
+import json
+import shlex
+
+import pytest
+import torch
+
+from sdpa_dispatch import SDPBackend
+from sdpa_dispatch.backends import BACKENDS
+from sdpa_dispatch.cli import main
+
+
+@pytest.fixture
+def command(capsys):
+    def command(line):
+        try:
+            status = main(shlex.split(line))
+        except SystemExit as refusal:
+            status = refusal.code
+        return status, "".join(capsys.readouterr())
+
+    return command
+
+
+def test_info_names_torch_and_every_backend(command):
+    status, output = command("info")
+    assert status == 0
+    assert all(word in output for word in (torch.__version__, *(backend.value for backend in SDPBackend)))
+
+
+@pytest.mark.parametrize(
+    ("flags", "backend"),
+    [
+        ("--dtype bf16 --device h100 --causal", "cudnn"),
+        ("--dtype bf16 --device a100 --causal", "flash"),
+        ("--dtype ' BF16' --device ' H100 ' --window '511, 0'", "flash"),
+        ("--dtype fp32 --device h100 --mask 2,1,4096,4096 --grad", "efficient"),
+        ("--dtype fp32 --device cpu --softcap 30 --sinks --seqused-k --return-lse", "cpu"),
+    ],
+)
+def test_explain_routes_a_described_call(command, flags, backend):
+    status, output = command(f"explain -q 2,32,4096,128 -k 2,8,4096,128 --gqa --json {flags}")
+    assert (status, json.loads(output)["backend"]) == (0, backend)
+
+
+def test_explain_exits_with_1_when_no_backend_is_left(command, monkeypatch):
+    monkeypatch.setenv("SDPA_BACKENDS", "flash")
+    status, output = command("explain -q 1,8,128,64 --dtype fp32 --device h100")
+    assert status == 1
+    assert "float32" in output
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("-q 1,8,many,64", "many"),
+        ("-q 1,8,128,64 --dtype int3", "int3"),
+        ("-q 1,8,128,64 --device h9000", "h9000"),
+        ("-q 1,8,128,64 -k 1,2,128,64", "enable_gqa"),
+    ],
+)
+def test_explain_names_bad_input(command, flags, cause):
+    status, output = command(f"explain {flags}")
+    assert status == 2
+    assert cause in output
+
+
+@pytest.mark.parametrize(("factor", "status"), [(1.0, 0), (1.1, 1), (float("nan"), 1)])
+def test_check_tells_a_right_backend_from_a_wrong_one(command, monkeypatch, factor, status):
+    math = BACKENDS[SDPBackend.MATH]
+
+    def scaled(spec, tiles):
+        return lambda call: (factor * math.runner(spec, tiles)(call)[0], None)
+
+    monkeypatch.setitem(BACKENDS, math.name, math._replace(runner=scaled))
+    monkeypatch.setattr("sdpa_dispatch.cli.check.BACKENDS", {math.name: BACKENDS[math.name]})
+    found, output = command("check --device cpu")
+    assert (found, "FAILED" in output) == (status, bool(status))

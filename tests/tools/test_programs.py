@@ -1,0 +1,66 @@
+"""The library as fresh Python processes meet it, with none of the suite's set-up."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent.parent
+FLASH_AGAINST_TORCH = """
+import torch, sdpa_dispatch as sd
+inputs = torch.randn(3, 1, 2, 40, 16, dtype=torch.float16)
+with sd.sdpa_kernel("flash"):
+    output = sd.scaled_dot_product_attention(*inputs, is_causal=True)
+expected = torch.nn.functional.scaled_dot_product_attention(*inputs.float(), is_causal=True)
+torch.testing.assert_close(output.float(), expected, atol=2e-3, rtol=2e-3)
+"""
+
+
+def python(*arguments, **variables):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    environment["PYTHONPATH"] = os.pathsep.join([str(ROOT / "src"), str(ROOT / "kernels")])
+    result = subprocess.run(
+        [sys.executable, *map(str, arguments)], env=environment | variables, capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout + result.stderr
+
+
+def test_importing_and_calling_load_nothing_heavy():
+    program = """
+import sys, torch
+before = set(sys.modules)
+import sdpa_dispatch as sd
+sd.scaled_dot_product_attention(*torch.randn(3, 1, 2, 8, 8))
+print({"triton", "transformers", "torch._dynamo"} & (set(sys.modules) - before), torch.cuda.is_initialized())
+"""
+    assert python("-c", program).strip() == "set() False"
+
+
+def test_it_works_without_triton():
+    program = """
+import sys
+sys.modules["triton"] = None
+import torch, sdpa_dispatch as sd
+inputs = torch.randn(3, 1, 2, 8, 16, dtype=torch.float16)
+expected = torch.nn.functional.scaled_dot_product_attention(*inputs)
+torch.testing.assert_close(sd.scaled_dot_product_attention(*inputs), expected, atol=2e-3, rtol=2e-3)
+print(sd.explain(*inputs).rejections[sd.SDPBackend.FLASH_ATTENTION])
+"""
+    assert "Triton is not installed" in python("-c", program, TRITON_INTERPRET="1")
+
+
+def test_the_stock_interpreter_runs_float16_and_is_refused_bfloat16():
+    program = FLASH_AGAINST_TORCH + "print(sd.explain(*inputs.bfloat16()).rejections[sd.SDPBackend.FLASH_ATTENTION])"
+    assert "bfloat16" in python("-c", program, TRITON_INTERPRET="1")
+
+
+@pytest.mark.network
+def test_an_installed_wheel_holds_the_kernels(tmp_path):
+    python("-m", "pip", "install", "--no-deps", "--target", tmp_path, ROOT)
+    program = FLASH_AGAINST_TORCH + "import sdpa_dispatch_kernels as k; print(sd.__file__, k.__file__)"
+    output = python("-c", program, TRITON_INTERPRET="1", PYTHONPATH=str(tmp_path))
+    assert output.count(str(tmp_path)) == 2
+    assert "efficient" in python(tmp_path / "bin" / "sdpa-dispatch", "info", PYTHONPATH=str(tmp_path))

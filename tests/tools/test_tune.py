@@ -1,0 +1,118 @@
+"""The clock is scripted, so that no test depends on how fast anything runs."""
+
+from pathlib import Path
+
+import pytest
+import torch
+
+import sdpa_dispatch as sd
+from sdpa_dispatch.backends import BACKENDS
+from sdpa_dispatch.cli import main, tune
+from sdpa_dispatch.cli.candidates import neighbouring_tiles
+from sdpa_dispatch.cli.timing import Timing, time_in_turns
+from sdpa_dispatch.cli.workload import load_calls
+from sdpa_dispatch.selection import tables
+
+VERSION_1 = Path(__file__).parent.parent / "fixtures" / "calls-v1.json"
+STEADY, FAST = Timing(1.0, 0.99, 1.01), Timing(0.5, 0.49, 0.51)
+
+
+def inputs():
+    return torch.randn(3, 1, 2, 48, 16, requires_grad=True)
+
+
+@pytest.fixture
+def tuned(tmp_path, monkeypatch):
+    """Tunes one recorded call, with math taking the given times in successive timings."""
+
+    def tuned(*math_times, **options):
+        times = iter(math_times)
+
+        def clock(functions, device, turns):
+            return {each: next(times) if each.backend == "math" else STEADY for each in functions}
+
+        monkeypatch.setattr(tune, "time_in_turns", clock)
+        with sd.record() as calls:
+            sd.scaled_dot_product_attention(*inputs(), **options)
+        calls.save(tmp_path / "calls.json")
+        output = tmp_path / "table.json"
+        assert main(["tune", "--device", "cpu", "--calls", str(tmp_path / "calls.json"), "-o", str(output)]) == 0
+        monkeypatch.setenv("SDPA_TUNING", str(output))
+        return sd.explain(*inputs(), **options).backend.value
+
+    return tuned
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"is_causal": True, "dropout_p": 0.1}, {"window_size": (7, 0), "sinks": torch.zeros(2), "softcap": 9.0}],
+)
+def test_a_clear_winner_takes_the_recorded_call(tuned, options):
+    assert tuned(FAST, FAST, **options) == "math"
+
+
+@pytest.mark.parametrize(
+    "times",
+    [[Timing(0.97, 0.96, 0.98)], [Timing(0.9, 0.88, 1.0)], [Timing(0.5, 0.2, 0.9)], [FAST, STEADY]],
+    ids=["small gain", "overlap", "busy machine", "won only once"],
+)
+def test_noise_does_not_win(tuned, times):
+    assert tuned(*times) == "cpu"
+
+
+def test_a_masked_call_is_not_reordered(tuned):
+    assert tuned(FAST, FAST, attn_mask=torch.ones(48, 48, dtype=torch.bool)) == "cpu"
+
+
+def test_a_wrong_backend_does_not_win(tuned, monkeypatch, capsys):
+    math = BACKENDS[sd.SDPBackend.MATH]
+
+    def doubling(spec, tiles):
+        return lambda call: (2 * math.runner(spec, tiles)(call)[0], None)
+
+    monkeypatch.setitem(BACKENDS, math.name, math._replace(runner=doubling))
+    assert tuned(FAST, FAST) == "cpu"
+    assert "math: wrong" in capsys.readouterr().out
+
+
+def test_the_standard_calls_give_a_table_that_loads(tmp_path, capsys):
+    assert main(["tune", "--quick", "--device", "cpu", "-o", str(tmp_path / "table.json")]) == 0
+    assert f"wrote {len(tables.load(str(tmp_path / 'table.json')).entries)} entries" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("calls", ["{", '{"version": 2, "calls": []}', '{"version": 1, "calls": [{}]}'])
+def test_bad_calls_leave_the_old_table(tmp_path, capsys, calls):
+    (tmp_path / "calls.json").write_text(calls)
+    (tmp_path / "table.json").write_text("old")
+    assert main(["tune", "--calls", str(tmp_path / "calls.json"), "-o", str(tmp_path / "table.json")]) == 2
+    assert "calls.json" in capsys.readouterr().err
+    assert (tmp_path / "table.json").read_text() == "old"
+
+
+def test_an_unwritable_output_is_refused_before_timing(tmp_path, capsys):
+    assert main(["tune", "-o", str(tmp_path / "absent" / "table.json")]) == 2
+    assert capsys.readouterr().out == ""
+
+
+def test_version_1_calls_open():
+    (workload,), left_out = load_calls(VERSION_1)
+    arguments = workload.arguments("meta")
+    assert (arguments["query"].shape, arguments["key"].shape) == ((1, 4, 48, 16), (1, 2, 64, 16))
+    assert (arguments["window_size"], arguments["enable_gqa"], left_out) == ((7, 0), True, 0)
+
+
+@pytest.mark.parametrize("backend", ["flash", "efficient"])
+def test_every_tile_that_is_tried_can_be_stored(tmp_path, backend):
+    query = torch.empty(2, 8, 1024, 128, dtype=torch.bfloat16, device="meta", requires_grad=True)
+    choices = neighbouring_tiles(backend, sd.explain(query, query, query, device="h100").spec)
+    table = tables.Table("H100", {str(tiles): tables.Entry(backend, 1.1, tiles) for tiles in choices})
+    tables.save(table, tmp_path / "table.json", {})
+    assert len(table.entries) > 6
+    assert tables.load(str(tmp_path / "table.json")) == table
+
+
+def test_functions_are_timed_in_turns():
+    order = []
+    timings = time_in_turns({name: lambda name=name: order.append(name) for name in "ab"}, "cpu", turns=3)
+    assert "".join(order).count("ab") >= 3
+    assert all(timing.low <= timing.median <= timing.high for timing in timings.values())
