@@ -16,6 +16,8 @@ from .interpreter import INTERPRETED
 
 # Rows past the end of a tile are addressed, though never touched, so they count towards 32 bits.
 _TILE_SLACK = 256
+# Addresses can take 64 bits, but positions, their sums and the cutting of shares always take 32.
+_LONGEST = 2**28
 
 
 def ceil_div(size: int, tile: int) -> int:
@@ -55,6 +57,8 @@ class Launcher:
             page_size, self.keys = self.keys, self.keys * request.block_table.shape[1]
         elif request.packing is not None:
             self.key_slots, self.keys = self.keys, max(1, min(request.packing.max_k, self.keys))
+        if (longest := max(request.query.shape[2], self.keys, self.key_slots)) > _LONGEST:
+            raise ValueError(f"the Triton kernels take at most {_LONGEST} rows, keys or pages, got {longest}")
         value_dim = request.value_dim
         k_format, v_format = _format(request.key_quantization, gpu), _format(request.value_quantization, gpu)
         self.inputs = _inputs(request, k_format, v_format)
@@ -149,12 +153,11 @@ def _defers_scale(request: Request) -> bool:
 
 
 def _precision(dtype: torch.dtype, gpu: Gpu) -> str:
-    if dtype != torch.float32:
+    # AMD has no tf32x3, and of its targets only gfx942 compiles tf32.
+    if dtype != torch.float32 or gpu.family == "amd":
         return "ieee"
-    if torch.backends.cuda.matmul.fp32_precision == "tf32":
-        return "tf32"
-    # On NVIDIA, ieee would use no matrix instruction. AMD has no tf32x3.
-    return "ieee" if gpu.family == "amd" else "tf32x3"
+    # On NVIDIA, ieee would use no matrix instruction.
+    return "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "tf32x3"
 
 
 def _inputs(request: Request, k_format: Format, v_format: Format) -> Inputs:
