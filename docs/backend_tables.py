@@ -1,7 +1,11 @@
 """Rewrite the parts of the docs that come from the backends' declarations."""
 
 import inspect
+import os
 import re
+import subprocess
+import sys
+import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -39,8 +43,24 @@ def checks() -> str:
     for name, backend in BACKENDS.items():
         every = [*backend.checks, *([backend.probe] if backend.probe else [])]
         rows = [[f"`{check.__name__}`", inspect.cleandoc(check.__doc__).splitlines()[0]] for check in every]
-        sections.append(f"### {name.value}\n\n{table(['Check', 'Rule'], rows)}")
+        if rows:
+            sections.append(f"### {name.value}\n\n{table(['Check', 'Rule'], rows)}")
     return "\n\n".join(sections)
+
+
+def debug_example() -> str:
+    """From a fresh process, since TRITON_INTERPRET changes the answer."""
+    program = (
+        "import torch, sdpa_dispatch as sd; sd.scaled_dot_product_attention(*torch.randn(3, 2, 8, 1024, 64))"
+    )
+    environment = os.environ | {"SDPA_DEBUG": "1", "TRITON_INTERPRET": "0"}
+    with tempfile.TemporaryDirectory() as folder:
+        script = Path(folder, "model.py")
+        script.write_text(program)
+        result = subprocess.run(
+            [sys.executable, script], env=environment, capture_output=True, text=True, check=True
+        )
+    return f"```text\n{result.stderr[result.stderr.index('sdpa:') :]}```"
 
 
 def h100_example() -> str:
@@ -51,7 +71,7 @@ def h100_example() -> str:
 
 PAGES = {
     "docs/backends.md": {"backends": backends, "features": features, "checks": checks},
-    "README.md": {"h100": h100_example},
+    "README.md": {"debug": debug_example, "h100": h100_example},
 }
 
 

@@ -66,12 +66,12 @@ def test_explain_names_bad_input(command, flags, cause):
 
 @pytest.mark.parametrize(("factor", "status"), [(1.0, 0), (1.1, 1), (float("nan"), 1)])
 def test_check_tells_a_right_backend_from_a_wrong_one(command, monkeypatch, factor, status):
-    math = BACKENDS[SDPBackend.MATH]
+    cpu = BACKENDS[SDPBackend.CPU_ATTENTION]
 
     def scaled(spec, tiles):
-        return lambda call: (factor * math.runner(spec, tiles)(call)[0], None)
+        return lambda call: (factor * cpu.runner(spec, tiles)(call)[0], None)
 
-    monkeypatch.setitem(BACKENDS, math.name, math._replace(runner=scaled))
-    monkeypatch.setattr("sdpa_dispatch.cli.check.BACKENDS", {math.name: BACKENDS[math.name]})
+    monkeypatch.setitem(BACKENDS, cpu.name, cpu._replace(runner=scaled))
+    monkeypatch.setattr("sdpa_dispatch.cli.check.BACKENDS", {cpu.name: BACKENDS[cpu.name]})
     found, output = command("check --device cpu")
     assert (found, "FAILED" in output) == (status, bool(status))

@@ -9,7 +9,10 @@ from sdpa_dispatch.cli import main
 from sdpa_dispatch.selection import tables
 
 ROOT = Path(__file__).parent.parent.parent
-PAGES = {str(path.relative_to(ROOT)): path.read_text("utf-8") for path in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]}
+PAGES = {
+    str(path.relative_to(ROOT)): path.read_text("utf-8")
+    for path in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
+}
 GENERATOR = runpy.run_path(str(ROOT / "docs" / "backend_tables.py"))
 
 
@@ -24,7 +27,9 @@ def test_the_samples_run(page, tmp_path, monkeypatch):
     assert "torch" in runpy.run_path("samples.py")
 
 
-@pytest.mark.parametrize("line", sorted(set(re.findall(r"(?m)^sdpa-dispatch (explain .*)", "\n".join(PAGES.values())))))
+@pytest.mark.parametrize(
+    "line", sorted(set(re.findall(r"(?m)^python -m sdpa_dispatch (explain .*)", "\n".join(PAGES.values()))))
+)
 def test_the_explain_commands_find_a_backend(line):
     assert main(shlex.split(line)) == 0
 

@@ -53,7 +53,10 @@ print(sd.explain(*inputs).rejections[sd.SDPBackend.FLASH_ATTENTION])
 
 
 def test_the_stock_interpreter_runs_float16_and_is_refused_bfloat16():
-    program = FLASH_AGAINST_TORCH + "print(sd.explain(*inputs.bfloat16()).rejections[sd.SDPBackend.FLASH_ATTENTION])"
+    program = (
+        FLASH_AGAINST_TORCH
+        + "print(sd.explain(*inputs.bfloat16()).rejections[sd.SDPBackend.FLASH_ATTENTION])"
+    )
     assert "bfloat16" in python("-c", program, TRITON_INTERPRET="1")
 
 
@@ -63,4 +66,4 @@ def test_an_installed_wheel_holds_the_kernels(tmp_path):
     program = FLASH_AGAINST_TORCH + "import sdpa_dispatch_kernels as k; print(sd.__file__, k.__file__)"
     output = python("-c", program, TRITON_INTERPRET="1", PYTHONPATH=str(tmp_path))
     assert output.count(str(tmp_path)) == 2
-    assert "efficient" in python(tmp_path / "bin" / "sdpa-dispatch", "info", PYTHONPATH=str(tmp_path))
+    assert "efficient" in python("-m", "sdpa_dispatch", "info", PYTHONPATH=str(tmp_path))

@@ -36,7 +36,9 @@ def tuned(tmp_path, monkeypatch):
             sd.scaled_dot_product_attention(*inputs(), **options)
         calls.save(tmp_path / "calls.json")
         output = tmp_path / "table.json"
-        assert main(["tune", "--device", "cpu", "--calls", str(tmp_path / "calls.json"), "-o", str(output)]) == 0
+        assert (
+            main(["tune", "--device", "cpu", "--calls", str(tmp_path / "calls.json"), "-o", str(output)]) == 0
+        )
         monkeypatch.setenv("SDPA_TUNING", str(output))
         return sd.explain(*inputs(), **options).backend.value
 
@@ -45,7 +47,11 @@ def tuned(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"is_causal": True, "dropout_p": 0.1}, {"window_size": (7, 0), "sinks": torch.zeros(2), "softcap": 9.0}],
+    [
+        {},
+        {"is_causal": True, "dropout_p": 0.1},
+        {"window_size": (7, 0), "sinks": torch.zeros(2), "softcap": 9.0},
+    ],
 )
 def test_a_clear_winner_takes_the_recorded_call(tuned, options):
     assert tuned(FAST, FAST, **options) == "math"
@@ -77,7 +83,9 @@ def test_a_wrong_backend_does_not_win(tuned, monkeypatch, capsys):
 
 def test_the_standard_calls_give_a_table_that_loads(tmp_path, capsys):
     assert main(["tune", "--quick", "--device", "cpu", "-o", str(tmp_path / "table.json")]) == 0
-    assert f"wrote {len(tables.load(str(tmp_path / 'table.json')).entries)} entries" in capsys.readouterr().out
+    assert (
+        f"wrote {len(tables.load(str(tmp_path / 'table.json')).entries)} entries" in capsys.readouterr().out
+    )
 
 
 @pytest.mark.parametrize("calls", ["{", '{"version": 2, "calls": []}', '{"version": 1, "calls": [{}]}'])
@@ -98,7 +106,7 @@ def test_version_1_calls_open():
     (workload,), left_out = load_calls(VERSION_1)
     arguments = workload.arguments("meta")
     assert (arguments["query"].shape, arguments["key"].shape) == ((1, 4, 48, 16), (1, 2, 64, 16))
-    assert (arguments["window_size"], arguments["enable_gqa"], left_out) == ((7, 0), True, 0)
+    assert (arguments["window_size"], arguments["is_causal"], left_out) == ((7, None), True, 0)
 
 
 @pytest.mark.parametrize("backend", ["flash", "efficient"])

@@ -79,9 +79,8 @@ def with_higher_orders(out: Tensor, call: Call) -> Tensor:
     # Compiled graphs cannot be differentiated twice, and fix their gradients' layout themselves.
     if not out.requires_grad or type(out) is not Tensor:
         return out
-    return _HigherOrders.apply(
-        out, call._replace(query=None, key=None, value=None, attn_mask=None), *call[:4]
-    )  # type: ignore[arg-type]
+    options = call._replace(query=None, key=None, value=None, attn_mask=None)  # type: ignore[arg-type]
+    return _HigherOrders.apply(out, options, *call[:4])
 
 
 class _HigherOrders(torch.autograd.Function):

@@ -95,7 +95,7 @@ def torch_agrees(spec: Spec) -> str | None:
     """On a device that is present, `torch.backends.cuda.can_use_cudnn_attention` says yes."""
     tensors = borrowed.stand_ins(spec)
     is_causal = spec.is_causal and not borrowed.needs_bias(spec)
-    parameters = torch.backends.cuda.SDPAParams(*tensors, spec.dropout_p, is_causal, spec.enable_gqa)
+    parameters = torch.backends.cuda.SDPAParams(*tensors, spec.dropout_p, is_causal, spec.enable_gqa)  # type: ignore[call-arg]
     if torch.backends.cuda.can_use_cudnn_attention(parameters):
         return None
     return f"can_use_cudnn_attention says no for cuDNN {spec.device.cudnn} in torch {torch.__version__}"

@@ -65,8 +65,8 @@ def _head_by_head(query: Tensor, key: Tensor, value: Tensor, **keywords: Any) ->
         narrowed = {
             name: own(keywords[name], axis) for name, axis in axes.items() if keywords.get(name) is not None
         }
-        operands = (own(operand, -3) for operand in (query, key, value))
-        return scaled_dot_product_attention(*operands, **(keywords | narrowed | {"return_lse": False}))  # type: ignore[misc]
+        options: dict[str, Any] = keywords | narrowed | {"return_lse": False}
+        return scaled_dot_product_attention(own(query, -3), own(key, -3), own(value, -3), **options)
 
     return torch.cat([checkpoint(one_head, head, use_reentrant=False) for head in range(heads)], 1)
 

@@ -1,6 +1,7 @@
 """Times the eligible backends and tiles on this machine, and writes a table for SDPA_TUNING."""
 
 import argparse
+import inspect
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -120,13 +121,9 @@ def is_beyond_noise(candidate: Timing, default: Timing) -> bool:
 
 
 def _call(arguments: dict[str, Any]) -> Call:
-    defaults = {
-        "attn_mask": None,
-        "dropout_p": 0.0,
-        "is_causal": False,
-        **scaled_dot_product_attention.__kwdefaults__,
-    }  # type: ignore[dict-item]
-    call = as_call(**(defaults | arguments))
+    bound = inspect.signature(scaled_dot_product_attention).bind(**arguments)
+    bound.apply_defaults()
+    call = as_call(**bound.arguments)
     validate(call)
     return call
 

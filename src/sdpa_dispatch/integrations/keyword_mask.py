@@ -88,7 +88,7 @@ class KeywordMask(Tensor):
 
     @staticmethod
     def __tensor_unflatten__(
-        tensors: dict[str, Tensor], context: Any, shape: Any, strides: Any
+        tensors: dict[str, Any], context: Any, shape: Any, strides: Any
     ) -> "KeywordMask":
         options = dict(zip(("longest", "is_causal", "align", "window_size"), context, strict=True))
         return KeywordMask(shape, **tensors, **options)

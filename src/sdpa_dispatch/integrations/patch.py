@@ -21,7 +21,7 @@ class Patch:
         with _lock:
             if not _active:
                 _replaced = F.scaled_dot_product_attention, torch.backends.mha.get_fastpath_enabled()
-                F.scaled_dot_product_attention = scaled_dot_product_attention
+                F.scaled_dot_product_attention = scaled_dot_product_attention  # type: ignore[assignment]
                 # In inference that path calls a fused layer, and never the function.
                 torch.backends.mha.set_fastpath_enabled(False)
             _active.append(self)

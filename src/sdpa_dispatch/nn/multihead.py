@@ -206,7 +206,7 @@ class MultiheadAttention(nn.Module):
         is_causal: bool,
         given: dict[str, Any],
         placed: Any = lambda tensor: tensor,
-    ) -> tuple[list[Tensor], dict[str, Any]]:
+    ) -> tuple[tuple[Tensor, Tensor, Tensor], dict[str, Any]]:
         query, key, value = map(self._split_heads, projected)
         keywords = {name: getattr(self, name) for name in _KEYWORDS} | given
         extra_keys = (self.bias_k is not None) + self.add_zero_attn

@@ -102,7 +102,7 @@ def read_device(device: torch.device) -> Device:
         facts.name,
         capability=None if is_amd else (facts.major, facts.minor),
         amd_arch=facts.gcnArchName.split(":")[0] if is_amd else None,
-        shared_memory=facts.shared_memory_per_block if is_amd else facts.shared_memory_per_block_optin,
+        shared_memory=facts.shared_memory_per_block if is_amd else facts.shared_memory_per_block_optin,  # type: ignore[attr-defined]
         multiprocessors=facts.multi_processor_count,
         triton=triton,
         cudnn=None if is_amd else torch.backends.cudnn.version(),

@@ -165,10 +165,9 @@ def _copying(
 ) -> Repair:
     def describe(spec: Spec) -> Mended | None:
         unfit = {name: operand for name, operand in spec.operands.items() if not spec_is_fit(operand)}
-        fresh = {"last_stride": 1, "is_aligned": True}
         mended = _each_spec(
-            spec, lambda operand: operand if spec_is_fit(operand) else operand._replace(**fresh)
-        )  # type: ignore[arg-type]
+            spec, lambda each: each if spec_is_fit(each) else each._replace(last_stride=1, is_aligned=True)
+        )
         return Mended(mended, f"copied {', '.join(unfit)}", sum(operand.nbytes for operand in unfit.values()))
 
     def copied(tensor: Tensor) -> Tensor:

@@ -101,9 +101,9 @@ def as_request(call: Call, seed: Tensor | None) -> Request:
     ) = call  # fmt: skip
     key_quantization = value_quantization = None
     if type(key) is QuantizedTensor:
-        key, key_quantization = key.data, key.quantization
+        key, key_quantization = key.data, key.quantization  # type: ignore[attr-defined]
     if type(value) is QuantizedTensor:
-        value, value_quantization = value.data, value.quantization
+        value, value_quantization = value.data, value.quantization  # type: ignore[attr-defined]
     fields = (
         query, key, value, query.shape[3] ** -0.5 if scale is None else scale, mask,
         left, 0 if is_causal else right, bottom_right, seqused_k, softcap, slopes, sinks, dropout_p, seed,
