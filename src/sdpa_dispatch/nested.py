@@ -69,6 +69,7 @@ def _is_jagged(tensor: Any) -> bool:
 def _check(call: Call) -> None:
     if call.attn_mask is not None:
         raise InvalidArgumentError("nested tensors take no attn_mask; is_causal and window_size need none")
+    operand: Any  # torch does not declare a nested tensor's attributes
     for name, operand in zip(("query", "key", "value"), call[:3], strict=True):
         if (
             not isinstance(operand, Tensor)
@@ -101,7 +102,7 @@ def _obstacle(call: Call) -> str | None:
             *batches
         )
     for name, operand in zip(("query", "key", "value"), call[:3], strict=True):
-        if _is_jagged(operand) and operand.lengths() is not None:
+        if _is_jagged(operand) and operand.lengths() is not None:  # type: ignore[union-attr]
             return f"got a jagged {name} with gaps between its sequences, needs none"
         if operand.is_nested and not _is_jagged(operand):
             shapes = operand._nested_tensor_size().tolist()

@@ -239,7 +239,7 @@ class MultiheadAttention(nn.Module):
             "is_causal": is_causal,
             "enable_gqa": self.num_kv_heads != self.num_heads,
         }
-        return [query, key, value], keywords
+        return (query, key, value), keywords
 
     def _with_extra_keys(self, operand: Tensor, learnt: Tensor | None) -> Tensor:
         if learnt is not None:
