@@ -69,7 +69,6 @@ def _is_jagged(tensor: Any) -> bool:
 def _check(call: Call) -> None:
     if call.attn_mask is not None:
         raise InvalidArgumentError("nested tensors take no attn_mask; is_causal and window_size need none")
-    operand: Any  # torch does not declare a nested tensor's attributes
     for name, operand in zip(("query", "key", "value"), call[:3], strict=True):
         if (
             not isinstance(operand, Tensor)
@@ -80,9 +79,9 @@ def _check(call: Call) -> None:
                 f"with nested tensors, query, key and value must all be tensors (batch, heads, length, head "
                 f"dim) or all (batch, length, head dim); {name} is a {operand.dim()}-D {type(operand).__name__}"
             )
-        if _is_jagged(operand) and operand._ragged_idx != operand.dim() - 2:
+        if _is_jagged(operand) and (ragged := operand._ragged_idx) != operand.dim() - 2:  # type: ignore[attr-defined]
             raise InvalidArgumentError(
-                f"{name} is ragged in dimension {operand._ragged_idx}, but its length is dimension "
+                f"{name} is ragged in dimension {ragged}, but its length is dimension "
                 f"{operand.dim() - 2}: transpose (batch, length, heads, head dim) first"
             )
     batches = [operand.size(0) for operand in call[:3]]

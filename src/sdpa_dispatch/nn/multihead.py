@@ -171,7 +171,7 @@ class MultiheadAttention(nn.Module):
         projected = self._project(on_meta, _on_meta)
         operands, keywords = self._attention_arguments(on_meta, projected, is_causal, keywords, _on_meta)
         if (dtype := autocast_dtype(query.device)) and query.dtype != torch.float64:
-            operands = [operand.to(dtype) for operand in operands]
+            operands = operands[0].to(dtype), operands[1].to(dtype), operands[2].to(dtype)
         keywords = {name: _on_meta(keyword) for name, keyword in keywords.items()}
         try:
             decision = (explain_weights if need_weights else explain)(
