@@ -18,9 +18,13 @@ pytestmark = pytest.mark.compiles
 NEWEST_MATRIX_INSTRUCTION = {
     "sm_80": "mma.sync",
     "sm_86": "mma.sync",
+    "sm_89": "mma.sync",
     "sm_90": "wgmma.mma_async",
     "sm_100": "tcgen05.mma",
+    "sm_120": "mma.sync",
+    "gfx90a": "mfma",
     "gfx942": "mfma",
+    "gfx950": "mfma",
 }
 # Compiling everything takes half an hour, so the default is a sample.
 EVERYTHING = bool(os.environ.get("SDPA_TEST_ALL_TILES"))
@@ -33,8 +37,8 @@ def compiled():
     with ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn")) as process:
         with mock.patch.dict(os.environ, TRITON_INTERPRET="0"):
             process.submit(os.getpid).result()
-        yield lambda variant, architecture="sm_90": process.submit(
-            launches_of, variant, architecture
+        yield lambda variant, architecture="sm_90", to_binary=True: process.submit(
+            launches_of, variant, architecture, to_binary
         ).result()
 
 
@@ -65,7 +69,13 @@ def describe(parameter):
 
 @pytest.mark.parametrize(("architecture", "variant"), sampled_entries(), ids=describe)
 def test_table_entries_fit_at_their_largest(compiled, architecture, variant):
-    assert_fits(compiled(variant, architecture), architecture)
+    assert_fits(compiled(variant, architecture, to_binary=False), architecture)
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_float32_compiles_when_torch_allows_tf32(compiled, architecture):
+    variant = Variant("efficient", 64, torch.float32, backward=EVERYTHING, tf32=True)
+    assert_fits(compiled(variant, architecture, to_binary=False), architecture)
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
@@ -84,13 +94,20 @@ def test_a_paged_fp8_cache_compiles_with_or_without_the_type(compiled, architect
     )
 
 
-@pytest.mark.parametrize("name", [name for name in COMMON if EVERYTHING or "E=128" in name])
+@pytest.mark.parametrize("name", COMMON)
 def test_common_calls_are_pipelined_and_keep_to_registers_on_hopper(compiled, name):
-    for launch in filter(multiplies, compiled(COMMON[name])):
+    launches = compiled(COMMON[name])
+    assert_fits(launches, "sm_90")
+    for launch in filter(multiplies, launches):
         code = machine_code(launch)
         assert 16 in code.copy_widths, launch.name
         assert not code.serialises_wgmma, launch.name
         assert not code.spills_in_a_loop, launch.name
+        # The widest accumulators leave no room for a few values that only the outer code reads.
+        crowded = launch.name.endswith("key_grad") or (
+            launch.name.endswith("query_grad") and COMMON[name].dim > 128
+        )
+        assert crowded or code.spilled_bytes == 0, launch.name
 
 
 def test_rows_aligned_to_eight_elements_keep_wide_loads(compiled):

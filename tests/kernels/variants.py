@@ -30,6 +30,7 @@ class Variant(NamedTuple):
     kind: str | None = None  # of codes, for both keys and values
     groups: int = 1
     dropout: bool = False
+    tf32: bool = False
     tiles: Tiles | None = None
 
 
@@ -89,6 +90,7 @@ def _request(variant):
 def launches_of(variant, architecture, to_binary=True):
     launcher = {"flash": flash, "efficient": efficient}[variant.backend]
     request, gpu = _request(variant), Gpu(ARCHITECTURES[architecture].family, 132, variant.tiles)
+    torch.backends.cuda.matmul.fp32_precision = "tf32" if variant.tf32 else "ieee"
     with compiling_for(architecture, to_binary) as launches:
         result = launcher.forward(request, gpu, variant.backward)
         if variant.backward:

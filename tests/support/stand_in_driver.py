@@ -53,7 +53,7 @@ class Launch(NamedTuple):
 
 class _StandIn:
     def __init__(self, name):
-        self.name = name
+        self.name, self.utils, self.launched = name, self, 0
 
     def get_current_target(self):
         return ARCHITECTURES[self.name].target
@@ -65,8 +65,25 @@ class _StandIn:
     def get_current_stream(self, device):
         return 0
 
+    def get_device_properties(self, device):
+        return {"max_shared_mem": ARCHITECTURES[self.name].shared_memory}
+
+    def load_binary(self, name, binary, shared_memory, device):
+        module, function, registers, spills, most_threads = 1, 1, 0, 0, 1024
+        return module, function, registers, spills, most_threads
+
+    def unload_module(self, module):
+        pass
+
+    def launcher_cls(self, source, metadata):
+        return self._count_launch
+
+    def _count_launch(self, *arguments):
+        self.launched += 1
+
 
 def standing_in_for(architecture):
+    """Triton does all of its Python work for a launch, then adds 1 to the yielded driver's `launched`."""
     return mock.patch.object(driver, "_active", _StandIn(architecture))
 
 
