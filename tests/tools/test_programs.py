@@ -60,6 +60,23 @@ def test_the_stock_interpreter_runs_float16_and_is_refused_bfloat16():
     assert "bfloat16" in python("-c", program, TRITON_INTERPRET="1")
 
 
+def test_the_demo_checks_the_flash_kernel():
+    assert python(ROOT / "examples" / "demo.py").count("agrees") == 4
+
+
+@pytest.mark.network
+@pytest.mark.parametrize(
+    ("example", "evidence"),
+    [
+        ("patched_model", "Paris"),
+        ("paged_int8_generation", "Paris"),
+        ("packed_fine_tuning", "packed 3 sequences"),
+    ],
+)
+def test_the_examples_run(example, evidence):
+    assert evidence in python(ROOT / "examples" / f"{example}.py")
+
+
 @pytest.mark.network
 def test_an_installed_wheel_holds_the_kernels(tmp_path):
     python("-m", "pip", "install", "--no-deps", "--target", tmp_path, ROOT)
