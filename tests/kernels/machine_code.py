@@ -1,6 +1,7 @@
 """What ptxas makes of an sm_90 kernel."""
 
 import contextlib
+import functools
 import io
 import re
 import subprocess
@@ -57,6 +58,7 @@ def _inner_loop_opcodes(instructions):
     return {opcode for address, opcode, _ in instructions if any(a <= address <= b for a, b in innermost)}
 
 
+@functools.cache
 def machine_code(launch):
     binary, log = _assembled(launch.assembly)
     opcodes = [opcode.split(".") for opcode in _inner_loop_opcodes(_instructions(binary))]

@@ -103,11 +103,14 @@ def test_common_calls_are_pipelined_and_keep_to_registers_on_hopper(compiled, na
         assert 16 in code.copy_widths, launch.name
         assert not code.serialises_wgmma, launch.name
         assert not code.spills_in_a_loop, launch.name
-        # The widest accumulators leave no room for a few values that only the outer code reads.
-        crowded = launch.name.endswith("key_grad") or (
-            launch.name.endswith("query_grad") and COMMON[name].dim > 128
-        )
-        assert crowded or code.spilled_bytes == 0, launch.name
+
+
+@pytest.mark.parametrize("name", [name for name, variant in COMMON.items() if variant.kind is None])
+def test_forward_and_dq_up_to_128_dims_spill_nothing_at_all_on_hopper(compiled, name):
+    """Wider accumulators leave no room for a few values that only the code around the loops reads."""
+    kernels = ("forward", "query_grad") if COMMON[name].dim <= 128 else ("forward",)
+    launches = [launch for launch in compiled(COMMON[name]) if launch.name.endswith(kernels)]
+    assert {machine_code(launch).spilled_bytes for launch in launches} == {0}
 
 
 def test_rows_aligned_to_eight_elements_keep_wide_loads(compiled):
