@@ -70,7 +70,10 @@ def test_a_table_from_another_device_is_not_applied(use):
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_table_edited_on_windows_reads_the_same(use, encoding):
-    use(document({"backend": " Math "}).replace(", ", ",\r\n").encode(encoding))
+    edited = document(
+        {"backend": " Math "}, f" {CLASS.upper()} ", device=f"{find_device('cpu').model.lower()} "
+    )
+    use(edited.replace(", ", ",\r\n").encode(encoding))
     assert decide().backend is sd.SDPBackend.MATH
 
 

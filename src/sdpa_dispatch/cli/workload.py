@@ -126,7 +126,8 @@ def load_calls(path: Path) -> tuple[list[Workload], int]:
 def _workload(call: dict[str, Any]) -> Workload:
     features, mask = call["features"], call["mask"]
     options = {
-        **{name: call[name] for name in ("dropout_p", "is_causal", "enable_gqa")},
+        "dropout_p": float(call["dropout_p"]),
+        **{name: call[name] for name in ("is_causal", "enable_gqa")},
         "window_size": tuple(call["window"]),
         "align": "bottom_right" if "align" in features else "top_left",
         "softcap": 30.0 if "softcap" in features else None,

@@ -82,12 +82,19 @@ def advice_for(spec: Spec, path: str | None) -> Advice:
     source, table = (path, load(path)) if path else _shipped().get(spec.device.model, ("", None))
     if table is None:
         return Advice()
-    if table.device != spec.device.model:
+    if _words(table.device) != _words(spec.device.model):
         cause = f"it was measured on {table.device!r}, and this is {spec.device.model!r}"
         return Advice(ignored=f"{source} is not applied: {cause}")
     if not all(type(size) is int for size in (spec.batches, spec.heads, spec.queries, spec.keys)):
         return Advice(ignored=f"{source} is not applied: the sizes are dynamic")
-    return Advice(source, table.entries.get(call_class(spec)))
+    wanted = _words(call_class(spec))
+    return Advice(
+        source, next((entry for name, entry in table.entries.items() if _words(name) == wanted), None)
+    )
+
+
+def _words(name: str) -> list[str]:
+    return name.casefold().split()
 
 
 @functools.cache
