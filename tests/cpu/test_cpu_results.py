@@ -7,7 +7,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sdpa_dispatch.backends.cpu import aten, engine, fused, plan, store
+from sdpa_dispatch.backends.cpu import aten, budgets, engine, plan, precision
 from sdpa_dispatch_kernels.request import Wanted
 
 from .cases import DTYPES, by_engine, by_reference, check, make_request, output_gradient
@@ -70,13 +70,13 @@ def requests(draw):
 def test_any_mask_with_any_keywords(request_, small_pieces, mask_grad):
     with pytest.MonkeyPatch.context() as patch:
         # With calls this cheap, small sizes get the plans that large ones would.
-        patch.setattr(plan, "_PLANNING", 0)
-        patch.setattr(plan, "_CALL", 2000)
+        patch.setattr(budgets, "PLANNING", 0)
+        patch.setattr(plan, "CALL", 2000)
         patch.setattr(plan, "_SPAN", 10)
         if small_pieces:
-            patch.setattr(fused, "_BIAS_ENTRIES", 3000)
-            patch.setattr(fused, "_TALL", 40)
-            patch.setattr(store, "_CHUNK_PER_THREAD", 500)
+            patch.setattr(budgets, "BIAS_ENTRIES", 3000)
+            patch.setattr(budgets, "TALL", 40)
+            patch.setattr(budgets, "CHUNK_PER_THREAD", 500)
         check(
             request_, mask_grad=mask_grad and request_.mask is not None and request_.mask.is_floating_point()
         )
@@ -155,7 +155,7 @@ def test_half_precision_is_converted_only_without_a_fast_path(monkeypatch, dtype
         seen.add(query.dtype)
         return operator(query, *arguments, **keywords)
 
-    monkeypatch.setattr(aten, "has_fast_products", lambda _: is_fast)
+    monkeypatch.setattr(precision, "has_fast_products", lambda _: is_fast)
     monkeypatch.setattr(aten, "_forward", spy)
     check(make_request(1, 4, rows, 600, 32, dtype=dtype, right=0, bottom_right=True))
     assert seen == {dtype if is_fast else torch.float32}

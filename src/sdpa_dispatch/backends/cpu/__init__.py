@@ -8,6 +8,7 @@ from ...selection.names import SDPBackend
 from ...selection.spec import FEATURES, Spec
 from ...validate import FLOATS
 from ..fused import fused_runner
+from .workspace import workspace_bytes
 
 
 def device(spec: Spec) -> str | None:
@@ -21,7 +22,7 @@ def head_dim(spec: Spec) -> str | None:
 
 
 def _memory(spec: Spec) -> Memory:
-    return Memory(0, checks.fused_saved_bytes(spec, 1))
+    return Memory(workspace_bytes(spec), checks.fused_saved_bytes(spec, 1))
 
 
 CPU = Backend(

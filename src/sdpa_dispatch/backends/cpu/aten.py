@@ -9,34 +9,21 @@ from functools import cache
 import torch
 from torch import Tensor
 
-FEW_ROWS = 16  # so few read their keys for longer than they compute
+from .budgets import FEW_ROWS
+from .precision import HALVES
 
 _forward = torch._scaled_dot_product_flash_attention_for_cpu
 _backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
 
 _VECTOR = 16  # keys
+_STEEP = 64.0  # beyond this, the rounding of a log-sum-exp would show in the weights that it restores
 # The elements in a KV head from which folding pays. Two or three heads gain only once it outgrows the cache.
 _FOLD_FROM = 2**11
 _FOLD_FEW_FROM = 2**16
-_HALVES = (torch.float16, torch.bfloat16)
 _ZERO_BIAS = {
     dtype: torch.zeros((1, 1, 1, 1), dtype=dtype, device="cpu")
-    for dtype in (*_HALVES, torch.float32, torch.float64)
+    for dtype in (*HALVES, torch.float32, torch.float64)
 }
-
-
-@cache
-def has_fast_products(dtype: torch.dtype) -> bool:
-    """Whether the processor multiplies matrices of this half-precision dtype without converting them."""
-    features = ("amx_fp16",) if dtype is torch.float16 else ("amx_bf16", "avx512_bf16")
-    return any(map(torch.cpu.get_capabilities().get, features))
-
-
-def forward_dtype(dtype: torch.dtype, rows_per_kv_head: int) -> torch.dtype:
-    """The dtype to attend in. A single row is a matrix-vector product, which is slow in half precision."""
-    if dtype not in _HALVES or (rows_per_kv_head > 1 and has_fast_products(dtype)):
-        return dtype
-    return torch.float32
 
 
 def attend(
@@ -46,7 +33,7 @@ def attend(
     batches, heads, rows, dim = query.shape
     _, kv_heads, keys, _ = key.shape
     group = heads // kv_heads
-    worth_folding = keys * dim >= (_FOLD_FROM if group >= 4 else _FOLD_FEW_FROM) or query.dtype in _HALVES
+    worth_folding = keys * dim >= (_FOLD_FROM if group >= 4 else _FOLD_FEW_FROM) or query.dtype in HALVES
     if worth_folding and group > 1 and rows <= FEW_ROWS and not causal:
         fold = _heads_to_fold(batches, heads, group, torch.get_num_threads())
         if fold > 1:
@@ -67,7 +54,7 @@ def attend_by_head(
         # The operator's scalar loop turns a NaN query into zeros, unless there is a bias.
         return _forward(query, key, value, 0.0, causal, attn_mask=_ZERO_BIAS[query.dtype], scale=scale)
     out, lse = _forward(query, key, value, 0.0, causal, attn_mask=bias, scale=scale)
-    if out.dtype in _HALVES and not float(lse.max()) < math.inf:
+    if out.dtype in HALVES and not float(lse.max()) < math.inf:
         # Its half-precision exp makes a number of inf minus inf.
         out.masked_fill_(lse.isposinf().unsqueeze(3), math.nan)
     return out, lse
@@ -79,6 +66,11 @@ def true_lse(lse: Tensor, bias: Tensor | None, query: Tensor) -> Tensor:
     if bias is None or lse.all():
         return lse
     return lse.masked_fill(bias.amax(3) == -math.inf, -math.inf)
+
+
+def restores_weights(lse: Tensor) -> bool:
+    """Whether `gradients` can trust this log-sum-exp."""
+    return float(lse.abs().max()) <= _STEEP
 
 
 def gradients(

@@ -4,9 +4,9 @@ from torch import Tensor
 
 from sdpa_dispatch_kernels.request import Gradients, Request, Result, Wanted
 
-from . import aten, fused, parts, straight, tiled
+from . import fused, parts, straight, tiled
 from .band import Band
-from .plan import is_small
+from .budgets import FEW_ROWS, is_small
 from .results import blank_gradients, blank_result, rounded
 
 
@@ -59,7 +59,7 @@ def _forward(request: Request, part: parts.Part | None, keep_stats: bool) -> Res
 def _planned_forward(request: Request, keep_stats: bool) -> Result:
     batches, heads, rows, dim = request.query.shape
     band = Band.of(request, request.key.shape[2])
-    is_long_decode = rows <= aten.FEW_ROWS and not is_small(batches, heads, rows, band.keys, dim)
+    is_long_decode = rows <= FEW_ROWS and not is_small(batches, heads, rows, band.keys, dim)
     if is_long_decode and fused.copies_keys(request):
         return tiled.forward(request, band, 0, keep_stats)  # which converts a chunk at a time, in cache
     return fused.forward(request, band, keep_stats)
@@ -73,10 +73,12 @@ def _backward(
     grad_lse: Tensor | None,
     wanted: Wanted,
 ) -> Gradients:
-    band = Band.of(request, request.key.shape[2])
+    keys = request.key.shape[2]
     if wanted.mask or grad_lse is not None or _needs_tiles(request):
-        return tiled.backward(request, band, first_batch, grad_out, grad_lse, wanted)
-    return fused.backward(request, band, result, grad_out, wanted)
+        return tiled.backward(request, Band.of(request, keys), first_batch, grad_out, grad_lse, wanted)
+    return straight.backward(request, result, grad_out, wanted) or fused.backward(
+        request, Band.of(request, keys), result, grad_out, wanted
+    )
 
 
 def _needs_tiles(request: Request) -> bool:

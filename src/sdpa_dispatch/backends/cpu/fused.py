@@ -9,21 +9,19 @@ from torch.nn.functional import pad
 
 from sdpa_dispatch_kernels.request import Gradients, Request, Result, Wanted
 
-from . import aten
+from . import aten, budgets
 from .band import Band
 from .blocks import Block, cut
 from .masks import Biases
 from .plan import plan
-from .results import blank_result, laid_out, wide_dtype, zero_gradients
+from .precision import forward_dtype, wide_dtype
+from .results import blank_result, laid_out, zero_gradients
 from .tiled import Tiling
 
 Operands = tuple[Tensor, Tensor, Tensor]
 
-_BIAS_ENTRIES = 2**22  # built at a time
-_TALL = 768  # from so many rows, the operator works on its largest and fastest tiles
 # Told that a call is causal, the operator skips keys only 512 at a time. At these lengths a plan does better.
-_WASTEFUL_TRIANGLES = range(384, 1280)
-_STEEP = 64.0  # beyond this, the rounding of a log-sum-exp would show in the weights that it restores
+_WASTEFUL_TRIANGLES = range(384, 576)
 
 
 def copies_keys(request: Request) -> bool:
@@ -93,7 +91,7 @@ def backward(request: Request, band: Band, result: Result, grad_out: Tensor, wan
 
 def _forward_dtype(request: Request) -> torch.dtype:
     _, heads, rows, _ = request.query.shape
-    return aten.forward_dtype(request.query.dtype, rows * heads // request.key.shape[1])
+    return forward_dtype(request.query.dtype, rows * heads // request.key.shape[1])
 
 
 def _operands(request: Request, dtype: torch.dtype) -> Operands:
@@ -131,13 +129,13 @@ def _with_bounded_bias(block: Block, mask: Tensor | None, band: Band, group: int
     own_batches, own_heads, own_rows = (1, 1, 1) if mask is None else mask.shape[:3]
     entries = keys
     if own_rows > 1 or not band.is_open:
-        rows = min(rows, max(_BIAS_ENTRIES // entries, _TALL))
+        rows = min(rows, max(budgets.BIAS_ENTRIES // entries, budgets.TALL))
         entries *= rows
     if own_heads > 1:
-        heads = min(heads, max(_BIAS_ENTRIES // entries, torch.get_num_threads()))
+        heads = min(heads, max(budgets.BIAS_ENTRIES // entries, torch.get_num_threads()))
         entries *= heads
     if own_batches > 1:
-        batches = max(_BIAS_ENTRIES // entries, 1)
+        batches = max(budgets.BIAS_ENTRIES // entries, 1)
     return cut(block, band, group, (batches, heads, rows))
 
 
@@ -159,13 +157,12 @@ def _attend(
 
 def _by_steepness(blocks: list[Block], lse: Tensor) -> tuple[list[Block], list[Block]]:
     """The blocks whose weights the operator can restore from the log-sum-exp, and the others."""
-    size = lse.abs()
-    if size.max() <= _STEEP:
+    if aten.restores_weights(lse):
         return blocks, []
     gentle: list[Block] = []
     steep: list[Block] = []
     for block in blocks:
-        (gentle if block.rows_of(size).max() <= _STEEP else steep).append(block)
+        (gentle if aten.restores_weights(block.rows_of(lse)) else steep).append(block)
     return gentle, steep
 
 

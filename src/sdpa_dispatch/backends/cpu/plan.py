@@ -13,21 +13,13 @@ from sdpa_dispatch_kernels.request import Request
 from . import survey
 from .band import Band
 from .blocks import Block, length, steps
+from .budgets import CALL, READ_ROWS, is_small
 from .survey import CELL, STRIPE
 
-# Costs are in multiply-adds of one thread. Only their rough sizes matter.
-_CALL = 2_000_000  # slicing a block, building its bias and calling an operator
+# Costs are in the units of `CALL`.
 _SPAN = 300_000  # slicing one more span of keys
-_READ_ROWS = 8  # reading a key costs as much as multiplying it with so many rows
-_GATHER_ROWS = 12  # and copying it
-_PLANNING = 16 * _CALL  # a call that is cheaper than this could not win back the survey
+_GATHER_ROWS = 12  # copying a key costs as much as multiplying it with so many rows
 _ROWS_PER_TASK = 32  # torch's operator shares out no smaller piece of a head
-
-
-def is_small(batches: int, heads: int, rows: int, keys: int, dim: int) -> bool:
-    """Whether planning would cost more than it could save."""
-    work = batches * heads * (rows + _READ_ROWS) * keys * 2 * dim
-    return work < _PLANNING or work < _PLANNING * torch.get_num_threads()
 
 
 def plan(request: Request, mask: Tensor | None, band: Band) -> list[Block]:
@@ -61,12 +53,12 @@ class _Pricing(NamedTuple):
         height = length(rows)
         busy = min(self.threads, self.heads * -(-height // _ROWS_PER_TASK))
         per_row_and_cell = self.heads * CELL * 2 * self.dim / busy
-        in_place = _CALL + filled.bit_count() * (height + _READ_ROWS) * per_row_and_cell
+        in_place = CALL + filled.bit_count() * (height + READ_ROWS) * per_row_and_cell
         if cells == filled:
             return _Run(rows, filled, in_place)
         spans = (cells & ~(cells << 1)).bit_count()
-        per_gathered_cell = (height + _READ_ROWS + _GATHER_ROWS) * per_row_and_cell
-        gathered = _CALL + spans * _SPAN + cells.bit_count() * per_gathered_cell
+        per_gathered_cell = (height + READ_ROWS + _GATHER_ROWS) * per_row_and_cell
+        gathered = CALL + spans * _SPAN + cells.bit_count() * per_gathered_cell
         return _Run(rows, cells, gathered) if gathered < in_place else _Run(rows, filled, in_place)
 
 

@@ -2,15 +2,11 @@
 
 import math
 
-import torch
 from torch import Tensor
 
 from sdpa_dispatch_kernels.request import Gradients, Request, Result, Wanted, empty_output
 
-
-def wide_dtype(dtype: torch.dtype) -> torch.dtype:
-    """That of softmax and of sums."""
-    return dtype if dtype is torch.float64 else torch.float32
+from .precision import wide_dtype
 
 
 def value_dim(request: Request) -> int:
@@ -60,6 +56,8 @@ def blank_gradients(request: Request, wanted: Wanted) -> Gradients:
 
 def rounded(gradients: Gradients, request: Request) -> Gradients:
     """Each gradient in the dtype of its input."""
+    if gradients.mask is None and request.query.dtype.itemsize > 2:
+        return gradients
     return Gradients(
         *(
             None if gradient is None or tensor is None else gradient.to(tensor.dtype)

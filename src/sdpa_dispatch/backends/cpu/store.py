@@ -8,14 +8,12 @@ from torch import Tensor
 
 from sdpa_dispatch_kernels.request import Quantization, Request
 
-from ...quantization import decode
+from . import budgets
 from .blocks import ALL, Block, length, steps
+from .codes import decoded
 from .parts import take_terms
-from .results import wide_dtype
+from .precision import wide_dtype
 
-_CHUNK_PER_THREAD = 2**18  # elements: a chunk is still in cache when it is multiplied
-_LEAST_CHUNK = 2**15
-_CHUNKS_IN_CACHE = 32  # at least, so that converting one adds little to the memory of a small cache
 _KEYS_IN_CHUNK = 256  # fewer would make a poor matrix product
 
 
@@ -30,11 +28,10 @@ class Store:
         self._is_ready = (
             quantization is None and self._table is None and tensor.dtype is wide_dtype(self._dtype)
         )
-        self._chunk = _CHUNK_PER_THREAD * torch.get_num_threads()
-        if quantization is not None:
-            # By the storage, since the tensor may be one sequence of a large cache.
-            elements = tensor.untyped_storage().nbytes() * self._dim // tensor.shape[3]
-            self._chunk = min(self._chunk, max(elements // _CHUNKS_IN_CACHE, _LEAST_CHUNK))
+        # By the storage, since the tensor may be one sequence of a large cache.
+        self._chunk = budgets.chunk(
+            None if quantization is None else tensor.untyped_storage().nbytes() * self._dim // tensor.shape[3]
+        )
 
     def most_heads(self, keys: int) -> int | None:
         """The query heads that a tile may have, over all of its batches."""
@@ -61,7 +58,7 @@ class Store:
         elements = take(self._tensor)
         quantization = take_terms(self._quantization, self._tensor, take)
         if quantization is not None:
-            elements = decode(elements, quantization, self._dtype)
+            elements = decoded(elements, quantization, self._dtype)
         return elements.to(wide_dtype(self._dtype), memory_format=torch.contiguous_format)
 
     def _places(self, table: Tensor, heads: slice, keys: slice) -> tuple[Tensor, ...]:

@@ -14,13 +14,12 @@ from sdpa_dispatch_kernels.request import Gradients, Quantization, Request, Resu
 
 from .band import Band
 from .blocks import ALL, Block, cut
+from .budgets import SCORES_PER_THREAD, TILE_ROWS
 from .plan import plan
 from .results import blank_result, zero_gradients
 from .store import Store
 from .weights import Softmax, Weights
 
-_SCORES_PER_THREAD = 2**19  # in a tile: enough to hide the cost of its Python
-_ROWS = 128
 _THIN = 8  # BLAS multiplies so few rows faster from the right
 
 
@@ -53,10 +52,10 @@ class Tiling:
         self._values = self._store(request.value, request.value_quantization)
 
     def tiles(self, blocks: Iterable[Block]) -> Iterator[Block]:
-        budget = _SCORES_PER_THREAD * torch.get_num_threads()
+        budget = SCORES_PER_THREAD * torch.get_num_threads()
         for block in blocks:
             _, heads, rows, keys = block.shape
-            rows = min(rows, _ROWS)
+            rows = min(rows, TILE_ROWS)
             limits = (self._keys.most_heads(keys), self._values.most_heads(keys))
             fitting = min([max(budget // (rows * keys), 1), *filter(None, limits)])
             yield from cut(block, self._band, self._group, (max(fitting // heads, 1), fitting, rows))
@@ -102,7 +101,7 @@ class Tiling:
             self._add_to_keys(totals.key, grad_scores, queries * scale, tile)
 
     def _store(self, tensor: Tensor, quantization: Quantization | None) -> Store:
-        is_read_again = self._band.rows > _ROWS
+        is_read_again = self._band.rows > TILE_ROWS
         if is_read_again and quantization is None and self._request.block_table is None:
             tensor = tensor.to(self.weights.dtype)
         return Store(self._request, tensor, quantization)

@@ -1,0 +1,32 @@
+"""The sizes that the paths work to. The memory estimate reads them too, without loading the engine."""
+
+import torch
+
+FEW_ROWS = 16  # so few read their keys for longer than they compute
+
+# Costs are in multiply-adds of one thread. Only their rough sizes matter.
+CALL = 2_000_000  # slicing a block, building its bias and calling an operator
+READ_ROWS = 8  # reading a key costs as much as multiplying it with so many rows
+PLANNING = 16 * CALL  # a call that is cheaper than this could not win back the survey
+
+BIAS_ENTRIES = 2**22  # built at a time
+TALL = 768  # from so many rows, the operator works on its largest and fastest tiles
+
+SCORES_PER_THREAD = 2**19  # in a tile: enough to hide the cost of its Python
+TILE_ROWS = 128
+
+CHUNK_PER_THREAD = 2**18  # elements of K or V: a chunk is still in cache when it is multiplied
+_LEAST_CHUNK = 2**15
+_CHUNKS_IN_CACHE = 32  # at least, so that decoding one adds little to the memory of a small cache
+
+
+def is_small(batches: int, heads: int, rows: int, keys: int, dim: int) -> bool:
+    """Whether planning would cost more than it could save."""
+    work = batches * heads * (rows + READ_ROWS) * keys * 2 * dim
+    return work < PLANNING or work < PLANNING * torch.get_num_threads()
+
+
+def chunk(codes: int | None) -> int:
+    """The elements of K or V to convert at a time. `codes` counts those of the whole, if it is quantised."""
+    most = CHUNK_PER_THREAD * torch.get_num_threads()
+    return most if codes is None else min(most, max(codes // _CHUNKS_IN_CACHE, _LEAST_CHUNK))

@@ -1,0 +1,114 @@
+"""An estimate of forward's scratch memory. A mask's entries are not known, so it assumes that none is skipped."""
+
+import math
+from typing import NamedTuple
+
+import torch
+
+from ...call import heads_of
+from ...selection.spec import Spec, TensorSpec
+from . import budgets
+from .precision import forward_dtype
+
+_TILED_FEATURES = frozenset({"softcap", "alibi_slopes", "block_table", "quantized"})
+_OPERATOR_KEYS = 512  # in one of the fused operator's own tiles
+
+
+class _Sizes(NamedTuple):
+    """Of what runs at once: the whole call, or the longest of its packed sequences."""
+
+    batches: int
+    heads: int
+    kv_heads: int
+    rows: int
+    keys: int
+    dim: int  # the wider of the two
+
+
+def workspace_bytes(spec: Spec) -> int:
+    batches = spec.batches if spec.sequences is None else 1
+    dim = max(spec.dim, spec.value_dim)
+    sizes = _Sizes(batches, spec.heads, heads_of(spec.key.shape), spec.queries, spec.keys, dim)
+    if not all(sizes):
+        return 0
+    dtype = forward_dtype(spec.dtype, sizes.rows * sizes.heads // sizes.kv_heads)
+    is_copied = dtype is not spec.dtype or spec.dim != spec.value_dim
+    is_small = budgets.is_small(batches, sizes.heads, sizes.rows, sizes.keys, spec.dim)
+    is_long_decode = sizes.rows <= budgets.FEW_ROWS and not is_small
+    if spec.dropout_p or _TILED_FEATURES.intersection(spec.features) or (is_long_decode and is_copied):
+        return _tiled(spec, sizes)
+    block, own_output = sizes, 0
+    if not is_small and "window_size" in spec.features:
+        rows = min(sizes.rows, budgets.TILE_ROWS)  # a plan follows a window in short blocks
+        block = sizes._replace(rows=rows, keys=_keys_seen(spec, rows))
+        own_output = batches * sizes.heads * rows * dim * dtype.itemsize
+    return _copies(spec, sizes, dtype) + _operator(spec, block) + _bias(spec, block, dtype) + own_output
+
+
+def _operator(spec: Spec, sizes: _Sizes) -> int:
+    """The log-sum-exp, and each thread's tile of scores and of output."""
+    batches, heads, kv_heads, rows, keys, dim = sizes
+    folded = rows * heads // kv_heads if rows <= budgets.FEW_ROWS else rows
+    tile_rows = min(folded, 256 if rows >= budgets.TALL else 64 if rows >= 192 else 32)
+    tiles = torch.get_num_threads() * tile_rows * (min(keys, _OPERATOR_KEYS) + dim)
+    return (batches * heads * rows + tiles) * spec.wide_itemsize
+
+
+def _copies(spec: Spec, sizes: _Sizes, dtype: torch.dtype) -> int:
+    """The operands and the output, where they are converted or padded."""
+    batches, heads, kv_heads, rows, keys, dim = sizes
+    lines = heads * rows + kv_heads * keys  # of Q and K, as of the output and V
+    copies = sum(dtype is not spec.dtype or own != dim for own in (spec.dim, spec.value_dim))
+    # The operator's half-precision products work on repacked K and V.
+    packed = 2 * kv_heads * keys if dtype.itemsize == 2 and rows > budgets.FEW_ROWS else 0
+    return batches * (copies * lines + packed) * dim * dtype.itemsize
+
+
+def _bias(spec: Spec, sizes: _Sizes, dtype: torch.dtype) -> int:
+    """A mask that the operator cannot read as it is, or the band of a window, is built block by block."""
+    mask = spec.mask
+    has_band = "window_size" in spec.features or "align" in spec.features or (spec.is_causal and mask)
+    if not has_band and (mask is None or (mask.dtype is dtype and mask.last_stride == 1)):
+        return 0
+    if has_band:
+        rows = min(sizes.rows, 2 * budgets.TILE_ROWS)  # blocks along a diagonal are short
+        entries = (1 if mask is None else math.prod(mask.shape[:-2])) * rows * _keys_seen(spec, rows)
+    else:
+        assert mask is not None
+        entries = math.prod(mask.shape)
+    entries = min(entries, max(budgets.BIAS_ENTRIES, budgets.TALL * sizes.keys))
+    return entries * (dtype.itemsize + _is_bool(mask))
+
+
+def _tiled(spec: Spec, sizes: _Sizes) -> int:
+    batches, heads, kv_heads, rows, keys, dim = sizes
+    wide = spec.wide_itemsize
+    tile_rows = min(rows, budgets.TILE_ROWS)
+    of_head = tile_rows * _keys_seen(spec, tile_rows)
+    tile_heads = min(max(budgets.SCORES_PER_THREAD * torch.get_num_threads() // of_head, 1), batches * heads)
+    # Dropout hashes a tile in two more buffers, of int32.
+    scores = tile_heads * of_head * (wide + 8 * bool(spec.dropout_p))
+    if spec.is_causal and rows > tile_rows:
+        scores = scores * 3 // 2  # the buffers grow along the diagonal
+    shared = of_head * wide * (("alibi_slopes" in spec.features) + _is_bool(spec.mask))
+    lines = 2 * tile_heads * tile_rows * dim * wide
+
+    elements = batches * kv_heads * keys * dim
+    if "quantized" in spec.features:
+        converted = 2 * min(budgets.chunk(math.prod(spec.key.shape)), elements)
+    elif "block_table" in spec.features or (spec.dtype.itemsize == 2 and rows == tile_rows):
+        converted = 2 * min(budgets.chunk(None), elements)  # the chunk in use, and the next
+    else:
+        converted = 2 * elements if spec.dtype.itemsize == 2 else 0
+    return scores + shared + lines + converted * wide
+
+
+def _keys_seen(spec: Spec, rows: int) -> int:
+    """By so many neighbouring rows, at most."""
+    left, right = spec.window
+    right = 0 if spec.is_causal else right
+    return spec.keys if left is None or right is None else min(left + rows + right, spec.keys)
+
+
+def _is_bool(mask: TensorSpec | None) -> bool:
+    return mask is not None and mask.dtype is torch.bool
