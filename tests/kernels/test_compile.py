@@ -134,7 +134,8 @@ def test_grids_stay_legal(compiled, name, sizes):
 def narrow_offsets(launch):
     """The int32 products of a stride argument, any of which could wrap."""
     ir = launch.ir
-    strides = set(re.findall(r"(%[\w.]+_stride): i32", ir))
+    # Triton 3.6 leaves a tuple's fields unnamed. Sizes are odd, so the aligned integers are the strides.
+    strides = set(re.findall(r"(%[\w.]+): i32 {tt.divisibility", ir))
     assert strides
     constants = set(re.findall(r"(%[\w.]+) = arith.constant", ir))
     products = []

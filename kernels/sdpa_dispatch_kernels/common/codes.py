@@ -78,15 +78,18 @@ def load_factors(
     # One is loaded for each run of channels: the longest power of two that never straddles two groups.
     RUN: tl.constexpr = PADDED if GROUP == DIM else GROUP & (0 - GROUP)
     channels = tl.arange(0, PADDED // RUN)[None, :] * RUN
-    pointers = factors.ptr + offset(place.head, factors.head_stride, 1, True)
-    pointers += offset(channels // GROUP, factors.group_stride, 1, True)
+    offsets = offset(place.head, factors.head_stride, 1, True)
+    offsets += offset(channels // GROUP, factors.group_stride, 1, True)
     wanted = channels < DIM
     if factors.slot_stride is not None:
-        pointers = pointers + offset(place.slot, factors.slot_stride, 1, True)
+        offsets = offsets + offset(place.slot, factors.slot_stride, 1, True)
     if factors.row_stride is not None:
-        pointers = pointers + offset(place.rows, factors.row_stride, 1, True)
+        offsets = offsets + offset(place.rows, factors.row_stride, 1, True)
         wanted = wanted & place.present
-    loaded = tl.load(pointers, mask=wanted, other=0).to(tl.float32)
+    # Loaded flat: for gfx942, Triton 3.6 takes a 2-D load here for the tile itself and fails to compile.
+    offsets, wanted = tl.broadcast(offsets, wanted)
+    loaded = tl.load(factors.ptr + tl.ravel(offsets), mask=tl.ravel(wanted), other=0)
+    loaded = tl.reshape(loaded, offsets.shape).to(tl.float32)
     if RUN > 1 and RUN < PADDED:
         runs = tl.broadcast_to(loaded[:, :, None], (loaded.shape[0], loaded.shape[1], RUN))
         loaded = tl.reshape(runs, (loaded.shape[0], PADDED))
