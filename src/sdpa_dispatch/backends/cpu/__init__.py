@@ -1,13 +1,13 @@
 """The cpu backend's declaration. `engine` runs it."""
 
-import functools
-
+from ...call import Runner
 from ...selection import checks
-from ...selection.checks import Backend, Memory
+from ...selection.checks import Backend, Memory, TileChoice
 from ...selection.names import SDPBackend
 from ...selection.spec import FEATURES, Spec
 from ...validate import FLOATS
 from ..fused import fused_runner
+from . import one_row
 from .workspace import workspace_bytes
 
 
@@ -19,6 +19,10 @@ def device(spec: Spec) -> str | None:
 def head_dim(spec: Spec) -> str | None:
     """Any head dims above 0."""
     return checks.head_dims_within(spec)
+
+
+def _runner(spec: Spec, tiles: TileChoice) -> Runner:
+    return fused_runner("cpu", spec, tiles, one_row.run if one_row.fits(spec) else None)
 
 
 def _memory(spec: Spec) -> Memory:
@@ -41,6 +45,6 @@ CPU = Backend(
         checks.gradient,
     ),
     features=frozenset(FEATURES),
-    runner=functools.partial(fused_runner, "cpu"),
+    runner=_runner,
     memory=_memory,
 )

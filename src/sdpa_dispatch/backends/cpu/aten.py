@@ -45,7 +45,13 @@ def attend(
 
 
 def attend_by_head(
-    query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, causal: bool, scale: float, keys: int
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    bias: Tensor | None,
+    causal: bool,
+    scale: float | None,
+    keys: int,
 ) -> tuple[Tensor, Tensor]:
     """`attend` without folding the heads of a group into rows."""
     if bias is None:

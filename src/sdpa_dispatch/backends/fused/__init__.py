@@ -19,16 +19,19 @@ from .transforms import TransformedAttention
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
-def fused_runner(name: str, spec: Spec, tiles: TileChoice) -> Runner:
-    return functools.partial(_run, load_kernel(name, spec.device, tiles), bool(spec.gradients))
+def fused_runner(name: str, spec: Spec, tiles: TileChoice, shortcut: Runner | None = None) -> Runner:
+    """`shortcut` stands in for the kernel when nothing traces or differentiates the call."""
+    return functools.partial(_run, load_kernel(name, spec.device, tiles), bool(spec.gradients), shortcut)
 
 
-def _run(kernel: Kernel, needs_gradient: bool, call: Call) -> Output:
+def _run(kernel: Kernel, needs_gradient: bool, shortcut: Runner | None, call: Call) -> Output:
     seed = draw_seed(call.query.device) if call.dropout_p else None
     is_transformed = _are_functorch_transforms_active()
     # A tracer, a FLOP counter or a selective checkpoint has to see one operator, not what is inside it.
     is_traced = _len_torch_dispatch_stack() > 0 or type(call.query) not in _PLAIN
     if not (is_transformed or is_traced or (needs_gradient and is_grad_enabled())):
+        if shortcut:
+            return shortcut(call)
         out, lse, _ = kernel.forward(as_request(call, seed), call.return_lse)
         return out, lse if call.return_lse else None
     tensors, options = flatten(call)
