@@ -20,7 +20,7 @@ test-oldest: .venv-oldest/installed
 	.venv-oldest/bin/python $(PYTEST)
 
 docs: .venv/installed
-	$(BIN)/python docs/backend_tables.py
+	$(BIN)/python docs/generate.py
 
 benchmark: .venv/installed
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -13,7 +13,7 @@ PAGES = {
     str(path.relative_to(ROOT)): path.read_text("utf-8")
     for path in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
 }
-GENERATOR = runpy.run_path(str(ROOT / "docs" / "backend_tables.py"))
+GENERATOR = runpy.run_path(str(ROOT / "docs" / "generate.py"))
 
 
 def blocks(page, language):

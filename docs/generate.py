@@ -1,6 +1,7 @@
-"""Rewrite the parts of the docs that come from the backends' declarations."""
+"""Rewrite the parts of the docs that come from the code and from the recorded benchmark run."""
 
 import inspect
+import json
 import os
 import re
 import subprocess
@@ -16,6 +17,15 @@ from sdpa_dispatch.backends import BACKENDS
 from sdpa_dispatch.selection.spec import FEATURES
 
 ROOT = Path(__file__).parent.parent
+HEADLINE = {
+    "window mask": "Sliding-window mask",
+    "document mask, train": "Training with a document mask",
+    "float16, train": "Training in float16",
+    "dropout, causal, train": "Training with dropout",
+    "GQA decode": "Decode with grouped heads",
+    "dense": "Plain dense call",
+    "tiny": "Tiny call",
+}
 
 
 def table(header: list[str], rows: Iterable[list[str]]) -> str:
@@ -69,9 +79,19 @@ def h100_example() -> str:
     return f"```text\n{decision}\n```"
 
 
+def headline() -> str:
+    recorded = json.loads((ROOT / "benchmarks/results/amd-epyc-2-threads.json").read_bytes())
+    figures = {row["name"]: row["figures"] for row in recorded["rows"] if row["group"] == "core"}
+    rows = (
+        [label, *(f"{figures[name][peer + ' / ours']:.1f}" for peer in ("torch", "best of torch"))]
+        for name, label in HEADLINE.items()
+    )
+    return table(["Call", "Against the same call in torch", "Against torch's best"], rows)
+
+
 PAGES = {
     "docs/backends.md": {"backends": backends, "features": features, "checks": checks},
-    "README.md": {"debug": debug_example, "h100": h100_example},
+    "README.md": {"debug": debug_example, "h100": h100_example, "headline": headline},
 }
 
 
