@@ -65,13 +65,9 @@ def test_explain_names_bad_input(command, flags, cause):
 
 
 @pytest.mark.parametrize(("factor", "status"), [(1.0, 0), (1.1, 1), (float("nan"), 1)])
-def test_check_tells_a_right_backend_from_a_wrong_one(command, monkeypatch, factor, status):
-    cpu = BACKENDS[SDPBackend.CPU_ATTENTION]
-
-    def scaled(spec, tiles):
-        return lambda call: (factor * cpu.runner(spec, tiles)(call)[0], None)
-
-    monkeypatch.setitem(BACKENDS, cpu.name, cpu._replace(runner=scaled))
-    monkeypatch.setattr("sdpa_dispatch.cli.check.BACKENDS", {cpu.name: BACKENDS[cpu.name]})
+def test_check_tells_a_right_backend_from_a_wrong_one(command, monkeypatch, scale_results, factor, status):
+    cpu = SDPBackend.CPU_ATTENTION
+    scale_results(cpu, factor)
+    monkeypatch.setattr("sdpa_dispatch.cli.check.BACKENDS", {cpu: BACKENDS[cpu]})
     found, output = command("check --device cpu")
     assert (found, "FAILED" in output) == (status, bool(status))

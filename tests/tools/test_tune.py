@@ -6,7 +6,6 @@ import pytest
 import torch
 
 import sdpa_dispatch as sd
-from sdpa_dispatch.backends import BACKENDS
 from sdpa_dispatch.cli import main, tune
 from sdpa_dispatch.cli.candidates import neighbouring_tiles
 from sdpa_dispatch.cli.timing import Timing, time_in_turns
@@ -23,13 +22,13 @@ def inputs():
 
 @pytest.fixture
 def tuned(tmp_path, monkeypatch):
-    """Tunes one recorded call, with math taking the given times in successive timings."""
+    """Tunes one recorded call, with a rival of the default taking the given times in successive timings."""
 
-    def tuned(*math_times, **options):
-        times = iter(math_times)
+    def tuned(*rival_times, rival="math", **options):
+        times = iter(rival_times)
 
         def clock(functions, device, turns):
-            return {each: next(times) if each.backend == "math" else STEADY for each in functions}
+            return {each: next(times) if each.backend == rival else STEADY for each in functions}
 
         monkeypatch.setattr(tune, "time_in_turns", clock)
         with sd.record() as calls:
@@ -70,15 +69,11 @@ def test_a_masked_call_is_not_reordered(tuned):
     assert tuned(FAST, FAST, attn_mask=torch.ones(48, 48, dtype=torch.bool)) == "cpu"
 
 
-def test_a_wrong_backend_does_not_win(tuned, monkeypatch, capsys):
-    math = BACKENDS[sd.SDPBackend.MATH]
-
-    def doubling(spec, tiles):
-        return lambda call: (2 * math.runner(spec, tiles)(call)[0], None)
-
-    monkeypatch.setitem(BACKENDS, math.name, math._replace(runner=doubling))
-    assert tuned(FAST, FAST) == "cpu"
-    assert "math: wrong" in capsys.readouterr().out
+@pytest.mark.parametrize(("factor", "winner"), [(1, "native"), (2, "cpu")])
+def test_a_fast_backend_wins_only_if_it_is_right(tuned, scale_results, capsys, factor, winner):
+    scale_results(sd.SDPBackend.NATIVE, factor)
+    assert tuned(FAST, FAST, rival="native") == winner
+    assert ("native: wrong" in capsys.readouterr().out) == (winner == "cpu")
 
 
 def test_the_standard_calls_give_a_table_that_loads(tmp_path, capsys):
