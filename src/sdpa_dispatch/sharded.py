@@ -92,7 +92,8 @@ def _sharded_axes(call: Call) -> list[int | None]:
     query: Any = call.query
     axes: list[int | None] = []
     head_shards = 1
-    for placement, ranks in zip(query.placements, query.device_mesh.shape, strict=True):
+    for mesh_dim, placement in enumerate(query.placements):
+        ranks = query.device_mesh.size(mesh_dim)  # torch 2.11 cannot compile a loop over the mesh's shape
         axis = query.dim() - 3 - placement.dim % query.dim() if placement.is_shard() else -1
         if axis < 0 or query.shape[placement.dim] == 1:
             axes.append(None)
