@@ -153,15 +153,41 @@ def test_patch_reaches_a_compiled_function_and_leaves_it_again():
     assert ran(calls) == ["cpu", "cpu"]
 
 
-def test_patched_transformer_layer():
+def test_a_compiled_transformer_layer_follows_the_patch_and_our_switches():
     layer = torch.nn.TransformerEncoderLayer(16, 2, 32, dropout=0.0, batch_first=True)
+    compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
     tokens = torch.randn(2, 9, 16)
     expected = layer(tokens)
-    with sd.patch(), sd.record() as calls:
-        torch.testing.assert_close(
-            torch.compile(layer, fullgraph=True, backend="aot_eager")(tokens), expected
-        )
-    assert ran(calls) == ["cpu"]
+
+    def backends():
+        with sd.record() as calls:
+            torch.testing.assert_close(compiled(tokens), expected)
+        return ran(calls)
+
+    assert backends() == []
+    with sd.patch():
+        compiled(tokens)
+        assert backends() == backends() == ["cpu"]
+        with sd.sdpa_kernel("math"):
+            assert backends() == ["math"]
+    assert backends() == []
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_a_patched_transformer_compiles_once_for_all_lengths(training):
+    model = torch.nn.Transformer(16, 2, 1, 1, 32, dropout=0.0, batch_first=True).train(training)
+    compiled = torch.compile(model, fullgraph=True, dynamic=True, backend="aot_eager")
+    for stance, sources, targets in (("default", 9, 5), ("fail_on_recompile", 14, 7)):
+        tokens = torch.randn(3, sources, 16), torch.randn(3, targets, 16)
+        masks = {
+            "tgt_mask": torch.ones(targets, targets, dtype=torch.bool).triu(1),
+            "tgt_is_causal": True,
+            "memory_key_padding_mask": torch.arange(sources) >= torch.tensor([[4], [9], [6]]),
+        }
+        expected = model(*tokens, **masks)
+        with sd.patch(), sd.record() as calls, torch.device("cpu"), torch.compiler.set_stance(stance):
+            torch.testing.assert_close(compiled(*tokens, **masks), expected)
+        assert ran(calls) == ["cpu"] * 3
 
 
 class Graphs(list):

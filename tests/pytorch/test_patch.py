@@ -9,12 +9,13 @@ import sdpa_dispatch as sd
 from support import reference
 from support.conformance import operands
 
-TORCHS = F.scaled_dot_product_attention
+TORCHS, TORCHS_MULTIHEAD = F.scaled_dot_product_attention, F.multi_head_attention_forward
 
 
 def is_patched():
     patched = F.scaled_dot_product_attention is not TORCHS
     assert torch.backends.mha.get_fastpath_enabled() != patched
+    assert (F.multi_head_attention_forward is TORCHS_MULTIHEAD) != patched
     return patched
 
 

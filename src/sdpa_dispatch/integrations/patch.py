@@ -7,10 +7,11 @@ import torch
 import torch.nn.functional as F
 
 from ..api import scaled_dot_product_attention
+from .torch_multihead import seen_through
 
 _lock = threading.Lock()
 _active: list["Patch"] = []
-_replaced: tuple[Any, bool] | None = None
+_replaced: tuple[Any, Any, bool] | None = None
 
 
 class Patch:
@@ -20,8 +21,13 @@ class Patch:
         global _replaced
         with _lock:
             if not _active:
-                _replaced = F.scaled_dot_product_attention, torch.backends.mha.get_fastpath_enabled()
+                _replaced = (
+                    F.scaled_dot_product_attention,
+                    F.multi_head_attention_forward,
+                    torch.backends.mha.get_fastpath_enabled(),
+                )
                 F.scaled_dot_product_attention = scaled_dot_product_attention  # type: ignore[assignment]
+                F.multi_head_attention_forward = seen_through(F.multi_head_attention_forward)
                 # In inference that path calls a fused layer, and never the function.
                 torch.backends.mha.set_fastpath_enabled(False)
             _active.append(self)
@@ -32,8 +38,8 @@ class Patch:
                 return
             _active.remove(self)
             if not _active and _replaced is not None:
-                F.scaled_dot_product_attention = _replaced[0]
-                torch.backends.mha.set_fastpath_enabled(_replaced[1])
+                F.scaled_dot_product_attention, F.multi_head_attention_forward, has_fast_path = _replaced
+                torch.backends.mha.set_fastpath_enabled(has_fast_path)
 
     def __enter__(self) -> "Patch":
         return self

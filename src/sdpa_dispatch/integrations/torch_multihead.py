@@ -1,0 +1,40 @@
+"""torch's `multi_head_attention_forward`, opened up to torch.compile while `patch()` is in force.
+
+Dynamo puts that function in the graph whole. Our call inside it would go unseen, so neither a guard nor a
+cache key would hold our switches, and `record` would miss it.
+"""
+
+import functools
+from collections.abc import Callable
+from types import FunctionType
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch.compiler import is_dynamo_compiling
+
+from ..dynamo import constant_result
+
+
+def seen_through(function: Any) -> Callable[..., Any]:
+    if not isinstance(function, FunctionType):
+        return function  # someone else's stand-in
+    # Dynamo knows the function by identity, so it traces into a copy.
+    copy = FunctionType(
+        function.__code__, function.__globals__, None, function.__defaults__, function.__closure__
+    )
+    copy.__kwdefaults__ = function.__kwdefaults__
+    # Dynamo may first look the name up while this holds it, but it applies no such rule to a partial.
+    return functools.update_wrapper(functools.partial(_call, copy), function)
+
+
+def _call(function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+    if is_dynamo_compiling():
+        _keep_helpers_whole()
+    return function(*arguments, **keywords)
+
+
+@constant_result
+def _keep_helpers_whole() -> None:
+    # Dynamo cannot trace the first, nor in torch 2.11 the second under a default device.
+    torch.compiler.allow_in_graph([F._check_key_padding_mask, F._in_projection_packed])  # type: ignore[attr-defined]
