@@ -15,6 +15,14 @@ def test_it_conforms(dtype, keys, scale):
     conform("cpu", dtype, arguments, gradients=())
 
 
+@pytest.mark.parametrize(("heads", "kv_heads"), [(6, 2), (8, 2), (8, 1)])
+@pytest.mark.parametrize("keys", [15, 130, 4100])  # either side of where each group is folded
+def test_grouped_heads_conform(heads, kv_heads, keys):
+    arguments = operands(heads=heads, kv_heads=kv_heads, rows=1, keys=keys)
+    assert one_row.fits(sd.explain(**arguments).spec)
+    conform("cpu", torch.float32, arguments, gradients=())
+
+
 @pytest.mark.parametrize("keys", [3, 40])
 def test_a_nan_query_shows(keys):
     arguments = operands(rows=1, keys=keys)

@@ -83,9 +83,10 @@ def _keywords(arguments: dict[str, Any], device: torch.device) -> dict[str, Any]
     if padding is None:
         return keywords
     padding = padding[:, key_offset : key_offset + keys].bool().expand(batches, -1)
+    if padding.all():
+        return keywords
     index = torch.arange(keys, device=device)
-    is_unreached = index >= shift + rows if band.get("is_causal") else torch.zeros_like(padding)
-    if (padding | is_unreached).all():
+    if band.get("is_causal") and (padding | (index >= shift + rows)).all():  # no row reaches the padding
         return keywords
     lengths = padding.sum(1)
     if "align" not in keywords and (padding == (index < lengths[:, None])).all():

@@ -27,7 +27,7 @@ _ZERO_BIAS = {
 
 
 def attend(
-    query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, causal: bool, scale: float
+    query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, causal: bool, scale: float | None
 ) -> tuple[Tensor, Tensor]:
     """The output and the log-sum-exp, in any layout. A row with no key has a log-sum-exp of 0."""
     batches, heads, rows, dim = query.shape
