@@ -80,10 +80,10 @@ def h100_example() -> str:
 
 
 def headline() -> str:
-    recorded = json.loads((ROOT / "benchmarks/results/amd-epyc-2-threads.json").read_bytes())
+    recorded = json.loads((ROOT / "benchmarks/results/intel-xeon-2.60ghz-2-threads.json").read_bytes())
     figures = {row["name"]: row["figures"] for row in recorded["rows"] if row["group"] == "core"}
     rows = (
-        [label, *(f"{figures[name][peer + ' / ours']:.1f}" for peer in ("torch", "best of torch"))]
+        [label, *(f"{figures[name][peer + ' / ours']:.2f}" for peer in ("torch", "best of torch"))]
         for name, label in HEADLINE.items()
     )
     return table(["Call", "Against the same call in torch", "Against torch's best"], rows)
