@@ -20,9 +20,6 @@ from .tiled import Tiling
 
 Operands = tuple[Tensor, Tensor, Tensor]
 
-# Told that a call is causal, the operator skips keys only 512 at a time. At these lengths a plan does better.
-_WASTEFUL_TRIANGLES = range(384, 576)
-
 
 def copies_keys(request: Request) -> bool:
     """Whether keys or values would have to be converted or padded first."""
@@ -113,7 +110,8 @@ def _operands_of(block: Block, operands: Operands, group: int) -> Operands:
 
 def _blocks(request: Request, biases: Biases, band: Band, dtype: torch.dtype) -> list[Block]:
     """The plan, cut further wherever a bias would have to be built that is not linear in size."""
-    if biases.may_use_flag and band.is_triangle and band.rows not in _WASTEFUL_TRIANGLES:
+    # The operator skips causal keys only 512 at a time, but on some processors a finer plan is slower still.
+    if biases.may_use_flag and band.is_triangle:
         return [Block.whole(request.query, band.keys).within(band)]
     mask = biases.mask
     blocks = plan(request, mask, band)
