@@ -74,6 +74,7 @@ GROUPS = {
     "masked": [
         Row("padding", Attention(square(8, 8, 512, 64), mask=Mask("padding")), is_quick=True),
         Row("padding, train", Attention(square(8, 8, 512, 64), train=True, mask=Mask("padding"))),
+        Row("causal mask, 512", Attention(square(1, 8, 512, 64), mask=Mask("causal"), rivals=NO_FLEX)),
         Row("prefix-LM", Attention(MEDIUM, mask=Mask("prefix", 512))),
         Row("window of finfo.min", Attention(MEDIUM, mask=Mask("window", 256, as_lowest=True))),
         Row("learned bias, train", Attention(SHORT, train=True, bias="1HLS")),

@@ -13,6 +13,8 @@ from sdpa_dispatch.backends.cpu.plan import plan
 from .cases import by_engine, by_reference, check, make_request
 from .patterns import PATTERNS, as_float
 
+pytestmark = pytest.mark.usefixtures("eager_to_split")
+
 SIZE = 2000
 LOWEST = torch.finfo(torch.float32).min
 

@@ -13,6 +13,8 @@ from sdpa_dispatch_kernels.request import Wanted
 from .cases import DTYPES, by_engine, by_reference, check, make_request, output_gradient
 from .patterns import PATTERNS, as_float
 
+pytestmark = pytest.mark.usefixtures("eager_to_split")
+
 LAYOUTS = {
     "contiguous": lambda x: x,
     "heads inside rows": lambda x: x.transpose(1, 2).contiguous().transpose(1, 2),

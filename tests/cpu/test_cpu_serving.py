@@ -12,6 +12,8 @@ from sdpa_dispatch_kernels.request import Packing
 
 from .cases import assert_near, by_engine, by_reference, make_request, output_gradient, quantized
 
+pytestmark = pytest.mark.usefixtures("eager_to_split")
+
 ROWS = [5, 0, 9, 5, 5, 300, 9, 2, 5]
 KEYS = [7, 3, 9, 7, 7, 310, 9, 0, 7]
 KEYWORDS = [

@@ -8,6 +8,7 @@ FEW_ROWS = 16  # so few read their keys for longer than they compute
 CALL = 2_000_000  # slicing a block, building its bias and calling an operator
 READ_ROWS = 8  # reading a key costs as much as multiplying it with so many rows
 PLANNING = 16 * CALL  # a call that is cheaper than this could not win back the survey
+SPLITTING = 128 * CALL  # below this, the fused operator takes longer on the blocks than on the whole
 
 BIAS_ENTRIES = 2**22  # built at a time
 TALL = 768  # from so many rows, the operator works on its largest and fastest tiles
@@ -24,6 +25,16 @@ def is_small(batches: int, heads: int, rows: int, keys: int, dim: int) -> bool:
     """Whether planning would cost more than it could save."""
     work = batches * heads * (rows + READ_ROWS) * keys * 2 * dim
     return work < PLANNING or work < PLANNING * torch.get_num_threads()
+
+
+def runs_whole(batches: int, heads: int, rows: int, keys: int, dim: int) -> bool:
+    """Whether one call of the fused operator beats a plan. Its bias is built at once, so that must fit."""
+    if is_small(batches, heads, rows, keys, dim):
+        return True
+    scores = batches * heads * rows * keys
+    return (
+        rows > FEW_ROWS and scores <= BIAS_ENTRIES and scores * 2 * dim < SPLITTING * torch.get_num_threads()
+    )
 
 
 def chunk(codes: int | None) -> int:

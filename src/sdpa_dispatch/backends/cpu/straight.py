@@ -1,4 +1,4 @@
-"""Small, ordinary calls, such as a small model's decode step. Microseconds count, so nothing is planned."""
+"""Ordinary calls that are too short to gain from a plan, such as a decode step or a short prompt."""
 
 import torch
 from torch import Tensor
@@ -6,7 +6,7 @@ from torch import Tensor
 from sdpa_dispatch_kernels.request import Gradients, Request, Result, Wanted
 
 from . import aten
-from .budgets import is_small
+from .budgets import runs_whole
 from .masks import operator_bias
 from .precision import forward_dtype
 from .results import laid_out
@@ -58,7 +58,7 @@ def _causal_flag(request: Request, query_shape: torch.Size, value_shape: torch.S
     scale, mask, left, right, bottom_right = request[3:8]
     batches, heads, rows, dim = query_shape
     _, _, keys, value_dim = value_shape
-    if dim != value_dim or request.sinks is not None or not is_small(batches, heads, rows, keys, dim):
+    if dim != value_dim or request.sinks is not None or not runs_whole(batches, heads, rows, keys, dim):
         return None
     offset = keys - rows if bottom_right else 0
     if left is not None and left < offset + rows - 1:
