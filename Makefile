@@ -20,7 +20,7 @@ test-oldest: .venv-oldest/installed
 	.venv-oldest/bin/python $(PYTEST)
 
 docs: .venv/installed
-	$(BIN)/python docs/generate.py
+	$(BIN)/python -m docs.generate
 
 benchmark: .venv/installed
 	$(BIN)/python -m benchmarks $(ARGS)

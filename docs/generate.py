@@ -1,7 +1,6 @@
 """Rewrite the parts of the docs that come from the code and from the recorded benchmark run."""
 
 import inspect
-import json
 import os
 import re
 import subprocess
@@ -12,6 +11,7 @@ from pathlib import Path
 
 import torch
 
+from benchmarks.results import RECORDED, load
 from sdpa_dispatch import explain
 from sdpa_dispatch.backends import BACKENDS
 from sdpa_dispatch.selection.spec import FEATURES
@@ -80,8 +80,7 @@ def h100_example() -> str:
 
 
 def headline() -> str:
-    recorded = json.loads((ROOT / "benchmarks/results/intel-xeon-2.60ghz-2-threads.json").read_bytes())
-    figures = {row["name"]: row["figures"] for row in recorded["rows"] if row["group"] == "core"}
+    figures = {row["name"]: row["figures"] for row in load(RECORDED)["rows"] if row["group"] == "core"}
     rows = (
         [label, *(f"{figures[name][peer + ' / ours']:.2f}" for peer in ("torch", "best of torch"))]
         for name, label in HEADLINE.items()
