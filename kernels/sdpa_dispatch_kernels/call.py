@@ -1,0 +1,124 @@
+"""A call, as it travels from the entry to a kernel, and what the kernels return."""
+
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+
+class Options(NamedTuple):
+    """Everything about a call that is neither a tensor nor a length."""
+
+    dropout_p: float = 0.0
+    scale: float | None = None  # None is `head dim ** -0.5`
+    enable_gqa: bool = False
+    return_lse: bool = False
+    right: int | None = None  # keys that a row sees after its position: 0 is causal, None is all of them
+    left: int | None = None  # and before it
+    bottom_right: bool = False
+    softcap: float | None = None
+    num_splits: int | None = None  # the most shares to cut keys into; with 1, no result depends on the batch
+
+    @property
+    def is_causal(self) -> bool:
+        return self.right == 0
+
+
+class Packing(NamedTuple):
+    """Sequences laid end to end. Query is then (1, H, Tq, E), and key and value (1, Hkv, Tk, E) unless paged.
+
+    There is no mask. A token of no sequence gets zeros, and an lse of -inf.
+    """
+
+    cu_seq_q: Tensor  # (B + 1,) integers: where each sequence starts, then where the last one ends
+    cu_seq_k: Tensor | None  # None with a block table
+    max_q: int  # no sequence has more query rows
+    max_k: int
+
+
+class Quantized(Protocol):
+    """Keys or values as codes: `(code - zero_point) * scale` in float32, rounded to the query's dtype.
+
+    The 4-bit kinds hold two codes in a uint8, the even channel in its low half, int4 in two's complement.
+    """
+
+    kind: str  # "int8", "uint8", "int4", "uint4" or "fp8_e4m3"
+    shape: torch.Size  # once unpacked
+    data: Tensor
+    # Each size but the last is 1 or the codes'. The last divides the head dim into groups of channels.
+    scales: Tensor
+    zero_points: Tensor | None
+
+
+class Call(NamedTuple):
+    """The shapes are those that a kernel gets: validated and repaired, with no size of 0 and last strides of 1."""
+
+    query: Tensor  # (B, H, L, E)
+    key: Any  # (B, Hkv, S, E), where Hkv divides H. A Tensor or, in forward only, `Quantized`
+    value: Any  # (B, Hkv, S, Ev), likewise
+    attn_mask: Tensor | None = None  # 4-D, bool or float, any strides; broadcasts to (B, H, L, S)
+    options: Options = Options()
+    seqused_k: Tensor | None = None  # (B,) integers
+    alibi_slopes: Tensor | None = None  # (H,) or (B, H)
+    sinks: Tensor | None = None  # (H,)
+    packing: Packing | None = None
+    # (B, pages for each sequence) integers. Key and value are then pools, (pages, Hkv, page size, E), and
+    # `seqused_k` is given. Forward only.
+    block_table: Tensor | None = None
+    # Dropout's two int32 words, on the device. A third, in a slice of a larger call, is added to `batch * H + head`.
+    seed: Tensor | None = None
+
+    @property
+    def scale(self) -> float:
+        scale = self.options.scale
+        return max(self.query.shape[-1], 1) ** -0.5 if scale is None else scale
+
+
+class Result(NamedTuple):
+    out: Tensor
+    lse: Tensor | None  # (B, H, L), natural log
+    # (B, H, L, 2): each row's largest score and log2 of its sum. Added together they would lose the sum
+    # beside a huge maximum such as finfo.min, and backward's weights would no longer add up to 1.
+    stats: Tensor | None
+
+
+class Wanted(NamedTuple):
+    """The gradients that a backward pass has to compute."""
+
+    query: bool
+    key: bool
+    value: bool
+    attn_mask: bool
+
+
+class Gradients(NamedTuple):
+    query: Tensor | None
+    key: Tensor | None
+    value: Tensor | None
+    attn_mask: Tensor | None
+
+
+class Passes(Protocol):
+    """A kernel, prepared for one `Options`. It takes any call that has them, whatever its sizes and layout."""
+
+    def forward(self, call: Call, keep_stats: bool) -> Result:
+        """The output, laid out as `empty_output` does. With `keep_stats`, also what backward needs."""
+
+    def backward(
+        self, call: Call, result: Result, grad_out: Tensor, grad_lse: Tensor | None, wanted: Wanted
+    ) -> Gradients:
+        """Each wanted gradient, in the shape and dtype of its input."""
+
+
+def dropout_terms(dropout_p: float) -> tuple[int, float]:
+    """The least int32 hash that dropout keeps, and the factor on what is kept."""
+    keep_from = min(round(dropout_p * 2**32) - 2**31, 2**31 - 1)
+    return keep_from, 0.0 if dropout_p == 1 else 1 / (1 - dropout_p)
+
+
+def empty_output(query: Tensor, value_dim: int) -> Tensor:
+    """An output laid out as a 4-D query is: heads outside rows, or inside them."""
+    batches, heads, rows, _ = query.shape
+    if 0 < query.stride(1) < query.stride(2):
+        return query.new_empty((batches, rows, heads, value_dim)).transpose(1, 2)
+    return query.new_empty((batches, heads, rows, value_dim))
