@@ -13,8 +13,8 @@ import torch
 
 from benchmarks.results import RECORDED, load
 from sdpa_dispatch import explain
-from sdpa_dispatch.backends import BACKENDS
-from sdpa_dispatch.selection.spec import FEATURES
+from sdpa_dispatch.core.spec import FEATURES
+from sdpa_dispatch.selection.names import BACKENDS
 
 ROOT = Path(__file__).parent.parent
 HEADLINE = {
@@ -34,7 +34,7 @@ def table(header: list[str], rows: Iterable[list[str]]) -> str:
 
 def backends() -> str:
     rows = (
-        [f"`{name.value}`", backend.summary, ", ".join(str(d).removeprefix("torch.") for d in backend.dtypes)]
+        [f"`{name}`", backend.summary, ", ".join(str(d).removeprefix("torch.") for d in backend.dtypes)]
         for name, backend in BACKENDS.items()
     )
     return table(["Backend", "What it is", "Dtypes"], rows)
@@ -45,7 +45,7 @@ def features() -> str:
         [f"`{feature}`", *("yes" if feature in backend.features else "" for backend in BACKENDS.values())]
         for feature in FEATURES
     )
-    return table(["Feature", *(name.value for name in BACKENDS)], rows)
+    return table(["Feature", *BACKENDS], rows)
 
 
 def checks() -> str:
@@ -54,7 +54,7 @@ def checks() -> str:
         every = [*backend.checks, *([backend.probe] if backend.probe else [])]
         rows = [[f"`{check.__name__}`", inspect.cleandoc(check.__doc__).splitlines()[0]] for check in every]
         if rows:
-            sections.append(f"### {name.value}\n\n{table(['Check', 'Rule'], rows)}")
+            sections.append(f"### {name}\n\n{table(['Check', 'Rule'], rows)}")
     return "\n\n".join(sections)
 
 

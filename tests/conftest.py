@@ -15,7 +15,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 if INTERPRETS:
     os.environ["TRITON_INTERPRET"] = "1"
-    from sdpa_dispatch.backends.triton import interpreted_dtypes
+    from sdpa_dispatch.backends.triton.common import interpreted_dtypes
     from support.interpreter import mend_low_precision_floats
 
     mend_low_precision_floats()

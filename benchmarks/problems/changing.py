@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from itertools import cycle
 
 import sdpa_dispatch as sd
-from sdpa_dispatch.cli.accuracy import TOLERANCE
 
 from ..contest import Contender, Contest, is_right, verdict
 from ..turns import duration, timing_of
@@ -12,6 +11,7 @@ from .attention import OPERANDS, AroundCall, torch_attention
 from .checking import Checker
 from .definition import Definition
 from .processes import in_processes
+from .tolerance import TOLERANCE
 
 _DEFAULTS = {"ours": sd.scaled_dot_product_attention, "torch": torch_attention}
 _CALLS = 4

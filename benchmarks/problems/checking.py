@@ -8,10 +8,11 @@ from functools import partial
 
 import torch
 
-from sdpa_dispatch.cli.accuracy import TOLERANCE, evaluate, relative_error
+from sdpa_dispatch.cli.accuracy import evaluate
 
 from ..contest import Contender
 from .definition import with_lse
+from .tolerance import TOLERANCE, relative_error
 
 _SAMPLED_ROWS = 96
 _DROPOUT_TOLERANCE = 0.05  # half of what a forgotten 1 / (1 - p) shows at a rate of 0.1
@@ -25,7 +26,7 @@ class Checker:
         sample = {*torch.randperm(rows)[:_SAMPLED_ROWS].tolist(), rows - 1}
         self._rows = torch.tensor(sorted(sample), device=query.device)
         self._batches = torch.tensor(sorted({0, len(query) // 2, len(query) - 1}), device=query.device)
-        self.expected = evaluate(definition.exact(self._batches, self._rows), arguments)
+        self.expected = _results(definition.exact(self._batches, self._rows), arguments)
         self._has_dropout = bool(arguments.get("dropout_p"))
         scores = query.shape[:-1].numel() * arguments["key"].shape[-2]
         self._draws = max(_DROPOUT_SCORES // scores, 1)
@@ -48,9 +49,13 @@ class Checker:
             return out[..., self._rows, :][self._batches] + 0 * out.detach().abs().max()
 
         if not self._has_dropout:
-            return relative_error(evaluate(sampled, arguments), self.expected)
-        draws = [evaluate(sampled, arguments) for _ in range(self._draws)]
+            return relative_error(_results(sampled, arguments), self.expected)
+        draws = [_results(sampled, arguments) for _ in range(self._draws)]
         return _bias([torch.stack(each).mean(0) for each in zip(*draws, strict=True)], self.expected)
+
+
+def _results(attend, arguments):
+    return list(evaluate(attend, arguments).values())
 
 
 def _bias(got, expected):

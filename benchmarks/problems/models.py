@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 import torch
 
 import sdpa_dispatch as sd
-from sdpa_dispatch.cli.accuracy import relative_error
 
 from ..contest import Contender, Contest, Problem
 from .attention import interpretable
 from .masks import uneven_lengths
+from .tolerance import relative_error
 
 _IMPLEMENTATIONS = {"ours": "dispatch", "torch": "sdpa", "torch:eager": "eager"}
 # Against the eager model in float32. Every layer rounds, so these are wider than those of one call.

@@ -8,12 +8,12 @@ import torch
 from torch.nn.attention import varlen
 
 import sdpa_dispatch as sd
-from sdpa_dispatch.cli.accuracy import TOLERANCE, relative_error
 
 from ..contest import Contender, Contest, Problem, pinned
 from .attention import interpretable, shown, torch_attention
 from .definition import Definition
 from .masks import uneven_lengths
+from .tolerance import TOLERANCE, relative_error
 
 
 @dataclass(frozen=True)

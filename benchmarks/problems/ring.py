@@ -11,13 +11,13 @@ import torch
 import torch.distributed as dist
 
 import sdpa_dispatch as sd
-from sdpa_dispatch.cli.accuracy import TOLERANCE, relative_error
 
 from ..contest import Problem, is_right, verdict
 from ..memory import peak_bytes
 from ..turns import timing_of
 from .attention import shown, torch_attention
 from .processes import in_processes
+from .tolerance import TOLERANCE, relative_error
 
 _TURNS = 5  # the same on every rank, or one would wait for ever
 

@@ -1,23 +1,53 @@
 """The drop-in call, and its explanation."""
 
-from typing import Any, Literal
+from typing import Any, Literal, TypedDict, overload
 
 import torch
 from torch import Tensor
+from typing_extensions import Unpack
 
-from . import entry
-from .arguments import as_call
+from .adapters import entry
+from .core.arguments import as_call
+from .core.devices import find_device
 from .quantization import QuantizedTensor
 from .selection.decision import Decision
-from .selection.devices import find_device
 
 Window = tuple[int | None, int | None]
+Operand = Tensor | QuantizedTensor
 
 
+class Keywords(TypedDict, total=False):
+    """Those that the dense and the packed call share."""
+
+    scale: float | None
+    enable_gqa: bool
+    align: Literal["top_left", "bottom_right"]
+    window_size: Window | None
+    seqused_k: Tensor | None
+    softcap: float | None
+    alibi_slopes: Tensor | None
+    sinks: Tensor | None
+
+
+@overload
+def scaled_dot_product_attention(
+    query: Tensor, key: Operand, value: Operand, attn_mask: Tensor | None = ..., dropout_p: float = ...,
+    is_causal: bool = ..., *, return_lse: Literal[False] = ..., **keywords: Unpack[Keywords],
+) -> Tensor: ...  # fmt: skip
+@overload
+def scaled_dot_product_attention(
+    query: Tensor, key: Operand, value: Operand, attn_mask: Tensor | None = ..., dropout_p: float = ...,
+    is_causal: bool = ..., *, return_lse: Literal[True], **keywords: Unpack[Keywords],
+) -> tuple[Tensor, Tensor]: ...  # fmt: skip
+@overload
+def scaled_dot_product_attention(
+    query: Tensor, key: Operand, value: Operand, attn_mask: Tensor | None = ..., dropout_p: float = ...,
+    is_causal: bool = ..., *, return_lse: bool, **keywords: Unpack[Keywords],
+) -> Tensor | tuple[Tensor, Tensor]: ...  # fmt: skip
 def scaled_dot_product_attention(
     query: Tensor,
-    key: Tensor | QuantizedTensor,
-    value: Tensor | QuantizedTensor,
+    key: Operand,
+    value: Operand,
     attn_mask: Tensor | None = None,
     dropout_p: float = 0.0,
     is_causal: bool = False,
@@ -56,8 +86,8 @@ def scaled_dot_product_attention(
 
 def explain(
     query: Tensor,
-    key: Tensor | QuantizedTensor,
-    value: Tensor | QuantizedTensor,
+    key: Operand,
+    value: Operand,
     attn_mask: Tensor | None = None,
     dropout_p: float = 0.0,
     is_causal: bool = False,

@@ -6,8 +6,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from sdpa_dispatch_kernels.request import Quantization
-
 from .errors import InvalidArgumentError, dtype_name, unknown
 
 
@@ -37,6 +35,7 @@ class QuantizedTensor:
     """
 
     is_nested = False
+    _has_borrowed_terms = False  # it is part of a tensor whose other tokens share its scales
 
     def __init__(
         self,
@@ -90,10 +89,6 @@ class QuantizedTensor:
         return self.data, self.scales, self.zero_points
 
     @property
-    def quantization(self) -> Quantization:
-        return Quantization(self.kind, self.scales, self.zero_points, self.shape[-1])
-
-    @property
     def nbytes(self) -> int:
         return sum(part.nbytes for part in self.parts() if part is not None)
 
@@ -104,24 +99,50 @@ class QuantizedTensor:
         return self.data.stride() if dim is None else self.data.stride(dim)
 
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
-        return decode(self.data, self.quantization, dtype or self.dtype)
+        """The values that the codes stand for."""
+        codes = self.data
+        if self.kind == "int4":
+            codes = codes.view(torch.int8)
+            codes = torch.stack([codes << 4 >> 4, codes >> 4], -1).flatten(-2)
+        elif self.kind == "uint4":
+            codes = torch.stack([codes & 15, codes >> 4], -1).flatten(-2)
+        return self.scaled(codes, dtype or self.dtype)
+
+    def scaled(self, unpacked: Tensor, dtype: torch.dtype) -> Tensor:
+        values = unpacked.to(torch.float32, memory_format=torch.contiguous_format)
+        if self.zero_points is not None:
+            _in_groups(values, self.zero_points).sub_(self.zero_points.float().unsqueeze(-1))
+        _in_groups(values, self.scales).mul_(self.scales.float().unsqueeze(-1))
+        return values.to(dtype)
 
     def rearranged(self, change: Callable[[Tensor], Tensor]) -> "QuantizedTensor":
         """Applies to codes, scales and zero points alike a change that leaves the last dimension alone."""
-        data, scales, zero_points = (
-            None if part is None else change(part.expand(*self.shape[:-1], -1)) for part in self.parts()
-        )
-        assert data is not None and scales is not None
-        changed = QuantizedTensor(data, scales, zero_points, kind=self.kind, dtype=self.dtype)
-        changed.requires_grad = self.requires_grad
+        return self._with_parts(lambda part: change(part.expand(*self.shape[:-1], -1)))
+
+    def _with_parts(self, change: Callable[[Tensor], Tensor]) -> "QuantizedTensor":
+        changed = QuantizedTensor.__new__(QuantizedTensor)
+        changed.kind, changed.dtype, changed.requires_grad = self.kind, self.dtype, self.requires_grad
+        changed.data, changed.scales = change(self.data), change(self.scales)
+        changed.zero_points = None if self.zero_points is None else change(self.zero_points)
+        changed.shape = torch.Size((*changed.data.shape[:-1], self.shape[-1]))
+        changed.device, changed.is_cpu = changed.data.device, changed.data.is_cpu
+        changed._has_borrowed_terms = not self._has_terms_for_each_token()
         return changed
 
-    def to(self, device: torch.device | str) -> "QuantizedTensor":
-        zero_points = None if self.zero_points is None else self.zero_points.to(device)
-        data, scales = self.data.to(device), self.scales.to(device)
-        return QuantizedTensor(data, scales, zero_points, kind=self.kind, dtype=self.dtype)
+    def to(self, device: Any = None, dtype: torch.dtype | None = None) -> "QuantizedTensor":
+        """Takes a device, a floating-point dtype or both. The codes stay: `dtype` is what `dequantize` returns."""
+        if isinstance(device, torch.dtype):
+            device, dtype = None, device
+        if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
+            raise InvalidArgumentError(
+                f"a QuantizedTensor stands for floating-point values, got {dtype_name(dtype)}; its codes are `.data`"
+            )
+        moved = self._with_parts(lambda part: part.to(device))
+        moved.dtype = dtype or self.dtype
+        return moved
 
     def transpose(self, first: int, second: int) -> "QuantizedTensor":
+        """A view with two dimensions swapped, neither of them the head dim."""
         if self.dim() - 1 in (first % self.dim(), second % self.dim()):
             raise InvalidArgumentError("the head dim of a QuantizedTensor must stay last")
         return self.rearranged(lambda part: part.transpose(first, second))
@@ -150,18 +171,21 @@ class QuantizedTensor:
             self.scales[leading] = scales = scales.to(self.scales.dtype)
             if self.zero_points is not None and zero_points is not None:
                 self.zero_points[leading] = zero_points = zero_points.to(self.zero_points.dtype)
-        codes = _encode(tokens, Quantization(self.kind, scales, zero_points, self.shape[-1]))
+        codes = _encode(tokens, self.kind, scales, zero_points)
         # Not every device can index fp8 in place.
         self.data.view(torch.uint8)[leading] = codes.view(torch.uint8)
 
     def _has_terms_for_each_token(self) -> bool:
         scales, zero_points = self.scales, self.zero_points
-        spans = zip(scales.shape[:-1], scales.stride(), self.shape, strict=False)
-        if not all(size == full and (stride or full == 1) for size, stride, full in spans):
+        if self._has_borrowed_terms or (KINDS[self.kind].lowest < 0) != (zero_points is None):
             return False
-        if KINDS[self.kind].lowest < 0:
-            return zero_points is None
-        return zero_points is not None and zero_points.shape == scales.shape
+        for terms in (scales,) if zero_points is None else (scales, zero_points):
+            spans = zip(terms.shape[:-1], terms.stride(), self.shape, strict=False)
+            if terms.shape != scales.shape or any(
+                size != full or (full > 1 and not stride) for size, stride, full in spans
+            ):
+                return False
+        return True
 
     def _leading(self, index: Any) -> tuple[Any, ...]:
         entries = index if isinstance(index, tuple) else (index,)
@@ -193,25 +217,11 @@ def quantize(x: Tensor, kind: str, group_size: int | None = None) -> QuantizedTe
             f"{kind} packs two codes to a byte, so it needs an even head dim, got {dim}"
         )
     scales, zero_points = _calibrate(x.detach(), kind, dim // group_size)
-    codes = _encode(x.detach(), Quantization(kind, scales, zero_points, dim))
+    codes = _encode(x.detach(), kind, scales, zero_points)
     quantized = QuantizedTensor(codes, scales, zero_points, kind=kind, dtype=x.dtype)
     # Remembered so that attention can refuse the gradient instead of dropping it.
     quantized.requires_grad = x.requires_grad and torch.is_grad_enabled()
     return quantized
-
-
-def decode(codes: Tensor, quantization: Quantization, dtype: torch.dtype) -> Tensor:
-    kind, scales, zero_points, _ = quantization
-    if kind == "int4":
-        codes = codes.view(torch.int8)
-        codes = torch.stack([codes << 4 >> 4, codes >> 4], -1).flatten(-2)
-    elif kind == "uint4":
-        codes = torch.stack([codes & 15, codes >> 4], -1).flatten(-2)
-    values = codes.to(torch.float32, memory_format=torch.contiguous_format)
-    if zero_points is not None:
-        _in_groups(values, zero_points).sub_(zero_points.float().unsqueeze(-1))
-    _in_groups(values, scales).mul_(scales.float().unsqueeze(-1))
-    return values.to(dtype)
 
 
 def _kind_name(kind: str) -> str:
@@ -237,8 +247,7 @@ def _calibrate(x: Tensor, kind: str, groups: int) -> tuple[Tensor, Tensor | None
     return scales, (-low / scales).round().to(torch.uint8)
 
 
-def _encode(x: Tensor, quantization: Quantization) -> Tensor:
-    kind, scales, zero_points, _ = quantization
+def _encode(x: Tensor, kind: str, scales: Tensor, zero_points: Tensor | None) -> Tensor:
     storage, lowest, highest, per_element = KINDS[kind]
     # A scale that has underflowed in a narrow dtype decodes every code to 0.
     codes = (_in_groups(x.float(), scales) / scales.float().unsqueeze(-1)).nan_to_num().flatten(-2)

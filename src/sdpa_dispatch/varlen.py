@@ -1,20 +1,21 @@
 """Packed and paged attention, with the signature of torch's `varlen_attn`."""
 
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, overload
 
 import torch
 from torch import Tensor
+from typing_extensions import Unpack
 
-from sdpa_dispatch_kernels.request import Packing
+from sdpa_dispatch_kernels.call import Call, Packing
 
-from . import entry
-from .arguments import as_call, as_count, check_types
-from .call import Call, rearranged
+from .adapters import entry
+from .api import Keywords, Operand, Window
+from .core.arguments import as_call, as_count, check_types
+from .core.devices import find_device
+from .core.shapes import rearranged
+from .core.validate import INDICES
 from .errors import InvalidArgumentError, dtype_name
-from .quantization import QuantizedTensor
 from .selection.decision import Decision
-from .selection.devices import find_device
-from .validate import INDICES
 
 
 class AuxRequest(NamedTuple):
@@ -23,10 +24,31 @@ class AuxRequest(NamedTuple):
     lse: bool = False
 
 
+class PackedKeywords(Keywords, total=False):
+    block_table: Tensor | None
+    num_splits: int | None
+    is_causal: bool
+
+
+@overload
+def varlen_attn(
+    query: Tensor, key: Operand, value: Operand, cu_seq_q: Tensor, cu_seq_k: Tensor | None, max_q: int, max_k: int,
+    *, return_aux: None = ..., return_lse: Literal[False] = ..., **keywords: Unpack[PackedKeywords],
+) -> Tensor: ...  # fmt: skip
+@overload
+def varlen_attn(
+    query: Tensor, key: Operand, value: Operand, cu_seq_q: Tensor, cu_seq_k: Tensor | None, max_q: int, max_k: int,
+    *, return_aux: Any = ..., return_lse: Literal[True], **keywords: Unpack[PackedKeywords],
+) -> tuple[Tensor, Tensor]: ...  # fmt: skip
+@overload
+def varlen_attn(
+    query: Tensor, key: Operand, value: Operand, cu_seq_q: Tensor, cu_seq_k: Tensor | None, max_q: int, max_k: int,
+    *, return_aux: Any = ..., return_lse: bool = ..., **keywords: Unpack[PackedKeywords],
+) -> Tensor | tuple[Tensor, Tensor]: ...  # fmt: skip
 def varlen_attn(
     query: Tensor,
-    key: Tensor | QuantizedTensor,
-    value: Tensor | QuantizedTensor,
+    key: Operand,
+    value: Operand,
     cu_seq_q: Tensor,
     cu_seq_k: Tensor | None,
     max_q: int,
@@ -34,7 +56,7 @@ def varlen_attn(
     *,
     return_aux: Any = None,
     scale: float | None = None,
-    window_size: tuple[int | None, int | None] | None = (-1, -1),
+    window_size: Window | None = (-1, -1),
     enable_gqa: bool = False,
     seqused_k: Tensor | None = None,
     block_table: Tensor | None = None,
@@ -101,14 +123,17 @@ def _packed_call(
     def heads_first(tensor: Tensor) -> Tensor:
         return (tensor if tensor.dim() == 4 else tensor.unsqueeze(0)).transpose(1, 2)
 
-    max_q, max_k = as_count("max_q", max_q, 0), as_count("max_k", max_k, 0)
+    # A generous bound must cost nothing.
+    room = key.shape[0] if block_table is None else key.shape[1] * block_table.shape[1]
+    max_q, max_k = min(as_count("max_q", max_q, 0), query.shape[0]), min(as_count("max_k", max_k, 0), room)
+    splits = None if num_splits is None else as_count("num_splits", num_splits, 0) or None
     return call._replace(
         query=heads_first(query),
         key=rearranged(key, heads_first),
         value=rearranged(value, heads_first),
         packing=Packing(cu_seq_q, cu_seq_k if block_table is None else None, max_q, max_k),
         block_table=block_table,
-        num_splits=None if num_splits is None else as_count("num_splits", num_splits, 0) or None,
+        options=call.options._replace(num_splits=splits) if splits else call.options,
     )
 
 
@@ -131,7 +156,7 @@ def _check_operands(call: Call, is_paged: bool) -> None:
     if is_paged and key[1] == 0:
         raise InvalidArgumentError(f"the page size must be at least 1, got a pool of shape {tuple(key)}")
     heads, kv_heads = call.query.shape[1], key[-2]
-    if heads != kv_heads and not call.enable_gqa:
+    if heads != kv_heads and not call.options.enable_gqa:
         raise InvalidArgumentError(
             f"query has {heads} heads and key has {kv_heads} KV heads; pass enable_gqa=True for grouped-query attention"
         )

@@ -9,7 +9,7 @@ from torch.profiler import ProfilerActivity, profile
 from sdpa_dispatch.backends.cpu import engine
 from sdpa_dispatch.quantization import KINDS, quantize
 
-from .cases import by_engine, make_request, output_gradient, quantized
+from .cases import by_engine, make_call, output_gradient
 
 MIB = 2**20
 
@@ -38,9 +38,9 @@ def training_peak(tokens, case):
         "padding and causal": {"mask": (torch.arange(tokens) > 9).expand(1, 1, tokens, tokens), "right": 0},
         "soft cap and ALiBi": {"softcap": 9.0, "alibi_slopes": torch.ones(1), "right": 0},
     }[case]
-    request = make_request(1, 1, tokens, tokens, 8, **fields)
-    grad_out = output_gradient(request)
-    return peak_bytes(lambda: by_engine(request, grad_out, mask_grad=case == "learned bias per key"))
+    call = make_call(1, 1, tokens, tokens, 8, **fields)
+    grad_out = output_gradient(call)
+    return peak_bytes(lambda: by_engine(call, grad_out, mask_grad=case == "learned bias per key"))
 
 
 def test_the_record_sees_temporaries():
@@ -58,14 +58,14 @@ def test_training_grows_linearly(case):
 
 def test_a_bool_mask_is_converted_a_part_at_a_time():
     mask = torch.rand(1, 1, 6000, 6000) < 0.5
-    request = make_request(1, 1, 6000, 6000, 8, mask=mask)
-    assert peak_bytes(lambda: engine.forward(request, False)) < mask.numel() * 4 / 3
+    call = make_call(1, 1, 6000, 6000, 8, mask=mask)
+    assert peak_bytes(lambda: engine.forward(call, False)) < mask.numel() * 4 / 3
 
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize(("kv_heads", "keys"), [(1, 16384), (8, 2048)])
 def test_quantised_decode_never_holds_a_quarter_of_the_cache(kind, dtype, kv_heads, keys):
-    plain = make_request(1, 4 * kv_heads, 1, keys, 64, kv_heads=kv_heads, dtype=dtype)
-    request = quantized(plain, quantize(plain.key, kind), quantize(plain.value, kind))
-    assert peak_bytes(lambda: engine.forward(request, False)) < (plain.key.nbytes + plain.value.nbytes) / 4
+    plain = make_call(1, 4 * kv_heads, 1, keys, 64, kv_heads=kv_heads, dtype=dtype)
+    call = plain._replace(key=quantize(plain.key, kind), value=quantize(plain.value, kind))
+    assert peak_bytes(lambda: engine.forward(call, False)) < (plain.key.nbytes + plain.value.nbytes) / 4

@@ -7,10 +7,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sdpa_dispatch.backends.cpu import aten, budgets, engine, plan, precision
-from sdpa_dispatch_kernels.request import Wanted
+from sdpa_dispatch.backends.cpu import aten, budgets, cover, engine, precision
+from sdpa_dispatch_kernels.call import Wanted
 
-from .cases import DTYPES, by_engine, by_reference, check, make_request, output_gradient
+from .cases import DTYPES, by_engine, by_reference, check, make_call, output_gradient
 from .patterns import PATTERNS, as_float
 
 pytestmark = pytest.mark.usefixtures("eager_to_split")
@@ -43,7 +43,7 @@ def masks(draw, shape, dtype):
 
 
 @st.composite
-def requests(draw):
+def calls(draw):
     def one_of(*values):
         return draw(st.sampled_from(values))
 
@@ -62,39 +62,37 @@ def requests(draw):
     slopes = torch.linspace(0.01, 0.5, batches * heads).view(batches, heads)
     fields |= one_of({}, {}, {}, {}, {"softcap": 2.0}, {"alibi_slopes": slopes}, {"dropout_p": 0.3})
     value_dim = one_of(8, 8, 3, 12)
-    return make_request(
+    return make_call(
         batches, heads, rows, keys, 8, kv_heads=kv_heads, value_dim=value_dim, dtype=dtype, **fields
     )
 
 
 @settings(max_examples=300, derandomize=True, deadline=None, database=None)
-@given(requests(), st.booleans(), st.booleans())
-def test_any_mask_with_any_keywords(request_, small_pieces, mask_grad):
+@given(calls(), st.booleans(), st.booleans())
+def test_any_mask_with_any_keywords(call, small_pieces, mask_grad):
     with pytest.MonkeyPatch.context() as patch:
         # With calls this cheap, small sizes get the plans that large ones would.
         patch.setattr(budgets, "PLANNING", 0)
-        patch.setattr(plan, "CALL", 2000)
-        patch.setattr(plan, "_SPAN", 10)
+        patch.setattr(cover, "CALL", 2000)
+        patch.setattr(cover, "_SPAN", 10)
         if small_pieces:
             patch.setattr(budgets, "BIAS_ENTRIES", 3000)
             patch.setattr(budgets, "TALL", 40)
             patch.setattr(budgets, "CHUNK_PER_THREAD", 500)
-        check(
-            request_, mask_grad=mask_grad and request_.mask is not None and request_.mask.is_floating_point()
-        )
+        check(call, mask_grad=mask_grad and call.mask is not None and call.mask.is_floating_point())
 
 
 @pytest.mark.parametrize("pattern", PATTERNS)
 @pytest.mark.parametrize("fields", [{}, {"dropout_p": 0.2}], ids=["fused", "tiled"])
 def test_patterns_at_a_size_that_is_planned(pattern, fields):
     mask = PATTERNS[pattern](700, 900, torch.Generator().manual_seed(0))
-    check(make_request(1, 4, 700, 900, 32, kv_heads=2, mask=mask[None, None], **fields))
+    check(make_call(1, 4, 700, 900, 32, kv_heads=2, mask=mask[None, None], **fields))
 
 
 @pytest.mark.parametrize("rows", [40, 600, 1300])
 @pytest.mark.parametrize("scale", [0.2, 0.0, -0.2])
 def test_causal_with_any_scale(rows, scale):
-    check(make_request(1, 2, rows, rows + 30, 16, right=0, scale=scale))
+    check(make_call(1, 2, rows, rows + 30, 16, right=0, scale=scale))
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -102,48 +100,48 @@ def test_causal_with_any_scale(rows, scale):
 def test_long_decode(dtype, kv_heads, value_dim, rows):
     mask = torch.rand(1, 8, 1, 4100, generator=torch.Generator().manual_seed(0)) < 0.7
     fields = {"mask": mask, "right": 0, "bottom_right": True}
-    check(make_request(1, 8, rows, 4100, 64, kv_heads=kv_heads, value_dim=value_dim, dtype=dtype, **fields))
+    check(make_call(1, 8, rows, 4100, 64, kv_heads=kv_heads, value_dim=value_dim, dtype=dtype, **fields))
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize(("rows", "keys"), [(1, 300), (5, 300), (400, 400)])
 def test_any_strides(layout, dtype, rows, keys):
-    request = make_request(2, 4, rows, keys, 16, kv_heads=1, dtype=dtype, right=0, bottom_right=True)
+    call = make_call(2, 4, rows, keys, 16, kv_heads=1, dtype=dtype, right=0, bottom_right=True)
     arrange = LAYOUTS[layout]
-    check(request._replace(query=arrange(request.query), key=arrange(request.key)))
+    check(call._replace(query=arrange(call.query), key=arrange(call.key)))
 
 
 @pytest.mark.parametrize("fields", [{}, {"left": 40, "right": 0}, {"softcap": 5.0}])
 def test_expanded_and_transposed_output_gradients(fields):
-    request = make_request(1, 4, 600, 600, 32, **fields)
-    dense = output_gradient(request)
+    call = make_call(1, 4, 600, 600, 32, **fields)
+    dense = output_gradient(call)
     for strided in (dense[:1, :1, :1, :1].expand(dense.shape), dense.mT.contiguous().mT):
-        torch.testing.assert_close(by_engine(request, strided), by_engine(request, strided.contiguous()))
+        torch.testing.assert_close(by_engine(call, strided), by_engine(call, strided.contiguous()))
 
 
 def test_a_saved_output_may_come_back_in_another_layout():
-    request = make_request(1, 2, 30, 30, 8)
-    result, grad_out = engine.forward(request, True), output_gradient(request)
+    call = make_call(1, 2, 30, 30, 8)
+    result, grad_out = engine.forward(call, True), output_gradient(call)
     moved = result._replace(out=result.out.mT.contiguous().mT)
-    gradients = engine.backward(request, moved, grad_out, None, Wanted(True, True, True, False))
-    torch.testing.assert_close(gradients[:3], by_engine(request, grad_out)[2:])
+    gradients = engine.backward(call, moved, grad_out, None, Wanted(True, True, True, False))
+    torch.testing.assert_close(gradients[:3], by_engine(call, grad_out)[2:])
 
 
 @pytest.mark.parametrize("fields", [{}, {"sinks": torch.tensor([0.5, -math.inf])}, {"dropout_p": 0.5}])
 def test_gradient_of_the_log_sum_exp(fields):
-    check(make_request(2, 2, 150, 140, 8, right=0, bottom_right=True, **fields), lse_grad=True)
+    check(make_call(2, 2, 150, 140, 8, right=0, bottom_right=True, **fields), lse_grad=True)
 
 
 @pytest.mark.parametrize("fields", [{}, {"left": 40, "right": 0}, {"softcap": 5.0}])
 @pytest.mark.parametrize("only", range(3))
 def test_only_wanted_gradients_are_returned(fields, only):
-    request = make_request(1, 4, 500, 500, 32, **fields)
-    grad_out = output_gradient(request)
+    call = make_call(1, 4, 500, 500, 32, **fields)
+    grad_out = output_gradient(call)
     wanted = Wanted(*(index == only for index in range(4)))
-    gradients = engine.backward(request, engine.forward(request, True), grad_out, None, wanted)
+    gradients = engine.backward(call, engine.forward(call, True), grad_out, None, wanted)
     assert [gradient is not None for gradient in gradients] == list(wanted)
-    assert torch.equal(gradients[only], by_engine(request, grad_out)[2 + only])
+    assert torch.equal(gradients[only], by_engine(call, grad_out)[2 + only])
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -151,15 +149,15 @@ def test_only_wanted_gradients_are_returned(fields, only):
 @pytest.mark.parametrize("rows", [4, 600])
 def test_half_precision_is_converted_only_without_a_fast_path(monkeypatch, dtype, is_fast, rows):
     seen = set()
-    operator = aten._forward
+    operator = aten.cpu_forward
 
     def spy(query, *arguments, **keywords):
         seen.add(query.dtype)
         return operator(query, *arguments, **keywords)
 
     monkeypatch.setattr(precision, "has_fast_products", lambda _: is_fast)
-    monkeypatch.setattr(aten, "_forward", spy)
-    check(make_request(1, 4, rows, 600, 32, dtype=dtype, right=0, bottom_right=True))
+    monkeypatch.setattr(aten, "cpu_forward", spy)
+    check(make_call(1, 4, rows, 600, 32, dtype=dtype, right=0, bottom_right=True))
     assert seen == {dtype if is_fast else torch.float32}
 
 
@@ -167,13 +165,13 @@ def test_half_precision_is_converted_only_without_a_fast_path(monkeypatch, dtype
 @pytest.mark.parametrize("rows", [2, 700])
 def test_thread_count_changes_only_rounding(fields, rows):
     mask = PATTERNS["blocks"](rows, 1500, torch.Generator().manual_seed(0))[None, None]
-    request = make_request(1, 8, rows, 1500, 32, kv_heads=1, mask=mask, **fields)
-    grad_out = output_gradient(request)
+    call = make_call(1, 8, rows, 1500, 32, kv_heads=1, mask=mask, **fields)
+    grad_out = output_gradient(call)
     threads, results = torch.get_num_threads(), []
     try:
         for count in (1, 3, 3):
             torch.set_num_threads(count)
-            results.append(by_engine(request, grad_out))
+            results.append(by_engine(call, grad_out))
     finally:
         torch.set_num_threads(threads)
     torch.testing.assert_close(results[0], results[1])
@@ -184,10 +182,10 @@ def test_thread_count_changes_only_rounding(fields, rows):
 @pytest.mark.parametrize("fields", [{}, {"dropout_p": 0.2}])
 def test_unused_keys_are_never_read(dtype, fields):
     used = torch.tensor([0, 90, 90, 500, -3])
-    request = make_request(5, 2, 70, 200, 8, dtype=dtype, seqused_k=used, sinks=torch.ones(2), **fields)
+    call = make_call(5, 2, 70, 200, 8, dtype=dtype, seqused_k=used, sinks=torch.ones(2), **fields)
     unused = torch.arange(200)[:, None] >= used.view(5, 1, 1, 1)
-    key, value = (x.masked_fill(unused, math.nan) for x in (request.key, request.value))
-    check(request._replace(key=key, value=value))
+    key, value = (x.masked_fill(unused, math.nan) for x in (call.key, call.value))
+    check(call._replace(key=key, value=value))
 
 
 class TestFaultsOfTheFusedOperator:
@@ -198,24 +196,24 @@ class TestFaultsOfTheFusedOperator:
         live = torch.ones(rows, 900, dtype=torch.bool).tril().triu(-50)
         live[: rows // 9 + 1] = False
         mask = torch.zeros(1, 1, rows, 900, dtype=wide).masked_fill(~live, torch.finfo(wide).min)
-        check(make_request(1, 2, rows, 900, 32, dtype=dtype, mask=mask))
+        check(make_call(1, 2, rows, 900, 32, dtype=dtype, mask=mask))
 
     @pytest.mark.parametrize("rows", [3, 700])
     def test_float32_mask_beside_float64(self, rows):
         mask = torch.randn(2, 1, rows, 267, generator=torch.Generator().manual_seed(0))
-        check(make_request(2, 4, rows, 267, 16, dtype=torch.float64, mask=mask))
+        check(make_call(2, 4, rows, 267, 16, dtype=torch.float64, mask=mask))
 
     def test_huge_scores(self):
-        request = make_request(1, 1, 32, 32, 48)
-        check(request._replace(query=request.query * 1000, key=request.key * 1000))
+        call = make_call(1, 1, 32, 32, 48)
+        check(call._replace(query=call.query * 1000, key=call.key * 1000))
 
     @pytest.mark.parametrize("dtype", DTYPES)
     @pytest.mark.parametrize(("rows", "keys"), [(2, 4), (2, 40), (900, 900)])
     @pytest.mark.parametrize("fields", [{}, {"right": 0}, {"left": 5, "right": 0}, {"softcap": 3.0}])
     def test_a_nan_query_spoils_its_row_alone(self, dtype, rows, keys, fields):
-        request = make_request(1, 2, rows, keys, 16, dtype=dtype, **fields)
-        request.query[0, 1, 1, 0] = math.nan
-        assert torch.equal(by_engine(request)[0].isnan(), by_reference(request)[0].isnan())
+        call = make_call(1, 2, rows, keys, 16, dtype=dtype, **fields)
+        call.query[0, 1, 1, 0] = math.nan
+        assert torch.equal(by_engine(call)[0].isnan(), by_reference(call)[0].isnan())
 
     @pytest.mark.parametrize("dtype", DTYPES)
     @pytest.mark.parametrize("entry", [math.inf, math.nan])
@@ -224,10 +222,10 @@ class TestFaultsOfTheFusedOperator:
     def test_a_bad_mask_entry_spoils_a_row_that_sees_it(self, dtype, entry, size, right):
         mask = torch.full((1, 1, size, size), -math.inf, dtype=dtype).triu(1)
         mask[0, 0, 30, 2] = mask[0, 0, 3, size - 1] = entry
-        request = make_request(1, 2, size, size, 16, dtype=dtype, mask=mask, right=right)
-        assert torch.equal(by_engine(request)[0].isnan(), by_reference(request)[0].isnan())
+        call = make_call(1, 2, size, size, 16, dtype=dtype, mask=mask, right=right)
+        assert torch.equal(by_engine(call)[0].isnan(), by_reference(call)[0].isnan())
 
     def test_a_log_sum_exp_of_zero_is_not_taken_for_an_empty_row(self):
         mask = torch.tensor([[True, False], [False, False]])[None, None]
-        _, lse = by_engine(make_request(1, 1, 2, 2, 8, mask=mask, scale=0.0))
+        _, lse = by_engine(make_call(1, 1, 2, 2, 8, mask=mask, scale=0.0))
         assert lse.flatten().tolist() == [0, -math.inf]

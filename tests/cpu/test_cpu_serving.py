@@ -8,9 +8,9 @@ import torch
 
 from sdpa_dispatch.backends.cpu import engine, parts
 from sdpa_dispatch.quantization import KINDS, QuantizedTensor, quantize
-from sdpa_dispatch_kernels.request import Packing
+from sdpa_dispatch_kernels.call import Packing
 
-from .cases import assert_near, by_engine, by_reference, make_request, output_gradient, quantized
+from .cases import assert_near, by_engine, by_reference, make_call, output_gradient
 
 pytestmark = pytest.mark.usefixtures("eager_to_split")
 
@@ -32,38 +32,40 @@ def starts(lengths):
 def packed(rows, keys, spare=3, **fields):
     """The last `spare` tokens are in no sequence."""
     packing = Packing(starts(rows), starts(keys), max(rows), max(keys))
-    return make_request(1, 4, sum(rows) + spare, sum(keys) + spare, 16, kv_heads=2, packing=packing, **fields)
+    return make_call(1, 4, sum(rows) + spare, sum(keys) + spare, 16, kv_heads=2, packing=packing, **fields)
 
 
-def sequence(request, index):
-    rows, keys = (slice(*offsets[index : index + 2].tolist()) for offsets in request.packing[:2])
+def sequence(call, index):
+    rows, keys = (slice(*offsets[index : index + 2].tolist()) for offsets in call.packing[:2])
     per_batch = {
         name: values[index : index + 1]
         for name in ("seqused_k", "alibi_slopes")
-        if (values := getattr(request, name)) is not None
+        if (values := getattr(call, name)) is not None
     }
-    query, key, value = request.query[:, :, rows], request.key[:, :, keys], request.value[:, :, keys]
-    return request._replace(query=query, key=key, value=value, packing=None, **per_batch), rows, keys
+    query, key, value = call.query[:, :, rows], call.key[:, :, keys], call.value[:, :, keys]
+    return call._replace(query=query, key=key, value=value, packing=None, **per_batch), rows, keys
 
 
-def paged(request, page_size):
+def paged(call, page_size):
     """The used keys scattered over pools of NaN, and a table whose spare entries are wild."""
-    batches, _, keys, _ = request.key.shape
+    batches, _, keys, _ = call.key.shape
     pages = -(-keys // page_size)
     table = torch.randperm(batches * pages, generator=torch.Generator().manual_seed(0)).view(batches, pages)
-    batch, token = (torch.arange(keys) < request.seqused_k[:, None]).nonzero().unbind(1)
+    batch, token = (torch.arange(keys) < call.seqused_k[:, None]).nonzero().unbind(1)
     pools = []
-    for tensor in (request.key, request.value):
+    for tensor in (call.key, call.value):
         pool = tensor.new_full((batches * pages, page_size, tensor.shape[1], tensor.shape[3]), math.nan)
         pool[table[batch, token // page_size], token % page_size] = tensor[batch, :, token]
         pools.append(pool.transpose(1, 2))
-    table = table.masked_fill(torch.arange(pages) * page_size >= request.seqused_k[:, None], 10**9)
-    return request._replace(key=pools[0], value=pools[1], block_table=table.int())
+    table = table.masked_fill(torch.arange(pages) * page_size >= call.seqused_k[:, None], 10**9)
+    return call._replace(key=pools[0], value=pools[1], block_table=table.int())
 
 
-def assert_same_attention(actual, request):
-    dtype = request.query.dtype
-    for tensors in zip(actual, by_reference(request), by_reference(request, dtype=dtype), strict=True):
+def assert_same_attention(actual, call):
+    dtype = call.query.dtype
+    for tensors in zip(
+        ("out", "lse"), actual, by_reference(call), by_reference(call, dtype=dtype), strict=True
+    ):
         assert_near(*tensors, dtype)
 
 
@@ -71,18 +73,21 @@ def assert_same_attention(actual, request):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("lse_grad", [False, True])
 def test_packed_sequences_attend_alone(fields, dtype, lse_grad):
-    request = packed(ROWS, KEYS, dtype=dtype, **fields)
-    for tensor in request[:3]:
+    call = packed(ROWS, KEYS, dtype=dtype, **fields)
+    for tensor in call[:3]:
         tensor[:, :, -3:] = math.nan
-    grad_out = output_gradient(request)
+    grad_out = output_gradient(call)
     grad_lse = grad_out[..., 0].float() if lse_grad else None
-    actual = by_engine(request, grad_out, grad_lse)
+    actual = by_engine(call, grad_out, grad_lse)
     for index in range(len(ROWS)):
-        own, rows, keys = sequence(request, index)
+        own, rows, keys = sequence(call, index)
         gradients = grad_out[:, :, rows], grad_lse[:, :, rows] if lse_grad else None
         exact, plain = (by_reference(own, *gradients, dtype=each) for each in (torch.float64, dtype))
-        for whole, place, *expected in zip(actual, (rows, rows, rows, keys, keys), exact, plain, strict=True):
-            assert_near(whole[:, :, place], *expected, dtype)
+        names = ("out", "lse", "dquery", "dkey", "dvalue")
+        for name, whole, place, *expected in zip(
+            names, actual, (rows, rows, rows, keys, keys), exact, plain, strict=True
+        ):
+            assert_near(name, whole[:, :, place], *expected, dtype)
     out, lse, *gradients = actual
     assert (lse[:, :, -3:] == -math.inf).all()
     assert not any(tensor[:, :, -3:].any() for tensor in (out, *gradients))
@@ -99,14 +104,14 @@ def test_many_short_sequences_make_few_parts():
 @pytest.mark.parametrize("fields", [{}, {"left": 40, "softcap": 4.0, "sinks": torch.ones(4)}])
 def test_pages_read_as_the_keys_that_they_hold(page_size, dtype, rows, fields):
     fields = {"seqused_k": torch.tensor([700, 700, 0, 33]), "right": 0, "bottom_right": True, **fields}
-    request = make_request(4, 4, rows, 700, 16, kv_heads=2, value_dim=8, dtype=dtype, **fields)
-    assert_same_attention(by_engine(paged(request, page_size)), request)
+    call = make_call(4, 4, rows, 700, 16, kv_heads=2, value_dim=8, dtype=dtype, **fields)
+    assert_same_attention(by_engine(paged(call, page_size)), call)
 
 
 def test_packed_queries_on_pages():
     rows, used = [3, 1, 0, 3, 3], torch.tensor([40, 9, 5, 17, 40])
-    cache = make_request(5, 4, 1, 40, 16, kv_heads=2, seqused_k=used, right=0, bottom_right=True)
-    query = make_request(1, 4, 10, 1, 16).query
+    cache = make_call(5, 4, 1, 40, 16, kv_heads=2, seqused_k=used, right=0, bottom_right=True)
+    query = make_call(1, 4, 10, 1, 16).query
     out, lse = by_engine(paged(cache, 4)._replace(query=query, packing=Packing(starts(rows), None, 3, 40)))
     pieces = zip(*(tensor.split(rows, 2) for tensor in (query, out, lse)), strict=True)
     for index, (own_query, *actual) in enumerate(pieces):
@@ -120,28 +125,28 @@ def test_packed_queries_on_pages():
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize(("group_size", "page_size"), [(None, None), (8, None), (8, 16)])
 def test_codes_read_as_their_values(kind, dtype, group_size, page_size):
-    request = make_request(2, 4, 2, 1500, 32, kv_heads=2, dtype=dtype, seqused_k=torch.tensor([1500, 801]))
-    stored = request if page_size is None else paged(request, page_size)
+    call = make_call(2, 4, 2, 1500, 32, kv_heads=2, dtype=dtype, seqused_k=torch.tensor([1500, 801]))
+    stored = call if page_size is None else paged(call, page_size)
     key, value = (quantize(x, kind, group_size) for x in (stored.key, stored.value))
-    actual = by_engine(quantized(stored, key, value))
-    key, value = (quantize(x, kind, group_size).dequantize() for x in (request.key, request.value))
-    assert_same_attention(actual, request._replace(key=key, value=value))
+    actual = by_engine(stored._replace(key=key, value=value))
+    key, value = (quantize(x, kind, group_size).dequantize() for x in (call.key, call.value))
+    assert_same_attention(actual, call._replace(key=key, value=value))
 
 
 @pytest.mark.parametrize("shape", [(1, 1, 1, 1), (1, 2, 1, 1), (1, 1, 1, 32), (2, 1, 900, 4)])
 def test_shared_scales_beside_a_mask_and_plain_keys(shape):
     generator = torch.Generator().manual_seed(0)
     mask = torch.rand(2, 1, 3, 900, generator=generator) < 0.5
-    request = make_request(2, 4, 3, 900, 32, kv_heads=2, mask=mask)
-    codes = torch.randint(256, request.value.shape, generator=generator, dtype=torch.uint8)
+    call = make_call(2, 4, 3, 900, 32, kv_heads=2, mask=mask)
+    codes = torch.randint(256, call.value.shape, generator=generator, dtype=torch.uint8)
     scales = torch.rand(shape, generator=generator) / 100
     value = QuantizedTensor(codes, scales, torch.full((1,), 128, dtype=torch.uint8), kind="uint8")
-    actual = by_engine(request._replace(value=codes, value_quantization=value.quantization))
-    assert_same_attention(actual, request._replace(value=value.dequantize()))
+    actual = by_engine(call._replace(value=value))
+    assert_same_attention(actual, call._replace(value=value.dequantize()))
 
 
 def test_packed_codes():
-    request = packed(ROWS, KEYS, right=0, bottom_right=True)
-    key, value = quantize(request.key, "uint4"), quantize(request.value, "int8", 4)
-    expected = engine.forward(request._replace(key=key.dequantize(), value=value.dequantize()), True)
-    torch.testing.assert_close(by_engine(quantized(request, key, value)), expected[:2])
+    call = packed(ROWS, KEYS, right=0, bottom_right=True)
+    key, value = quantize(call.key, "uint4"), quantize(call.value, "int8", 4)
+    expected = engine.forward(call._replace(key=key.dequantize(), value=value.dequantize()), True)
+    torch.testing.assert_close(by_engine(call._replace(key=key, value=value)), expected[:2])

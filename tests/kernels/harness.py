@@ -4,8 +4,8 @@ import contextlib
 
 import pytest
 import torch
-
 from sdpa_dispatch.dropout import is_kept
+
 from sdpa_dispatch_kernels.request import Request, Wanted
 from sdpa_dispatch_kernels.tiles import Gpu
 from support import reference

@@ -8,7 +8,7 @@ from torch.utils.checkpoint import CheckpointError, checkpoint, create_selective
 from torch.utils.flop_counter import FlopCounterMode
 
 import sdpa_dispatch as sd
-from sdpa_dispatch import replay
+from sdpa_dispatch.runtime import replay
 from support.conformance import OURS, operands, prepared, usual_dtype
 
 FUSED = ("cpu", "flash", "efficient")
@@ -73,9 +73,9 @@ def test_a_recomputation_with_another_dropout_pattern_is_refused():
         checkpoint(functools.partial(noting, list(backends)), leaf, use_reentrant=True).backward()
         return leaf.grad
 
-    assert train(sd.SDPBackend.MATH, sd.SDPBackend.FLASH_ATTENTION) == 2
+    assert train("math", "flash") == 2
     with pytest.raises(RuntimeError, match="ran on flash but is recomputed on cudnn"):
-        train(sd.SDPBackend.FLASH_ATTENTION, sd.SDPBackend.CUDNN_ATTENTION)
+        train("flash", "cudnn")
 
 
 @pytest.mark.parametrize("saved", [[], [torch.ops.sdpa_dispatch.forward.default]])

@@ -8,9 +8,9 @@ from torch.nn.attention import sdpa_kernel as torch_sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right
 
 import sdpa_dispatch as sd
-from sdpa_dispatch.backends.fused import operators
-from sdpa_dispatch.call import Call
-from sdpa_dispatch.flat import flatten
+from sdpa_dispatch.backends.autograd import operators
+from sdpa_dispatch.backends.autograd.flat import split, to_scalars
+from sdpa_dispatch.core.arguments import as_call
 from support.conformance import OURS, RUNNABLE, device_of, operands, prepared, results, usual_dtype
 
 QKV = ("query", "key", "value")
@@ -279,9 +279,9 @@ def test_export(backend, strict, tmp_path):
 @pytest.mark.parametrize("backend", ["cpu", "flash", "efficient"])
 def test_opcheck(backend):
     arguments = prepared({**operands(1), "sinks": torch.randn(2)}, backend, usual_dtype(backend))
-    call = Call(**{name: tensor.requires_grad_() for name, tensor in arguments.items()}, is_causal=True)
-    tensors, options = flatten(call)
-    shared = (*tensors, None, *options, backend, "")
+    call = as_call(**{name: tensor.requires_grad_() for name, tensor in arguments.items()}, is_causal=True)
+    tensors, frame = split(call)
+    shared = (*tensors, *to_scalars(frame), backend, "")
     assert set(torch.library.opcheck(operators.forward, shared).values()) == {"SUCCESS"}
 
     shared = [each.detach() if torch.is_tensor(each) else each for each in shared]

@@ -6,9 +6,8 @@ import pytest
 import torch
 
 import sdpa_dispatch as sd
-from sdpa_dispatch.backends import BACKENDS, cudnn
-from sdpa_dispatch.call import Call
-from sdpa_dispatch.selection import devices
+from sdpa_dispatch.core import devices
+from sdpa_dispatch.selection.names import BACKENDS
 
 B = sd.SDPBackend
 CHECK_ORDER = [
@@ -82,10 +81,19 @@ def test_default_choice(arguments, backend):
         ("cudnn", {"dim": 20}, "head_dim", ["20", "multiple of 8"]),
         ("cudnn", {"dim": 136}, "head_dim", ["136", "128"]),
         ("cudnn", {"dropout_p": 0.1}, "dropout", ["0.1", "1/16"]),
-        ("cudnn", {"dropout_p": 0.25, "rows": 1}, "dropout", ["query length 1"]),
+        ("cudnn", {"dropout_p": 0.25, "rows": 1}, "backward_lengths", ["query length 1"]),
         ("cudnn", {"attn_mask": mask(dtype=torch.float32)}, "attn_mask", ["float32", "float16"]),
         ("cudnn", {"attn_mask": mask(dtype=torch.float16, grad=True)}, "attn_mask", ["gradient"]),
-        ("cudnn", {"attn_mask": mask(192), "keys": 192, "grad": True}, "attn_mask", ["192", "64 modulo 128"]),
+        (
+            "cudnn",
+            {"attn_mask": mask(192), "keys": 192, "grad": True},
+            "backward_lengths",
+            ["192", "64 modulo 128"],
+        ),
+        ("cudnn", {"keys": 192, "grad": True}, "backward_lengths", ["192", "64 modulo 128"]),
+        ("cudnn", {"rows": 1, "grad": True}, "backward_lengths", ["query length 1"]),
+        ("flash", {"keys": 2**28}, "seq_len", ["268435456 keys"]),
+        ("efficient", {"rows": 2**28 + 1}, "seq_len", ["268435456 query rows"]),
         ("cudnn", {"keys": 1}, "nonzero_seq_len", ["1", "2"]),
         ("cudnn", {"is_causal": True, "scale": -1.0}, "scale", ["-1", "positive"]),
         ("cudnn", {"softcap": 30.0}, "softcap", ["soft cap"]),
@@ -106,7 +114,7 @@ def test_a_rejection_names_the_value_and_the_limit(backend, arguments, check, wo
     assert name == check and all(word in message for word in words), message
 
 
-@pytest.mark.parametrize("backend", BACKENDS.values(), ids=lambda backend: backend.name.value)
+@pytest.mark.parametrize("backend", BACKENDS.values(), ids=BACKENDS)
 def test_checks_come_in_one_order_and_are_documented(backend):
     names = [check.__name__ for check in backend.checks]
     known = [name for name in CHECK_ORDER if name in names]
@@ -196,28 +204,3 @@ def test_with_no_backend_left_the_error_is_the_explanation():
 def test_a_mistyped_profile_lists_the_valid_ones():
     with pytest.raises(ValueError, match=r"'h1000'.*t4, a100.*h100.*mi300x"):
         decide("h1000")
-
-
-@pytest.mark.parametrize("is_causal", [False, True])
-@pytest.mark.parametrize(
-    "attn_mask", [None, meta(2, 1, 1, 43, dtype=torch.bool), meta(1, 8, 40, 1)], ids=["none", "bool", "float"]
-)
-def test_the_cudnn_runner_on_meta_tensors(attn_mask, is_causal):
-    seen = []
-
-    class Spy(torch.utils._python_dispatch.TorchDispatchMode):
-        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-            if func is torch.ops.aten._scaled_dot_product_cudnn_attention.default:
-                seen.append(args)
-            return func(*args, **kwargs or {})
-
-    query, key = meta(2, 40, 8, 64, grad=True).transpose(1, 2), meta(2, 2, 43, 64, grad=True)
-    with Spy():
-        out, _ = cudnn.run(Call(query, key, key, attn_mask, is_causal=is_causal, enable_gqa=True))
-    assert out.shape == query.shape and out.transpose(1, 2).is_contiguous()
-    assert torch.autograd.grad(out.sum(), key)[0].shape == key.shape
-    ((_, _, _, bias, keeps_lse, *rest),) = seen
-    assert keeps_lse and (rest[1:2] == [True]) == (is_causal and attn_mask is None)
-    if attn_mask is not None:
-        assert bias.dtype == torch.float16 and bias.shape[2:] == (40, 43)
-        assert bias.stride(3) == 1 and bias.stride(2) % 8 == 0

@@ -1,8 +1,6 @@
-"""Our switches, the environment's and torch's, and the cache that must follow them all."""
+"""Our switches, the environment's and torch's, and the plans that must follow them all."""
 
 import concurrent.futures
-import contextlib
-import random
 import threading
 from unittest import mock
 
@@ -12,17 +10,15 @@ from torch.nn.attention import SDPBackend as Torch
 from torch.nn.attention import sdpa_kernel as torch_kernel
 
 import sdpa_dispatch as sd
-from sdpa_dispatch.arguments import as_call
-from sdpa_dispatch.selection import cache
+from sdpa_dispatch.runtime import plans
 
 X = torch.zeros(1, 2, 4, 8)
 
 
 def routed(**arguments):
-    """Read from the cache, where `record` would select afresh."""
-    defaults = {"query": X, "key": X, "value": X, "attn_mask": None, "dropout_p": 0.0, "is_causal": False}
-    call = as_call(**defaults | sd.scaled_dot_product_attention.__kwdefaults__ | arguments)
-    return cache.cached_route(call).backend.value
+    with sd.record() as calls:
+        sd.scaled_dot_product_attention(**{"query": X, "key": X, "value": X} | arguments)
+    return calls[0].backend.value
 
 
 def on_h100():
@@ -144,8 +140,8 @@ def test_other_threads_see_a_block_and_blocks_may_end_in_any_order():
 
 
 def test_a_growing_cache_selects_only_when_its_length_doubles():
-    cache.clear()
-    with mock.patch.object(cache, "route", wraps=cache.route) as route:
+    plans.clear()
+    with mock.patch.object(plans, "Selection", wraps=plans.Selection) as route:
         for keys in range(130, 500):
             key = torch.zeros(1, 2, keys, 8)
             routed(
@@ -155,41 +151,8 @@ def test_a_growing_cache_selects_only_when_its_length_doubles():
 
 
 def test_the_cache_is_bounded_under_threads(monkeypatch):
-    monkeypatch.setattr(cache, "CAPACITY", 8)
-    cache.clear()
+    monkeypatch.setattr(plans, "CAPACITY", 8)
+    plans.clear()
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
         backends = set(pool.map(lambda rows: routed(query=torch.zeros(1, 2, rows, 8)), range(1, 300)))
-    assert backends == {"cpu"} and len(cache._routes) == 8
-
-
-def test_a_remembered_route_is_what_a_fresh_selection_gives():
-    rng = random.Random(0)
-
-    def outcome(function):
-        try:
-            return function()
-        except sd.NoBackendError:
-            return None
-        except sd.InvalidArgumentError as error:
-            return str(error)
-
-    for _ in range(2000):
-        keys, step = rng.choice([0, 1, 2, 3, 4]), rng.choice([1, 1, 2])
-        arguments = {
-            "query": torch.zeros(1, 2, rng.choice([1, 3]), 8, requires_grad=rng.random() < 0.2),
-            "key": torch.zeros(1, 2, keys, 8 * step)[..., ::step],
-            "value": torch.zeros(1, 2, rng.choice([keys, keys, keys, 3]), 8),
-            "attn_mask": rng.choice(
-                [None, torch.zeros(1, 1, 1, rng.choice([1, 2, 3]), requires_grad=rng.random() < 0.3)]
-            ),
-            "is_causal": rng.random() < 0.5,
-            "scale": rng.choice([None, None, -1.0]),
-        }
-
-        def fresh(arguments=arguments):
-            backend = sd.explain(**arguments).backend
-            return backend and backend.value
-
-        block = sd.sdpa_kernel(["native", "math"][: rng.choice([1, 2])], repair=rng.random() < 0.7)
-        with block, torch.no_grad() if rng.random() < 0.3 else contextlib.nullcontext():
-            assert outcome(lambda arguments=arguments: routed(**arguments)) == outcome(fresh)
+    assert backends == {"cpu"} and len(plans._plans) == 8

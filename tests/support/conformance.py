@@ -7,8 +7,9 @@ import pytest
 import torch
 
 import sdpa_dispatch as sd
-from sdpa_dispatch.backends import BACKENDS
-from sdpa_dispatch.dropout import draw_seed, is_kept
+from sdpa_dispatch.cli.accuracy import share_of_bound
+from sdpa_dispatch.core.dropout import draw_seed, is_kept
+from sdpa_dispatch.selection.names import BACKENDS
 from support import reference
 
 HAS_GPU = torch.cuda.is_available()
@@ -18,7 +19,7 @@ DIFFERENTIABLE = ("query", "key", "value", "attn_mask", "sinks")
 
 
 def declaration(backend):
-    return BACKENDS[sd.SDPBackend(backend)]
+    return BACKENDS[backend]
 
 
 def device_of(backend):
@@ -83,28 +84,22 @@ def results(attend, arguments, gradients, upstream):
 
 
 def assert_close(name, got, exact, plain, dtype):
-    """The error may be a small multiple of the plain computation's in the same precision, or of one rounding."""
+    """Holds a result to the one bound. `name` is "out", "lse" or a gradient's."""
     assert got.shape == exact.shape, name
-    got, exact, plain = got.double(), exact.double(), plain.double()
-    is_finite = exact.isfinite()
-    torch.testing.assert_close(got[~is_finite], exact[~is_finite], equal_nan=True, msg=f"{name} is finite")
-    if not is_finite.any():
-        return
-    got, exact, plain = got[is_finite], exact[is_finite], plain[is_finite]
-    roundings = 2 if dtype.itemsize == 2 else 16
-    if name == "lse":  # its rows may differ by many orders of magnitude
-        got, plain, exact = (each / exact.abs().clamp_min(1) for each in (got, plain, exact))
-    yardstick = (plain - exact).nan_to_num(0, 0, 0).abs().max()
-    allowed = 3 * yardstick + roundings * torch.finfo(dtype).eps * exact.abs().max().clamp_min(1)
-    error = (got - exact).abs().max()
-    assert error <= allowed, f"{name} is off by {error:.3g}, and {allowed:.3g} is allowed"
+    share = share_of_bound(name, got, exact, plain, dtype)
+    assert share <= 1, f"{name} has {share:.3g} times the error allowed"
 
 
 def dropout_pattern(arguments, device):
     """What the next call will keep."""
     with torch.random.fork_rng([device] if device.type == "cuda" else []):
         seed = draw_seed(device)
-    *front, rows, _ = arguments["query"].shape
+    fronts = [
+        arguments[name].shape[:-2] for name in DIFFERENTIABLE[: 1 if arguments.get("enable_gqa") else 3]
+    ]
+    if arguments.get("enable_gqa"):
+        fronts += [(*arguments[name].shape[:-3], 1) for name in ("key", "value") if arguments[name].dim() > 2]
+    front, rows = torch.broadcast_shapes(*fronts), arguments["query"].shape[-2]
     flat_heads, rows, keys = (
         torch.arange(size, dtype=torch.int32, device=device)
         for size in (math.prod(front), rows, arguments["key"].shape[-2])

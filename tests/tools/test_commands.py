@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from sdpa_dispatch import SDPBackend
-from sdpa_dispatch.backends import BACKENDS
 from sdpa_dispatch.cli import main
+from sdpa_dispatch.selection.names import BACKENDS
 
 
 @pytest.fixture
@@ -64,10 +64,14 @@ def test_explain_names_bad_input(command, flags, cause):
     assert cause in output
 
 
-@pytest.mark.parametrize(("factor", "status"), [(1.0, 0), (1.1, 1), (float("nan"), 1)])
-def test_check_tells_a_right_backend_from_a_wrong_one(command, monkeypatch, scale_results, factor, status):
-    cpu = SDPBackend.CPU_ATTENTION
-    scale_results(cpu, factor)
-    monkeypatch.setattr("sdpa_dispatch.cli.check.BACKENDS", {cpu: BACKENDS[cpu]})
-    found, output = command("check --device cpu")
-    assert (found, "FAILED" in output) == (status, bool(status))
+@pytest.mark.parametrize(
+    ("backend", "factor", "failures"),
+    [("cpu", 1.0, 0), ("cpu", 1.05, 4), ("cpu", float("nan"), 4), ("math", 1.05, 4)],
+)
+def test_check_tells_a_right_backend_from_a_wrong_one(
+    command, monkeypatch, scale_results, backend, factor, failures
+):
+    scale_results(backend, factor)
+    monkeypatch.setattr("sdpa_dispatch.cli.check.BACKENDS", {backend: BACKENDS[backend]})
+    status, output = command("check --device cpu")
+    assert (status, output.count("FAILED")) == (bool(failures), failures), "one line for each dtype"

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 import sdpa_dispatch as sd
+from sdpa_dispatch.core.devices import find_device
 from sdpa_dispatch.selection import tables
-from sdpa_dispatch.selection.devices import find_device
 
 VERSION_1 = Path(__file__).parent.parent / "fixtures" / "tuning-v1.json"
 CLASS = "float32 BH=8 L=128 S=128 E=64 Ev=64 group=1"

@@ -71,7 +71,7 @@ def test_a_masked_call_is_not_reordered(tuned):
 
 @pytest.mark.parametrize(("factor", "winner"), [(1, "native"), (2, "cpu")])
 def test_a_fast_backend_wins_only_if_it_is_right(tuned, scale_results, capsys, factor, winner):
-    scale_results(sd.SDPBackend.NATIVE, factor)
+    scale_results("native", factor)
     assert tuned(FAST, FAST, rival="native") == winner
     assert ("native: wrong" in capsys.readouterr().out) == (winner == "cpu")
 

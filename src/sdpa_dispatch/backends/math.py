@@ -7,26 +7,26 @@ import operator
 import torch
 from torch import Tensor
 
-from ..call import Call, Output, batch_shape_of, heads_of, in_query_layout
-from ..dropout import draw_seed, is_kept
+from sdpa_dispatch_kernels.call import Call
+
+from ..core.backend import Backend, Memory, Output, Rank
+from ..core.dropout import draw_seed, is_kept
+from ..core.shapes import batch_shape_of, heads_of, in_query_layout
+from ..core.spec import Spec
+from ..core.validate import FLOATS
 from ..quantization import QuantizedTensor
-from ..selection.checks import Backend, Memory
-from ..selection.names import SDPBackend
-from ..selection.spec import FEATURES, Spec
-from ..validate import FLOATS
 from .padding import run_padded
 
 
-def attend(call: Call, seed: Tensor | None = None) -> Output:
-    """`seed` repeats an earlier call's dropout."""
+def attend(call: Call) -> Output:
     if call.packing is not None:
         return run_padded(attend, call)
-    weights, total, lse = softmax_terms(call, seed)
+    weights, total, lse = softmax_terms(call)
     out = (weights @ for_each_head(call.value, call) / total).to(call.query.dtype)
-    return in_query_layout(out, call.query), lse.expand(out.shape[:-1]) if call.return_lse else None
+    return in_query_layout(out, call.query), lse.expand(out.shape[:-1]) if call.options.return_lse else None
 
 
-def softmax_terms(call: Call, seed: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
+def softmax_terms(call: Call) -> tuple[Tensor, Tensor, Tensor]:
     """Weights after dropout, their divisor, and the log-sum-exp. A row with no key has 0, 1 and -inf."""
     scores = _scores(call)
     sinks = scores.new_full((), -math.inf) if call.sinks is None else _by_head(call.sinks, call)
@@ -40,8 +40,8 @@ def softmax_terms(call: Call, seed: Tensor | None = None) -> tuple[Tensor, Tenso
     origin = top.masked_fill(is_empty, 0)
     weights = torch.exp(scores - origin)
     total = (weights.sum(-1, keepdim=True) + torch.exp(sinks - origin)).masked_fill(is_empty, 1)
-    if call.dropout_p:
-        weights = _dropped(weights, call, draw_seed(scores.device) if seed is None else seed)
+    if call.options.dropout_p:
+        weights = _dropped(weights, call, draw_seed(scores.device) if call.seed is None else call.seed)
     return weights, total, (top + total.log()).squeeze(-1)
 
 
@@ -50,12 +50,12 @@ def _scores(call: Call) -> Tensor:
     query, key = call.query.to(_wide(call)), for_each_head(call.key, call)
     keys = torch.arange(key.shape[-2], device=query.device)
     positions = torch.arange(query.shape[-2], device=query.device)[:, None]
-    if call.bottom_right:
+    if call.options.bottom_right:
         positions = positions + (_keys_in_use(call) - query.shape[-2])
 
-    scores = query @ key.mT * call.effective_scale()
-    if call.softcap is not None:
-        scores = call.softcap * torch.tanh(scores / call.softcap)
+    scores = query @ key.mT * call.scale
+    if call.options.softcap is not None:
+        scores = call.options.softcap * torch.tanh(scores / call.options.softcap)
     if call.alibi_slopes is not None:
         scores = scores - _by_head(call.alibi_slopes, call) * (positions - keys).abs()
 
@@ -67,12 +67,10 @@ def _scores(call: Call) -> Tensor:
         conditions.append(call.attn_mask != -math.inf)
     if call.seqused_k is not None:
         conditions.append(keys < _keys_in_use(call))
-    if call.is_causal:
-        conditions.append(keys <= positions)
-    if call.left is not None:
-        conditions.append(positions - keys <= call.left)
-    if call.right is not None:
-        conditions.append(keys - positions <= call.right)
+    if call.options.left is not None:
+        conditions.append(positions - keys <= call.options.left)
+    if call.options.right is not None:
+        conditions.append(keys - positions <= call.options.right)
     return (
         torch.where(functools.reduce(operator.and_, conditions), scores, -math.inf) if conditions else scores
     )
@@ -106,13 +104,13 @@ def for_each_head(operand: Tensor | QuantizedTensor, call: Call) -> Tensor:
         keys = torch.arange(operand.shape[-2], device=operand.device)
         operand = torch.where(keys[:, None] < _keys_in_use(call), operand, 0)
     heads, kv_heads = heads_of(call.query.shape), heads_of(operand.shape)
-    if not call.enable_gqa or kv_heads == 1 or kv_heads == heads:
+    if not call.options.enable_gqa or kv_heads == 1 or kv_heads == heads:
         return operand
     return operand.repeat_interleave(heads // kv_heads, -3)
 
 
 def _dropped(weights: Tensor, call: Call, seed: Tensor) -> Tensor:
-    if call.dropout_p == 1:
+    if call.options.dropout_p == 1:
         return weights * 0
     shapes = [(*operand.shape[:-2], 1, 1, 1) for operand in call[:3]]
     front = batch_shape_of(*shapes)
@@ -120,8 +118,8 @@ def _dropped(weights: Tensor, call: Call, seed: Tensor) -> Tensor:
         torch.arange(size, dtype=torch.int32, device=weights.device)
         for size in (math.prod(front), *weights.shape[-2:])
     )
-    kept = is_kept(seed, flat_heads.view(*front, 1, 1), rows[:, None], keys, call.dropout_p)
-    return torch.where(kept, weights, 0) / (1 - call.dropout_p)
+    kept = is_kept(seed, flat_heads.view(*front, 1, 1), rows[:, None], keys, call.options.dropout_p)
+    return torch.where(kept, weights, 0) / (1 - call.options.dropout_p)
 
 
 def _memory(spec: Spec) -> Memory:
@@ -140,12 +138,16 @@ def _memory(spec: Spec) -> Memory:
     return Memory(spec.score_bytes * (4 if spec.dropout_p else 3) + (copy if copies_keys else 0), saved)
 
 
-MATH = Backend(
-    SDPBackend.MATH,
+BACKEND = Backend(
     "The definition, in float32 or wider, on any device. Its memory is quadratic in the length.",
     FLOATS,
     checks=(),
-    features=frozenset(FEATURES),
-    runner=lambda spec, tiles: attend,
+    rank=lambda spec: Rank(100),
+    prepare=lambda spec: attend,
     memory=_memory,
-)
+    features=(
+        "align", "window_size", "seqused_k", "softcap", "alibi_slopes", "sinks", "return_lse", "packed",
+        "block_table", "quantized",
+    ),
+    torch_members=("MATH",),
+)  # fmt: skip

@@ -6,7 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..call import Call, Output, Runner, rearranged
+from sdpa_dispatch_kernels.call import Call
+
+from ..core.backend import Output, Runner
+from ..core.metadata import band_of, visible_keys
+from ..core.shapes import rearranged
+from ..quantization import QuantizedTensor
 
 
 def run_padded(run: Runner, call: Call) -> Output:
@@ -17,7 +22,7 @@ def run_padded(run: Runner, call: Call) -> Output:
 
     # Padding goes on the side that leaves each row at its position.
     starts, ends = cu_seq_q[:-1, None].long(), cu_seq_q[1:, None].long()
-    row_tokens = (ends - max_q if call.bottom_right else starts) + rows
+    row_tokens = (ends - max_q if call.options.bottom_right else starts) + rows
     is_token = (row_tokens >= starts.clamp_min(0)) & (row_tokens < ends.clamp_max(tokens))
     row_tokens = torch.where(is_token, row_tokens, tokens)
 
@@ -40,6 +45,16 @@ def run_padded(run: Runner, call: Call) -> Output:
     # One more token takes the rows that are padding.
     query = torch.nn.functional.pad(call.query[0].transpose(0, 1), (0, 0, 0, 0, 0, 1))[row_tokens]
     key, value = (rearranged(operand, gathered) for operand in (call.key, call.value))
+    if call.block_table is not None and used is not None:
+        # A page that no row sees may hold NaN, which a weight of 0 would not hide.
+        start, stop = visible_keys(ends - starts, used[:, None].long(), band_of(call))
+        is_seen = ((start <= keys) & (keys < stop))[:, None, :, None]
+        key, value = (
+            torch.where(
+                is_seen, each.dequantize(query.dtype) if isinstance(each, QuantizedTensor) else each, 0
+            )
+            for each in (key, value)
+        )
     padded = call._replace(
         query=query.transpose(1, 2), key=key, value=value, seqused_k=used, packing=None, block_table=None
     )

@@ -1,4 +1,4 @@
-"""How far a result lies from the definition computed in float64."""
+"""The one error bound, for `check`, `tune` and the tests."""
 
 import math
 from collections.abc import Callable
@@ -6,21 +6,63 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
-from ..api import scaled_dot_product_attention
-from ..selection.switches import sdpa_kernel
+from ..quantization import QuantizedTensor
+from . import reference
 
-# Of the largest error, as a share of the largest value: about four roundings in half precision.
-TOLERANCE = {torch.float16: 4e-3, torch.bfloat16: 3e-2, torch.float32: 3e-5, torch.float64: 1e-12}
+_TIMES_PLAIN = 3
+# What is allowed besides, in units of the dtype's epsilon. Half precision sums in float32, and so rounds once.
+# In float64 the plain computation is the reference itself.
+_ROUNDINGS = {torch.float16: 1, torch.bfloat16: 1, torch.float32: 8, torch.float64: 256}
 _MOST_SCORES_AT_ONCE = 2**24
 
+Results = dict[str, Tensor]  # "out", "lse", and "d" before the name of each argument that has a gradient
 
-def evaluate(attend: Callable[..., Any], arguments: dict[str, Any]) -> list[Tensor]:
-    """The output, then the gradient of each argument that requires one."""
-    leaves = [each for each in arguments.values() if isinstance(each, Tensor) and each.requires_grad]
+
+def share_of_bound(name: str, got: Tensor, exact: Tensor, plain: Tensor, dtype: torch.dtype) -> float:
+    """The error of `got` over what is allowed, so that up to 1 passes.
+
+    `exact` is the result in float64, and `plain` the reference's in `dtype`. Each row's error counts relative to
+    that row's size, or to the typical row's if that is larger.
+    """
+    got, exact, plain = (each.detach().to(exact.device).double() for each in (got, exact, plain))
+    is_finite = exact.isfinite()
+    if got.shape != exact.shape or not (is_finite | (got == exact) | (got.isnan() & exact.isnan())).all():
+        return math.inf
+    if not is_finite.any():
+        return 0.0
+
+    def by_row(values: Tensor) -> Tensor:
+        values = torch.where(is_finite, values, 0).reshape(-1, 1 if name == "lse" else (1, *exact.shape)[-1])
+        return values.abs().amax(1) if name == "lse" else values.square().mean(1).sqrt()
+
+    sizes, wide = by_row(exact), torch.promote_types(dtype, torch.float32)
+    # An error in a logarithm is already a relative one.
+    sizes = sizes.clamp_min(1 if name == "lse" else sizes[sizes > 0].median() if sizes.any() else 0)
+    sizes = sizes.clamp_min(torch.finfo(dtype).tiny)
+    of_plain = (by_row((plain - exact).nan_to_num(0, 0, 0)) / sizes).max()
+    allowed = sizes * (_TIMES_PLAIN * of_plain + _ROUNDINGS[dtype] * torch.finfo(dtype).eps)
+    if name not in ("out", "lse"):
+        # Softmax's derivative subtracts sums of products of the inputs, which are about 1 in size. They may cancel
+        # exactly in the reference, and leave their rounding in another order of summation.
+        allowed += _ROUNDINGS[wide] * torch.finfo(wide).eps
+    return float((by_row(got - exact) / allowed).nan_to_num(math.inf, math.inf).max())
+
+
+def evaluate(attend: Callable[..., Any], arguments: dict[str, Any]) -> Results:
+    """The output, and the gradient of each argument that requires one."""
+    leaves = {
+        name: each for name, each in arguments.items() if isinstance(each, Tensor) and each.requires_grad
+    }
     out = attend(**arguments)
     out = out[0] if isinstance(out, tuple) else out
-    return [out.detach(), *(torch.autograd.grad(out, leaves, _upstream(out)) if leaves else ())]
+    gradients = (
+        torch.autograd.grad(out, list(leaves.values()), _upstream(out), materialize_grads=True)
+        if leaves
+        else ()
+    )
+    return {"out": out.detach(), **{f"d{name}": each for name, each in zip(leaves, gradients, strict=True)}}
 
 
 def _upstream(out: Tensor) -> Tensor:
@@ -29,53 +71,47 @@ def _upstream(out: Tensor) -> Tensor:
     return ((rows[:, None] * 3 + dims * 5) % 7 / 4 - 0.75).to(out.dtype).expand_as(out).contiguous()
 
 
-def exact(arguments: dict[str, Any]) -> list[Tensor]:
-    """`evaluate` of math in float64, a few heads at a time where all of them would not fit."""
+class Yardstick:
+    """The reference's results for one call without dropout, in float64 and in the call's own precision."""
+
+    def __init__(self, arguments: dict[str, Any]) -> None:
+        self._dtype = arguments["query"].dtype
+        self._exact, self._plain = (_by_reference(arguments, dtype) for dtype in (torch.float64, self._dtype))
+
+    def share_of_bound(self, got: Results) -> float:
+        """The worst of the output and the gradients."""
+        return max(
+            share_of_bound(name, got[name], each, self._plain[name], self._dtype)
+            for name, each in self._exact.items()
+        )
+
+
+def _by_reference(arguments: dict[str, Any], dtype: torch.dtype) -> Results:
     query = arguments["query"]
-    device = "cpu" if query.is_mps else query.device
 
-    def widened(each: Any) -> Any:
-        if not isinstance(each, Tensor):
+    def converted(each: Any) -> Any:
+        each = each.dequantize(query.dtype) if isinstance(each, QuantizedTensor) else each
+        if not isinstance(each, Tensor) or dtype != torch.float64:
             return each
-        dtype = torch.float64 if each.is_floating_point() else each.dtype
-        return each.detach().to(device).to(dtype).requires_grad_(each.requires_grad)
+        moved = each.detach().cpu() if each.is_mps else each.detach()  # which has no float64
+        return moved.double().requires_grad_(each.requires_grad) if each.is_floating_point() else moved
 
-    is_large = math.prod(query.shape[:-1]) * arguments["key"].shape[-2] > _MOST_SCORES_AT_ONCE
-    is_regular = all(
-        arguments[name].dim() == 4 and len(arguments[name]) == len(query)
-        for name in ("query", "key", "value")
-    )
-    with sdpa_kernel("math"):
-        attend = _head_by_head if is_large and is_regular else scaled_dot_product_attention
-        return evaluate(attend, {name: widened(each) for name, each in arguments.items()})
+    def attend(return_lse: bool = False, **given: Any) -> Tensor:
+        is_large = query.shape[:-1].numel() * given["key"].shape[-2] > _MOST_SCORES_AT_ONCE
+        if not (is_large and query.dim() > 2 and query.shape[-3] > 1):
+            return reference.attention(**given, dtype=dtype)[0]
+        heads = range(query.shape[-3])
+        return torch.cat(
+            [checkpoint(_one_head, head, dtype, given, use_reentrant=False) for head in heads], -3
+        )
 
-
-def _head_by_head(query: Tensor, key: Tensor, value: Tensor, **keywords: Any) -> Tensor:
-    from torch.utils.checkpoint import checkpoint
-
-    heads = query.shape[1]
-
-    def one_head(head: int) -> Tensor:
-        def own(tensor: Tensor, axis: int) -> Tensor:
-            return (
-                tensor if tensor.dim() < -axis else tensor.narrow(axis, head * tensor.shape[axis] // heads, 1)
-            )
-
-        axes = {"attn_mask": -3, "alibi_slopes": -1, "sinks": -1}
-        narrowed = {
-            name: own(keywords[name], axis) for name, axis in axes.items() if keywords.get(name) is not None
-        }
-        options: dict[str, Any] = keywords | narrowed | {"return_lse": False}
-        return scaled_dot_product_attention(own(query, -3), own(key, -3), own(value, -3), **options)
-
-    return torch.cat([checkpoint(one_head, head, use_reentrant=False) for head in range(heads)], 1)
+    return evaluate(attend, {name: converted(each) for name, each in arguments.items()})
 
 
-def relative_error(got: list[Tensor], expected: list[Tensor]) -> float:
-    """The worst over all the tensors; infinite for NaN."""
-    errors = [
-        (one.to(other.device).double() - other).abs().max() / other.abs().max().clamp_min(1e-3)
-        for one, other in zip(got, expected, strict=True)
-        if other.numel()
-    ]
-    return max((float(error.nan_to_num(math.inf, math.inf)) for error in errors), default=0.0)
+def _one_head(head: int, dtype: torch.dtype, arguments: dict[str, Any]) -> Tensor:
+    heads, own = arguments["query"].shape[-3], dict(arguments, enable_gqa=False)
+    axes = dict.fromkeys(("query", "key", "value", "attn_mask"), -3) | {"alibi_slopes": -1, "sinks": -1}
+    for name, axis in axes.items():
+        if (tensor := arguments.get(name)) is not None and tensor.dim() >= -axis:
+            own[name] = tensor.narrow(axis, head * tensor.shape[axis] // heads, 1)
+    return reference.attention(**own, dtype=dtype)[0]

@@ -7,9 +7,8 @@ import torch
 
 from sdpa_dispatch_kernels import tiles
 
-from ..selection.checks import TileChoice
+from ..core.spec import Spec, TileChoice
 from ..selection.decision import Decision
-from ..selection.spec import Spec
 from .workload import Workload, simple
 
 _LARGEST_SCORES = 2**30  # bytes that math may take while it is timed
@@ -39,10 +38,11 @@ def standard_workloads(device: str, quick: bool) -> list[Workload]:
     return prefill + [simple((batch, 32, 1, 4 * length, dims[-1]), dtype, kv_heads=8) for length in lengths]
 
 
-def candidates(decision: Decision) -> Iterator[Candidate]:
-    """The default comes first."""
+def candidates(default: Decision, decision: Decision) -> Iterator[Candidate]:
+    """The default comes first. `decision` is the one with every backend allowed."""
     spec = decision.spec
-    eligible = [backend.value for backend in decision.order if not decision.rejections[backend]]
+    order = dict.fromkeys([default.backend, *decision.order])
+    eligible = [backend.value for backend in order if backend and not decision.rejections[backend]]
     # What skipping gains depends on the mask's values, which a table does not see.
     if spec.mask is not None and spec.queries > tiles.FEW_ROWS:
         eligible = eligible[:1]

@@ -6,11 +6,10 @@ from collections.abc import Iterator
 import torch
 
 from ..api import explain, scaled_dot_product_attention
-from ..backends import BACKENDS
 from ..errors import dtype_name
-from ..selection.checks import Backend
+from ..selection.names import BACKENDS, SDPBackend
 from ..selection.switches import sdpa_kernel
-from .accuracy import TOLERANCE, evaluate, exact, relative_error
+from .accuracy import Yardstick, evaluate
 from .workload import TENSOR_KEYWORDS, Workload, present_device, simple
 
 
@@ -37,40 +36,37 @@ def run(options: argparse.Namespace) -> int:
     devices = (
         [present_device(options.device)] if options.device else dict.fromkeys(["cpu", present_device(None)])
     )
-    outcomes = [
-        outcome for device in devices for backend in BACKENDS.values() for outcome in _check(backend, device)
-    ]
+    outcomes = [outcome for device in devices for backend in BACKENDS for outcome in _check(backend, device)]
     print(f"{sum(outcomes)} passed, {outcomes.count(False)} failed")
     return 0 if outcomes and all(outcomes) else 1
 
 
-def _check(backend: Backend, device: str) -> Iterator[bool]:
-    label, reason, has_run = f"{device:<7} {backend.name.value:<10}", "", False
-    for dtype in backend.dtypes:
+def _check(backend: str, device: str) -> Iterator[bool]:
+    label, reason, has_run = f"{device:<7} {backend:<10}", "", False
+    for dtype in BACKENDS[backend].dtypes:
         if dtype == torch.float64 and device.startswith("mps"):
             continue
         errors = {}
         for name, workload in _workloads(dtype):
             arguments = workload.arguments(device)
-            with sdpa_kernel(backend.name):
-                rejections = explain(**arguments).rejections[backend.name]
+            with sdpa_kernel(backend):
+                rejections = explain(**arguments).rejections[SDPBackend(backend)]
                 if rejections:
                     reason = reason or ": ".join(rejections[0])
                     continue
                 try:
-                    errors[name] = relative_error(
-                        evaluate(scaled_dot_product_attention, arguments), exact(arguments)
-                    )
+                    got = evaluate(scaled_dot_product_attention, arguments)
+                    errors[name] = Yardstick(arguments).share_of_bound(got)
                 except Exception as error:  # Reported, so that the other backends still get their turn.
                     print(f"{label} {dtype_name(dtype):<9} FAILED  {name}: {error!r}")
                     has_run = True
                     yield False
         if errors:
             worst = max(errors, key=errors.__getitem__)
-            verdict = "ok" if errors[worst] <= TOLERANCE[dtype] else "FAILED"
-            summary = f"{len(errors)} calls, worst error {errors[worst]:.1e} ({worst}), limit {TOLERANCE[dtype]:.0e}"
+            verdict = "ok" if errors[worst] <= 1 else "FAILED"
+            summary = f"{len(errors)} calls, worst error {errors[worst]:.2f} of the bound ({worst})"
             print(f"{label} {dtype_name(dtype):<9} {verdict:<7} {summary}", flush=True)
             has_run = True
-            yield from (error <= TOLERANCE[dtype] for error in errors.values())
+            yield from (error <= 1 for error in errors.values())
     if not has_run:
         print(f"{label} {'':<9} skipped {reason}")

@@ -7,9 +7,9 @@ import re
 import torch
 
 from ..api import explain
-from ..call import Shape
+from ..core.devices import PROFILES
+from ..core.shapes import Shape
 from ..errors import InvalidArgumentError
-from ..selection.devices import PROFILES
 from .workload import TENSOR_KEYWORDS, Workload, parse_dtype, present_device
 
 

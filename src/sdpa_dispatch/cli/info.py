@@ -8,11 +8,12 @@ import platform
 import torch
 
 from ..api import explain
+from ..core import environment
+from ..core.devices import PROFILES, find_device
 from ..selection.decision import in_units
-from ..selection.devices import PROFILES, find_device
 from .workload import present_device, simple
 
-_SETTINGS = ("SDPA_DEBUG", "SDPA_BACKENDS", "SDPA_TUNING", "TRITON_INTERPRET")
+_SETTINGS = (*environment.NAMES, "TRITON_INTERPRET")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

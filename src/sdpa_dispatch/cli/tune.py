@@ -1,7 +1,7 @@
 """Times the eligible backends and tiles on this machine, and writes a table for SDPA_TUNING."""
 
 import argparse
-import inspect
+import functools
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -9,17 +9,19 @@ from typing import Any
 
 import torch
 
-from ..api import scaled_dot_product_attention
-from ..arguments import as_call
-from ..call import Call, Runner
+from sdpa_dispatch_kernels.call import Call
+
+from ..core.arguments import as_call
+from ..core.backend import Runner
+from ..core.devices import find_device
+from ..core.spec import Spec, describe
 from ..errors import InvalidArgumentError
 from ..selection import tables
-from ..selection.devices import find_device
-from ..selection.selector import decide, route
-from ..selection.spec import Spec, describe
+from ..selection.decision import in_units
+from ..selection.names import NAMES
+from ..selection.selector import Selection, decide
 from ..selection.switches import Settings
-from ..validate import validate
-from .accuracy import TOLERANCE, evaluate, exact, relative_error
+from .accuracy import Yardstick, evaluate
 from .candidates import Candidate, candidates, standard_workloads
 from .info import versions
 from .timing import Timing, time_in_turns
@@ -27,8 +29,9 @@ from .workload import Workload, load_calls, present_device
 
 LEAST_SPEEDUP = 1.05
 WIDEST_SPREAD = 0.25  # beyond it, the times show the machine's other work
+_LARGEST_INPUTS = 2**32  # bytes; a call that was recorded on meta tensors can be of any size
 # The default is what runs with no switch and no table.
-_UNTOUCHED = Settings({}, [], repair=True, tuning=None)
+_UNTOUCHED = Settings({})
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -56,11 +59,16 @@ def run(options: argparse.Namespace) -> int:
             f"leaving out {left_out} packed, paged or quantised calls: their sizes alone do not describe them"
         )
     facts = find_device(device)
-    by_class = {tables.call_class(describe(_call(each.arguments("meta")), facts)): each for each in workloads}
+    by_class = {
+        tables.call_class(describe(as_call(**each.arguments("meta")), facts)): each for each in workloads
+    }
 
     entries = {}
     for number, (name, workload) in enumerate(by_class.items(), 1):
         print(f"[{number}/{len(by_class)}] {name}", flush=True)
+        if workload.nbytes > _LARGEST_INPUTS:
+            print(f"    left out: its tensors take {in_units(workload.nbytes)}")
+            continue
         if entry := tune(workload, device, turns=5 if options.quick else 11):
             entries[name] = entry
         print(
@@ -75,26 +83,30 @@ def run(options: argparse.Namespace) -> int:
 
 def tune(workload: Workload, device: str, turns: int) -> tables.Entry | None:
     arguments = workload.arguments(device)
-    spec = describe(_call(arguments), find_device(device))
-    default, *others = candidates(decide(spec, _UNTOUCHED))
+    call = as_call(**arguments)
+    spec = describe(call, find_device(device))
+    # A backend that has to be asked for may take part, but is not the default.
+    default, *others = candidates(
+        decide(call, spec, _UNTOUCHED), decide(call, spec, _UNTOUCHED._replace(named=NAMES))
+    )
     if not others:
         return None
     # Backends need not drop the same weights, so they are compared without dropout.
-    expected = exact(arguments | {"dropout_p": 0.0})
+    undropped = arguments | {"dropout_p": 0.0}
+    yardstick = Yardstick(undropped)
     functions = {}
     for candidate in (default, *others):
         try:
-            runner = _runner(candidate, spec)
-            error = _error(runner, arguments | {"dropout_p": 0.0}, expected)
-            step = _step(runner, _call(arguments), spec)
+            error = yardstick.share_of_bound(evaluate(functools.partial(_attend, candidate, spec), undropped))
+            step = _step(_runner(candidate, call, spec), call, spec)
             step()
         except Exception as failure:  # Tiles may fail to compile or to fit, and the rest still count.
             print(
                 f"    {candidate}: failed, {type(failure).__name__}: {str(failure).strip().splitlines()[:1]}"
             )
             continue
-        if error > TOLERANCE[workload.dtype]:
-            print(f"    {candidate}: wrong, off by {error:.1e}")
+        if error > 1:
+            print(f"    {candidate}: wrong, with {error:.1f} times the error allowed")
         else:
             functions[candidate] = step
     if default not in functions:
@@ -120,22 +132,14 @@ def is_beyond_noise(candidate: Timing, default: Timing) -> bool:
     )
 
 
-def _call(arguments: dict[str, Any]) -> Call:
-    bound = inspect.signature(scaled_dot_product_attention).bind(**arguments)
-    bound.apply_defaults()
-    call = as_call(**bound.arguments)
-    validate(call)
-    return call
+def _runner(candidate: Candidate, call: Call, spec: Spec) -> Runner:
+    advice = tables.Advice(entry=tables.Entry(candidate.backend, 1, candidate.tiles))
+    return Selection(call, spec, _UNTOUCHED, advice).prepare(call, spec)
 
 
-def _runner(candidate: Candidate, spec: Spec) -> Runner:
-    return route(
-        spec, _UNTOUCHED, tables.Advice(entry=tables.Entry(candidate.backend, 1, candidate.tiles))
-    ).run
-
-
-def _error(runner: Runner, arguments: dict[str, Any], expected: list[torch.Tensor]) -> float:
-    return relative_error(evaluate(lambda **given: runner(_call(given)), arguments), expected)
+def _attend(candidate: Candidate, like: Spec, **arguments: Any) -> Any:
+    call = as_call(**arguments)
+    return _runner(candidate, call, describe(call, like.device))(call)
 
 
 def _step(runner: Runner, call: Call, spec: Spec) -> Callable[[], Any]:
@@ -144,5 +148,7 @@ def _step(runner: Runner, call: Call, spec: Spec) -> Callable[[], Any]:
         call.query.new_ones(spec.output_shape),
     )
     return (
-        (lambda: torch.autograd.grad(runner(call)[0], leaves, upstream)) if leaves else lambda: runner(call)
+        (lambda: torch.autograd.grad(runner(call)[0], leaves, upstream, allow_unused=True))
+        if leaves
+        else lambda: runner(call)
     )

@@ -1,15 +1,18 @@
 """A call given by its sizes, from flags or from a file that `record()` saved, and tensors to fill it."""
 
 import json
+import math
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..call import Shape, batch_shape_of, heads_of
+from ..core.arguments import as_call
+from ..core.devices import PROFILES, find_device
+from ..core.shapes import Shape, batch_shape_of, broadcast_size, heads_of
+from ..core.validate import validate
 from ..errors import InvalidArgumentError, unknown
-from ..selection.devices import PROFILES, find_device
 
 DTYPES = {
     "float16": torch.float16,
@@ -25,6 +28,7 @@ _SHORT_NAMES = {
     "fp64": "float64",
 }
 TENSOR_KEYWORDS = ("seqused_k", "alibi_slopes", "sinks")
+_LARGEST_FILE = 64 * 2**20
 
 
 class Workload(NamedTuple):
@@ -36,6 +40,11 @@ class Workload(NamedTuple):
     gradients: tuple[str, ...] = ()
     tensors: tuple[str, ...] = ()  # of TENSOR_KEYWORDS
     options: tuple[tuple[str, Any], ...] = ()  # the other keywords
+
+    @property
+    def nbytes(self) -> int:
+        mask = math.prod(self.mask[0]) * self.mask[1].itemsize if self.mask else 0
+        return sum(map(math.prod, self[:3])) * self.dtype.itemsize + mask
 
     def arguments(self, device: str) -> dict[str, Any]:
         """Seeded random inputs. A bool mask hides a fifth of the keys, in no pattern."""
@@ -52,7 +61,7 @@ class Workload(NamedTuple):
             found["attn_mask"] = (
                 normal(shape, torch.float32) > -0.85 if dtype == torch.bool else normal(shape, dtype)
             )
-        heads = (heads_of(self.query),)
+        heads = (broadcast_size(*map(heads_of, self[:3])),)
         if "seqused_k" in self.tensors:
             used = self.key[-2] if len(self.key) > 1 else 0
             found["seqused_k"] = torch.full(batch_shape_of(*self[:3]), used, dtype=torch.int32, device=device)
@@ -107,20 +116,23 @@ def present_device(text: str | None) -> str:
 def load_calls(path: Path) -> tuple[list[Workload], int]:
     """The calls that can be rebuilt from their sizes, and how many packed, paged or quantised ones cannot."""
     try:
+        if path.stat().st_size > _LARGEST_FILE:
+            raise ValueError(f"it is larger than the limit of {_LARGEST_FILE} bytes")
         document = json.loads(path.read_bytes())
         if document["version"] != 1:
-            raise InvalidArgumentError(
-                f"{path} has version {document['version']!r}; this release reads version 1"
-            )
+            raise ValueError(f"it has version {document['version']!r}, and this release reads version 1")
         calls = document["calls"]
         dense = [call for call in calls if not {"packed", "quantized"} & set(call["features"])]
         return [_workload(call) for call in dense], len(calls) - len(dense)
-    except InvalidArgumentError:
-        raise
     except OSError as error:
         raise InvalidArgumentError(f"cannot read {path}: {error.strerror}") from error
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise InvalidArgumentError(f"{path} is not a file of calls saved from record(): {error!r}") from error
+    except KeyError as error:
+        raise InvalidArgumentError(
+            f"cannot use {path} as calls saved from record(): {error} is missing"
+        ) from error
+    # RuntimeError is for nesting too deep to parse, and for sizes that no tensor can have.
+    except (ValueError, TypeError, AttributeError, OverflowError, RuntimeError) as error:
+        raise InvalidArgumentError(f"cannot use {path} as calls saved from record(): {error}") from error
 
 
 def _workload(call: dict[str, Any]) -> Workload:
@@ -135,8 +147,8 @@ def _workload(call: dict[str, Any]) -> Workload:
     }
     tensors = tuple(name for name in TENSOR_KEYWORDS if name in features)
     if not set(call["gradients"]) <= {"query", "key", "value", *tensors, *(["attn_mask"] if mask else [])}:
-        raise ValueError(f"gradients of {call['gradients']}")
-    return Workload(
+        raise ValueError(f"there can be no gradients of {call['gradients']}")
+    workload = Workload(
         _sizes(call["query"]),
         _sizes(call["key"]),
         _sizes(call["value"]),
@@ -146,9 +158,11 @@ def _workload(call: dict[str, Any]) -> Workload:
         tensors,
         tuple(options.items()),
     )
+    validate(as_call(**workload.arguments("meta")))
+    return workload
 
 
 def _sizes(sizes: list[int]) -> Shape:
     if not all(type(size) is int and size >= 0 for size in sizes):
-        raise ValueError(f"sizes {sizes}")
+        raise ValueError(f"sizes must be whole numbers of 0 or more, got {sizes}")
     return tuple(sizes)

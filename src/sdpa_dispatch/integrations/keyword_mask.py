@@ -4,7 +4,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
+
+from .. import _compat
 
 
 class KeywordMask(Tensor):
@@ -13,7 +14,7 @@ class KeywordMask(Tensor):
     Any tensor operation on it gets the real mask, so a model that edits its mask stays right.
     """
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = _compat.no_torch_function  # type: ignore[assignment]
 
     anchor: Tensor  # empty; gives the device and dtype, and a tracer at least one tensor to follow
     attn_mask: Tensor | None
@@ -25,7 +26,7 @@ class KeywordMask(Tensor):
     window_size: tuple[int, int] | None
 
     def __new__(cls, shape: tuple[int, ...], anchor: Tensor, **keywords: Any) -> "KeywordMask":
-        return Tensor._make_wrapper_subclass(cls, shape, dtype=anchor.dtype, device=anchor.device)
+        return _compat.make_wrapper_subclass(cls, shape, dtype=anchor.dtype, device=anchor.device)
 
     def __init__(
         self,
@@ -71,11 +72,11 @@ class KeywordMask(Tensor):
             return cls.__tensor_unflatten__(
                 {name: getattr(first, name) for name in names}, context, first.shape, None
             )
-        if isinstance(first, cls) and func._schema.is_mutable:
+        if isinstance(first, cls) and _compat.writes_in_place(func):
             raise RuntimeError(
                 f'{func} would edit in place a mask of attn_implementation="dispatch"; clone it first'
             )
-        args, kwargs = tree_map_only(cls, cls.materialize, (args, kwargs or {}))
+        args, kwargs = _compat.tree_map_only(cls, cls.materialize, (args, kwargs or {}))
         return func(*args, **kwargs)
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:

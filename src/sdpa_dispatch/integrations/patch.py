@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from .._compat import in_place_of
 from ..api import scaled_dot_product_attention
 from .torch_multihead import seen_through
 
@@ -26,7 +27,9 @@ class Patch:
                     F.multi_head_attention_forward,
                     torch.backends.mha.get_fastpath_enabled(),
                 )
-                F.scaled_dot_product_attention = scaled_dot_product_attention  # type: ignore[assignment]
+                F.scaled_dot_product_attention = in_place_of(
+                    F.scaled_dot_product_attention, scaled_dot_product_attention
+                )
                 F.multi_head_attention_forward = seen_through(F.multi_head_attention_forward)
                 # In inference that path calls a fused layer, and never the function.
                 torch.backends.mha.set_fastpath_enabled(False)

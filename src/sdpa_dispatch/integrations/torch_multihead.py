@@ -10,10 +10,9 @@ from types import FunctionType
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch.compiler import is_dynamo_compiling
 
-from ..dynamo import constant_result
+from .._compat import constant_result, multihead_helpers
 
 
 def seen_through(function: Any) -> Callable[..., Any]:
@@ -36,5 +35,4 @@ def _call(function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> 
 
 @constant_result
 def _keep_helpers_whole() -> None:
-    # Dynamo cannot trace the first, nor in torch 2.11 the second under a default device.
-    torch.compiler.allow_in_graph([F._check_key_padding_mask, F._in_projection_packed])  # type: ignore[attr-defined]
+    torch.compiler.allow_in_graph(multihead_helpers())

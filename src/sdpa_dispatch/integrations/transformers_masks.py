@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from transformers import masking_utils
 
-from ..dynamo import constant_result
+from .._compat import constant_result
 from ..errors import InvalidArgumentError
 from .keyword_mask import KeywordMask
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from ..errors import InvalidArgumentError
 
 
-class Inputs(NamedTuple):
+class LayerInputs(NamedTuple):
     query: Tensor
     key: Tensor
     value: Tensor
@@ -31,7 +31,7 @@ def _shape(tensor: Any) -> object:
     )
 
 
-def check(inputs: Inputs, widths: tuple[int, int, int], heads: int, batch_first: bool) -> None:
+def check(inputs: LayerInputs, widths: tuple[int, int, int], heads: int, batch_first: bool) -> None:
     query, key, value, padding, mask = inputs
     if not all(isinstance(tensor, Tensor) for tensor in inputs[:3]):
         raise inputs.error("query, key and value must be tensors")

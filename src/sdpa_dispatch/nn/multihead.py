@@ -7,12 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..adapters.autocast import autocast_dtype
 from ..api import explain, scaled_dot_product_attention
-from ..autocast import autocast_dtype
 from ..errors import InvalidArgumentError
 from ..selection.decision import Decision
-from ..weights import attention_weights, explain_weights
-from .inputs import Inputs, check, merged_mask
+from .inputs import LayerInputs, check, merged_mask
+from .weights import attention_weights, explain_weights
 
 # What the constructor may fix for every call, and `forward` override.
 _KEYWORDS = ("scale", "align", "window_size", "softcap", "alibi_slopes", "sinks")
@@ -129,7 +129,7 @@ class MultiheadAttention(nn.Module):
         **keywords: Any,
     ) -> tuple[Tensor, Tensor | None]:
         """As torch's. `need_weights`, on by default there too, needs the quadratic weights, and so runs math."""
-        inputs = Inputs(query, key, value, key_padding_mask, attn_mask)
+        inputs = LayerInputs(query, key, value, key_padding_mask, attn_mask)
         self._check(inputs, need_weights, keywords)
         operands, keywords = self._attention_arguments(inputs, self._project(inputs), is_causal, keywords)
         weights = None
@@ -163,11 +163,11 @@ class MultiheadAttention(nn.Module):
 
         The byte estimates cover attention, not the projections around it.
         """
-        inputs = Inputs(query, key, value, key_padding_mask, attn_mask)
+        inputs = LayerInputs(query, key, value, key_padding_mask, attn_mask)
         self._check(inputs, need_weights, keywords)
         if query.is_nested:
             raise inputs.error("explain takes dense inputs; use sdpa_dispatch.record() for nested ones")
-        on_meta = Inputs._make(map(_on_meta, inputs))
+        on_meta = LayerInputs._make(map(_on_meta, inputs))
         projected = self._project(on_meta, _on_meta)
         operands, keywords = self._attention_arguments(on_meta, projected, is_causal, keywords, _on_meta)
         if (dtype := autocast_dtype(query.device)) and query.dtype != torch.float64:
@@ -181,7 +181,7 @@ class MultiheadAttention(nn.Module):
             raise inputs.error(error) from error
         return replace(decision, output_shape=(*query.shape[:-1], self.embed_dim))
 
-    def _check(self, inputs: Inputs, need_weights: bool, keywords: dict[str, Any]) -> None:
+    def _check(self, inputs: LayerInputs, need_weights: bool, keywords: dict[str, Any]) -> None:
         for name in keywords:
             if name not in _KEYWORDS and name != "seqused_k":
                 raise TypeError(f"MultiheadAttention got an unexpected keyword argument {name!r}")
@@ -189,7 +189,7 @@ class MultiheadAttention(nn.Module):
         if inputs.query.is_nested and (need_weights or self.bias_k is not None or self.add_zero_attn):
             raise inputs.error("nested tensors need need_weights=False, and no add_bias_kv or add_zero_attn")
 
-    def _project(self, inputs: Inputs, placed: Any = lambda tensor: tensor) -> list[Tensor]:
+    def _project(self, inputs: LayerInputs, placed: Any = lambda tensor: tensor) -> list[Tensor]:
         query, key, value = inputs[:3]
         packed, bias = placed(self.in_proj_weight), placed(self.in_proj_bias)
         is_strided_nested = query.is_nested and query.layout == torch.strided
@@ -201,7 +201,7 @@ class MultiheadAttention(nn.Module):
 
     def _attention_arguments(
         self,
-        inputs: Inputs,
+        inputs: LayerInputs,
         projected: list[Tensor],
         is_causal: bool,
         given: dict[str, Any],

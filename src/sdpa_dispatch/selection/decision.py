@@ -3,11 +3,13 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from ..core.spec import Spec
 from .names import SDPBackend
-from .spec import Spec
 
 
 class Rejection(NamedTuple):
+    """A check that a backend failed. Match on `check`, which is stable, and not on the message."""
+
     check: str
     message: str
 
@@ -23,6 +25,8 @@ class Rejections(dict[SDPBackend, tuple[Rejection, ...]]):
 
 @dataclass(frozen=True, repr=False)
 class Decision:
+    """Which backend runs a call, and why the others do not. Printing it gives the explanation."""
+
     backend: SDPBackend | None  # None if every backend rejected the call
     rejections: Rejections
     repairs: tuple[str, ...]
@@ -32,12 +36,15 @@ class Decision:
     spec: Spec
     output_shape: tuple[int, ...]
     tuning: str | None = None  # what a tuning table had to say
+    demotions: tuple[tuple[SDPBackend, str], ...] = ()  # why a backend ranks lower than it can
 
     def __str__(self) -> str:
         lines = [str(self.spec)]
         for backend in self.order:
             notes = [f"{check}: {message}" for check, message in self.rejections[backend]]
             verdict = "rejected" if notes else "selected" if backend is self.backend else "eligible"
+            if verdict == "eligible":
+                notes += [f"ranked lower: {why}" for demoted, why in self.demotions if demoted is backend]
             if backend is self.backend:
                 notes += [f"repair {repair}" for repair in self.repairs]
             if backend is SDPBackend.MATH and verdict != "rejected":
@@ -53,6 +60,7 @@ class Decision:
     __repr__ = __str__
 
     def to_dict(self) -> dict[str, Any]:
+        """The same as plain data, ready for JSON."""
         return {
             "call": str(self.spec),
             "backend": self.backend and self.backend.value,
@@ -66,6 +74,7 @@ class Decision:
             "workspace_bytes": self.workspace_bytes,
             "saved_bytes": self.saved_bytes,
             "tuning": self.tuning,
+            "demotions": {backend.value: why for backend, why in self.demotions},
         }
 
 

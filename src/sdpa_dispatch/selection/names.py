@@ -1,42 +1,47 @@
-"""The backends' names, and how users may spell them."""
+"""The list of backends, and how users may spell them."""
 
 import enum
+import importlib
 from typing import Any
 
-import torch
-
+from .._compat import TORCH_SWITCHES, TorchBackend
+from ..core.backend import Backend
 from ..errors import unknown
 
-TorchBackend = torch._C._SDPBackend
+BACKENDS: dict[str, Backend] = {}
 
 
 class SDPBackend(enum.Enum):
-    CUDNN_ATTENTION = "cudnn"
-    FLASH_ATTENTION = "flash"
-    EFFICIENT_ATTENTION = "efficient"
+    """The backends. A member's value is the backend's name, such as "flash"."""
+
+    # Each names the module under `backends` that holds its `BACKEND`.
+    CUDNN_ATTENTION = "aten.cudnn"
+    FLASH_ATTENTION = "triton.flash"
+    EFFICIENT_ATTENTION = "triton.efficient"
     CPU_ATTENTION = "cpu"
-    NATIVE = "native"
+    NATIVE = "aten.native"
     MATH = "math"
 
+    def __new__(cls, module: str) -> "SDPBackend":
+        member = object.__new__(cls)
+        member._value_ = module.rpartition(".")[2]
+        BACKENDS[member._value_] = importlib.import_module(f"..backends.{module}", __package__).BACKEND
+        return member
 
-NAMES = tuple(backend.value for backend in SDPBackend)
 
-# Code written for torch means "a fused kernel", and its flash member covers the CPU.
-TORCH_MEANINGS = {
-    "CUDNN_ATTENTION": ("cudnn", "native"),
-    "FLASH_ATTENTION": ("cpu", "flash", "native"),
-    "EFFICIENT_ATTENTION": ("efficient", "native"),
-    "OVERRIDEABLE": ("native",),
-    "MATH": ("math",),
-}
+NAMES = tuple(BACKENDS)
+
+
+def allowed_by(torch_member: str) -> tuple[str, ...]:
+    return tuple(name for name, backend in BACKENDS.items() if torch_member in backend.torch_members)
 
 
 def names_meant_by(backend: Any, what: str = "backend") -> tuple[str, ...]:
     if isinstance(backend, SDPBackend):
         return (backend.value,)
-    if isinstance(backend, TorchBackend) and backend.name in TORCH_MEANINGS:
-        return TORCH_MEANINGS[backend.name]
+    if isinstance(backend, TorchBackend) and backend.name in TORCH_SWITCHES:
+        return allowed_by(backend.name)
     name = backend.strip().lower().removesuffix("_attention") if isinstance(backend, str) else None
-    if name not in NAMES:
-        raise unknown(what, backend, NAMES)
+    if name not in BACKENDS:
+        raise unknown(what, backend, BACKENDS)
     return (str(name),)

@@ -1,7 +1,6 @@
 """Views and linear copies that cure a rejection.
 
-A repair has two halves: `describe` says what the call would become, or returns None if there is nothing to
-mend, and `run` makes it so around a runner.
+A repair is only the code that runs. What it leaves is found by running that code on tensors with no data.
 """
 
 import itertools
@@ -13,178 +12,198 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..call import Call, Output, Runner, Shape, batch_shape_of, broadcast_size, heads_of, lifted, rearranged
-from .spec import Spec, TensorSpec, is_aligned
+from sdpa_dispatch_kernels.call import Call
 
-
-class Mended(NamedTuple):
-    spec: Spec
-    note: str
-    copied_bytes: int = 0
+from .. import _compat
+from ..core.backend import Output, Runner
+from ..core.dropout import draw_seed, skipping_heads
+from ..core.shapes import Shape, batch_shape_of, broadcast_size, heads_of, rearranged, with_operands
+from ..core.spec import Spec, geometry, is_aligned
+from ..quantization import QuantizedTensor
 
 
 class Repair(NamedTuple):
     name: str
-    cures: str  # a check
-    describe: Callable[[Spec], Mended | None]
+    cures: tuple[str, ...]  # checks
     run: Callable[[Runner, Call], Output]
+    note: Callable[[Spec], str]  # given the call that it leaves
 
 
-def _each_spec(spec: Spec, change: Callable[[TensorSpec], TensorSpec]) -> Spec:
-    return replace(spec, query=change(spec.query), key=change(spec.key), value=change(spec.value))
+class Repaired(NamedTuple):
+    """A call as some repairs leave it. Where they cut it into parts, this is the first."""
+
+    call: Call
+    spec: Spec
+    repairs: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+    copied_bytes: int = 0
 
 
-def _each_operand(call: Call, change: Callable[[Tensor], Tensor]) -> Call:
-    return call._replace(
-        query=change(call.query), key=rearranged(call.key, change), value=rearranged(call.value, change)
-    )
+class _ReachedError(Exception):
+    """Ends a rehearsal, carrying the call that the repair passed on."""
+
+
+def rehearse(repair: Repair, before: Repaired) -> Repaired:
+    """Returns `before` if the repair changes nothing."""
+
+    def stop(call: Call) -> Output:
+        raise _ReachedError(call)
+
+    is_fake = _compat.is_fake(before.call.query)
+    with _compat.off_the_record(is_fake):
+        given = _map_tensors(before.call, Tensor.detach if is_fake else _without_data)
+        try:
+            repair.run(stop, given)
+        except _ReachedError as reached:
+            (call,) = reached.args
+        if call is given:
+            return before
+        spec = replace(before.spec, **geometry(call, before.spec.device))
+        owned = {id(tensor.untyped_storage()) for tensor in _operands(given)}
+        copies = {name: tensor for name, tensor in zip(call._fields, _operands(call), strict=False)
+                  if id(tensor.untyped_storage()) not in owned}  # fmt: skip
+    copied = before.copied_bytes + sum(each.numel() * each.element_size() for each in copies.values())
+    note = f"{repair.name}: {repair.note(spec).format(copies=', '.join(copies))}"
+    return Repaired(call, spec, (*before.repairs, repair.name), (*before.notes, note), copied)
+
+
+def _operands(call: Call) -> list[Tensor]:
+    return [each.data if isinstance(each, QuantizedTensor) else each for each in call[:4] if each is not None]
+
+
+def _map_tensors(holder: Any, change: Callable[[Tensor], Tensor]) -> Any:
+    if isinstance(holder, tuple):
+        return type(holder)(*(_map_tensors(field, change) for field in holder))
+    return rearranged(holder, change) if isinstance(holder, (Tensor, QuantizedTensor)) else holder
+
+
+def _without_data(tensor: Tensor) -> Tensor:
+    storage = torch.empty(2**60 // tensor.element_size(), dtype=tensor.dtype, device="meta")
+    return storage.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+
+
+def _copy_unless(is_fit: Callable[[Tensor], bool]) -> Callable[[Runner, Call], Output]:
+    def copied(tensor: Tensor) -> Tensor:
+        # Unlike `contiguous`, this also resets the stride of a dimension of size 1.
+        return tensor if is_fit(tensor) else tensor.clone(memory_format=torch.contiguous_format)
+
+    return lambda run, call: run(with_operands(call, copied))
 
 
 def _lift(tensor: Tensor, rank: int) -> Tensor:
     return tensor[(None,) * (rank - tensor.dim())]
 
 
-def _describe_rank(spec: Spec) -> Mended:
-    def folded(tensor: TensorSpec) -> TensorSpec:
-        shape = lifted(tensor.shape, 4)
-        return tensor._replace(shape=(1 if math.prod(shape[:-3]) == 1 else spec.batches, *shape[-3:]))
-
-    mended = _each_spec(spec, folded)
-    if spec.mask is not None and len(spec.mask.shape) > 3:
-        mended = replace(mended, mask=folded(spec.mask))
-    return Mended(mended, "viewed the inputs as 4-D")
-
-
-def _run_rank(run: Runner, call: Call) -> Output:
-    rank = max(tensor.dim() for tensor in call[:3])
-    batch = batch_shape_of(*(tensor.shape for tensor in call[:3]))
-    mask = call.attn_mask
-    if mask is not None and len(batch) > 1 and not _folds_in_place(mask, batch):
-        return _run_slices(run, call, batch)
-
-    def fold(tensor: Tensor) -> Tensor:
-        tensor = _lift(tensor, 4)
-        if math.prod(tensor.shape[:-3]) != 1:
-            tensor = tensor.expand(*batch, -1, -1, -1)
-        return tensor.flatten(0, -4)
-
-    slopes, used = call.alibi_slopes, call.seqused_k
-    out, lse = run(
-        _each_operand(call, fold)._replace(
-            attn_mask=fold(mask) if mask is not None and mask.dim() > 3 else mask,
-            seqused_k=None if used is None else used.reshape(-1),
-            alibi_slopes=slopes.flatten(0, -2) if slopes is not None and slopes.dim() > 2 else slopes,
-        )
-    )
-    shape = (*batch, *out.shape[1:])[-rank:]
+def _view_as_4d(run: Runner, call: Call) -> Output:
+    rank = max(operand.dim() for operand in call[:3])
+    batch = batch_shape_of(*(operand.shape for operand in call[:3]))
+    call = with_operands(call, lambda tensor: _lift(tensor, 4).expand(*batch or (1,), -1, -1, -1))
+    if call.attn_mask is not None:
+        call = call._replace(attn_mask=_lift(call.attn_mask, call.query.dim()))
+    out, lse = _fold_batches(run, call)
+    shape = (*batch, *out.shape[-3:])[-rank:]
     return out.reshape(shape), None if lse is None else lse.reshape(shape[:-1])
 
 
-def _folds_in_place(mask: Tensor, batch: Shape) -> bool:
-    """Whether the mask's batch dimensions merge with no copy, which would be quadratic."""
-    if math.prod(mask.shape[:-3]) == 1:
-        return True
-    strides = mask.expand(*batch, -1, -1, -1).stride()
-    spans = [(size, stride) for size, stride in zip(batch, strides, strict=False) if size != 1]
-    return all(outer == size * inner for (_, outer), (size, inner) in itertools.pairwise(spans))
-
-
-def _run_slices(run: Runner, call: Call, batch: Shape) -> Output:
-    def run_slice(index: int) -> Output:
-        def pick(tensor: Any) -> Any:
-            tensor = _lift(tensor, len(batch) + 3)
-            return tensor[index if tensor.shape[0] > 1 else 0]
-
-        slopes, used = call.alibi_slopes, call.seqused_k
-        sliced = _each_operand(call, pick)._replace(
-            attn_mask=pick(call.attn_mask),
-            seqused_k=None if used is None else used[index],
-            alibi_slopes=slopes[index] if slopes is not None and slopes.dim() > 1 else slopes,
+def _fold_batches(run: Runner, call: Call) -> Output:
+    """Query, key and value have the same batch dimensions, so every slice of them is the same kind of call."""
+    batch, mask, slopes, used = call.query.shape[:-3], call.attn_mask, call.alibi_slopes, call.seqused_k
+    has_own_slopes = slopes is not None and slopes.dim() > 1
+    if mask is not None and math.prod(mask.shape[:-3]) != 1 and len(batch) > 1:
+        mask = mask.expand(*batch, -1, -1, -1)
+    if mask is None or _folds_in_place(mask):
+        folded = with_operands(call, lambda tensor: tensor.flatten(0, -4))._replace(
+            attn_mask=None if mask is None else mask.flatten(0, -4),
+            seqused_k=None if used is None else used.reshape(-1),
+            alibi_slopes=slopes.flatten(0, -2) if has_own_slopes else slopes,  # type: ignore[union-attr]
         )
-        return _run_rank(run, sliced)
+        return run(folded)
 
-    outputs = [run_slice(index) for index in range(batch[0])]
-    lses = [lse for _, lse in outputs if lse is not None]
-    return torch.stack([out for out, _ in outputs]), torch.stack(lses) if lses else None
+    seed = draw_seed(mask.device) if call.options.dropout_p and call.seed is None else call.seed
+    heads = math.prod(batch[1:]) * broadcast_size(*(heads_of(operand.shape) for operand in call[:3]))
 
+    def run_slice(index: int) -> Output:
+        sliced = with_operands(call, lambda tensor: tensor[index])._replace(
+            attn_mask=mask[index],
+            seqused_k=None if used is None else used[index],
+            alibi_slopes=slopes[index] if has_own_slopes else slopes,  # type: ignore[index]
+            seed=None if seed is None else skipping_heads(seed, index * heads),
+        )
+        return _fold_batches(run, sliced)
 
-def _describe_batch(spec: Spec) -> Mended | None:
-    operands = spec.operands.values()
-    if spec.sequences is not None or all(operand.shape[0] == spec.batches for operand in operands):
-        return None
-    mended = _each_spec(spec, lambda operand: operand._replace(shape=(spec.batches, *operand.shape[1:])))
-    return Mended(mended, f"expanded the inputs to batch {spec.batches}")
-
-
-def _run_batch(run: Runner, call: Call) -> Output:
-    batches = broadcast_size(*(tensor.shape[0] for tensor in call[:3]))
-    return run(_each_operand(call, lambda tensor: tensor.expand(batches, -1, -1, -1)))
+    outs, lses = zip(*map(run_slice, range(batch[0])), strict=True)
+    return torch.cat(outs), None if lses[0] is None else torch.cat(lses)
 
 
-def _describe_heads(spec: Spec) -> Mended | None:
-    heads, key_heads, value_heads = (heads_of(operand.shape) for operand in spec.operands.values())
-    if spec.heads == 0 or (key_heads == value_heads and (heads == key_heads or spec.enable_gqa)):
-        return None
+def _folds_in_place(mask: Tensor) -> bool:
+    """Whether the mask's batch dimensions merge with no copy, which would be quadratic."""
+    batch: Shape = mask.shape[:-3]
+    spans = [(size, stride) for size, stride in zip(batch, mask.stride(), strict=False) if size != 1]
+    return 0 in batch or all(outer == size * inner for (_, outer), (size, inner) in itertools.pairwise(spans))
+
+
+def _expand_batch(run: Runner, call: Call) -> Output:
+    sizes = [operand.shape[0] for operand in call[:3]]
+    if call.packing is not None or sizes[0] == sizes[1] == sizes[2]:
+        return run(call)
+    return run(with_operands(call, lambda tensor: tensor.expand(broadcast_size(*sizes), -1, -1, -1)))
+
+
+def _group_heads(run: Runner, call: Call) -> Output:
+    own, key_heads, value_heads = (operand.shape[1] for operand in call[:3])
+    heads = broadcast_size(own, key_heads, value_heads)
+    if heads == 0 or (key_heads == value_heads and (own == key_heads or call.options.enable_gqa)):
+        return run(call)
     kv_heads = math.lcm(key_heads, value_heads)
-    query, key, value = (
-        operand._replace(shape=(operand.shape[0], count, *operand.shape[2:]))
-        for operand, count in ((spec.query, spec.heads), (spec.key, kv_heads), (spec.value, kv_heads))
-    )
-    copied = sum(new.nbytes for new, old in ((key, key_heads), (value, value_heads)) if 1 < old < kv_heads)
-    mended = replace(spec, query=query, key=key, value=value, enable_gqa=True)
-    return Mended(mended, f"grouped {spec.heads} query heads over {kv_heads} KV heads", copied)
-
-
-def _run_heads(run: Runner, call: Call) -> Output:
-    heads = broadcast_size(*(tensor.shape[1] for tensor in call[:3]))
-    kv_heads = math.lcm(call.key.shape[1], call.value.shape[1])
 
     def repeated(tensor: Tensor) -> Tensor:
-        return tensor.unsqueeze(2).expand(-1, -1, kv_heads // tensor.shape[1], -1, -1).flatten(1, 2)
+        if tensor.shape[1] == 1 or tensor.shape[1] == kv_heads:
+            return tensor.expand(-1, kv_heads, -1, -1)
+        wide = tensor.unsqueeze(2).expand(-1, -1, kv_heads // tensor.shape[1], -1, -1)
+        return wide.clone(memory_format=torch.contiguous_format).flatten(1, 2)
 
-    key, value = rearranged(call.key, repeated), rearranged(call.value, repeated)
     return run(
-        call._replace(query=call.query.expand(-1, heads, -1, -1), key=key, value=value, enable_gqa=True)
+        call._replace(
+            query=call.query.expand(-1, heads, -1, -1),
+            key=rearranged(call.key, repeated),
+            value=rearranged(call.value, repeated),
+            options=call.options._replace(enable_gqa=True),
+        )
     )
 
 
-def _describe_mask_rank(spec: Spec) -> Mended | None:
-    if spec.mask is None:
-        return None
-    mask = spec.mask._replace(shape=lifted(spec.mask.shape, 4))
-    return Mended(replace(spec, mask=mask), f"viewed the mask as {mask.shape}")
-
-
-def _run_mask_rank(run: Runner, call: Call) -> Output:
+def _lift_mask(run: Runner, call: Call) -> Output:
     assert call.attn_mask is not None
     return run(call._replace(attn_mask=_lift(call.attn_mask, 4)))
 
 
-def _copying(
-    name: str, cures: str, spec_is_fit: Callable[[TensorSpec], bool], is_fit: Callable[[Any], bool]
-) -> Repair:
-    def describe(spec: Spec) -> Mended | None:
-        unfit = {name: operand for name, operand in spec.operands.items() if not spec_is_fit(operand)}
-        mended = _each_spec(
-            spec, lambda each: each if spec_is_fit(each) else each._replace(last_stride=1, is_aligned=True)
-        )
-        return Mended(mended, f"copied {', '.join(unfit)}", sum(operand.nbytes for operand in unfit.values()))
-
-    def copied(tensor: Tensor) -> Tensor:
-        # Unlike `contiguous`, this also resets the stride of a dimension of size 1.
-        return tensor if is_fit(tensor) else tensor.clone(memory_format=torch.contiguous_format)
-
-    return Repair(name, cures, describe, lambda run, call: run(_each_operand(call, copied)))
-
-
-# In the order that they are made. Each may count on the ones before it.
-REPAIRS = (
-    Repair("rank", "tensor_shapes", _describe_rank, _run_rank),
-    Repair("batch", "batch_and_heads", _describe_batch, _run_batch),
-    Repair("heads", "batch_and_heads", _describe_heads, _run_heads),
-    Repair("mask_rank", "mask_shape", _describe_mask_rank, _run_mask_rank),
-    _copying(
-        "last_stride", "last_dim_stride", lambda spec: spec.last_stride == 1, lambda x: x.stride(-1) == 1
+# In the order that they are made. Copies come first, while nothing is expanded yet.
+_ORDER = (
+    Repair(
+        "last_stride",
+        ("last_dim_stride",),
+        _copy_unless(lambda x: x.stride(-1) == 1),
+        lambda _: "copied {copies}",
     ),
-    _copying("alignment", "alignment", lambda spec: spec.is_aligned, is_aligned),
+    Repair("alignment", ("alignment",), _copy_unless(is_aligned), lambda _: "copied {copies}"),
+    Repair("rank", ("tensor_shapes",), _view_as_4d, lambda _: "viewed the inputs as 4-D"),
+    Repair(
+        "batch",
+        ("batch_and_heads",),
+        _expand_batch,
+        lambda spec: f"expanded the inputs to batch {spec.batches}",
+    ),
+    Repair(
+        "heads",
+        ("batch_and_heads",),
+        _group_heads,
+        lambda spec: f"grouped {spec.heads} query heads over {spec.key.shape[1]} KV heads",
+    ),
+    Repair(
+        "mask_rank",
+        ("mask_shape",),
+        _lift_mask,
+        lambda spec: f"viewed the mask as {spec.mask and spec.mask.shape}",
+    ),
 )
+REPAIRS = {repair.name: repair for repair in _ORDER}

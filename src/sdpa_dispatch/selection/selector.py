@@ -1,111 +1,124 @@
-"""The selector: a pure function of a call's description and the settings."""
+"""The one selection loop, for eager, traced and explained calls."""
 
 import functools
+from dataclasses import replace
 from typing import NamedTuple
 
-from torch.utils._python_dispatch import _disable_current_modes
+from sdpa_dispatch_kernels.call import Call
 
-from sdpa_dispatch_kernels.tiles import FEW_ROWS
-
-from ..backends import BACKENDS
-from ..call import Call, Output, Runner, in_query_layout
+from .._compat import without_dispatch_modes
+from ..core.backend import Memory, Output, Runner
+from ..core.shapes import in_query_layout
+from ..core.spec import FEATURES, Spec
 from ..errors import NoBackendError
-from .checks import Backend, Memory
 from .decision import Decision, Rejection, Rejections
-from .names import SDPBackend
-from .repairs import REPAIRS, Mended, Repair
-from .spec import FEATURES, Spec
+from .names import BACKENDS, SDPBackend
+from .repairs import REPAIRS, Repaired, rehearse
 from .switches import Settings
 from .tables import Advice, advice_for
 
 
-class Verdict(NamedTuple):
-    backend: Backend
-    rejections: tuple[Rejection, ...]
-    spec: Spec  # after the repairs
-    repairs: tuple[tuple[Repair, Mended], ...]
+class Verdicts(NamedTuple):
+    """What a selection found, as plain data that holds for every call with the same key."""
+
+    backend: str | None
+    repairs: tuple[str, ...]
+    rejections: dict[str, list[Rejection]]  # of every backend, in the order tried
+    demotions: dict[str, str]
+    tuning: str | None
+
+    def decision(self, call: Call, spec: Spec) -> Decision:
+        """Adds this call's own sizes and estimates, and checks nothing again."""
+        repaired = Repaired(call, spec)
+        for name in self.repairs:
+            repaired = rehearse(REPAIRS[name], repaired)
+        memory = BACKENDS[self.backend].memory(repaired.spec) if self.backend else Memory(0, 0)
+        rejections = {
+            name: tuple(map(Rejection._make, each)) for name, each in self.rejections.items() if each
+        }
+        return Decision(
+            SDPBackend(self.backend) if self.backend else None,
+            Rejections({SDPBackend(name): each for name, each in rejections.items()}),
+            repaired.notes,
+            memory.workspace + repaired.copied_bytes,
+            memory.saved,
+            tuple(map(SDPBackend, self.rejections)),
+            spec,
+            spec.output_shape,
+            self.tuning,
+            tuple((SDPBackend(name), why) for name, why in self.demotions.items()),
+        )
 
 
-class Route(NamedTuple):
-    backend: SDPBackend
-    run: Runner
+class Selection:
+    """Tries the backends in order until one takes the call. The others are tried when somebody asks."""
 
+    def __init__(self, call: Call, spec: Spec, settings: Settings, advice: Advice | None = None) -> None:
+        self._settings = settings
+        self._advice = advice or advice_for(spec, settings.tuning)
+        self._ranks = {name: backend.rank(spec) for name, backend in BACKENDS.items()}
+        by_rank = sorted(BACKENDS, key=lambda name: self._ranks[name].place)
+        self._order = list(dict.fromkeys((*settings.first, *self._advice.first, *by_rank)))
+        self._rejections: dict[str, list[Rejection]] = {}
+        self.backend: str | None = None
+        self._spec, self._repairs = spec, Repaired(call, spec).repairs
+        for name in self._order:
+            repaired = self._try(name, Repaired(call, spec))
+            if not self._rejections[name]:
+                self.backend, self._spec, self._repairs = name, repaired.spec, repaired.repairs
+                break
 
-def default_order(spec: Spec) -> tuple[str, ...]:
-    if spec.device.kind == "cpu":
-        return "cpu", "flash", "efficient", "cudnn", "native", "math"
-    # cuDNN builds a plan for each new shape and skips no masked tile.
-    is_hopper_or_later = (spec.device.capability or (0, 0)) >= (9, 0)
-    if is_hopper_or_later and spec.mask is None and spec.queries > FEW_ROWS:
-        return "cudnn", "flash", "efficient", "cpu", "native", "math"
-    return "flash", "efficient", "cudnn", "cpu", "native", "math"
+    def _try(self, name: str, call: Repaired) -> Repaired:
+        backend, settings = BACKENDS[name], self._settings
+        failures = _failures(name, call.spec)
+        for repair in REPAIRS.values() if settings.repair and not call.spec.unpackable else ():
+            if any(failure.check in repair.cures for failure in failures):
+                call = rehearse(repair, call)
+                failures = _failures(name, call.spec)
+        if cause := settings.disabled.get(name):
+            failures.insert(0, Rejection("runtime_disabled", cause))
+        elif backend.opt_in and name not in (*settings.named, *self._advice.first):
+            failures.append(Rejection("opt_in", backend.opt_in))
+        if not failures and backend.probe and call.spec.device.is_present:
+            with without_dispatch_modes():  # A probe asks torch about real tensors, while tracing too.
+                if message := backend.probe(call.spec):
+                    failures.append(Rejection(backend.probe.__name__, message))
+        self._rejections[name] = failures
+        return call
 
+    def verdicts(self, call: Call, spec: Spec) -> Verdicts:
+        """Takes the call again, because a selection outlives it and must hold no tensor."""
+        for name in self._order:
+            if name not in self._rejections:
+                self._try(name, Repaired(call, spec))
+        rejections = {name: self._rejections[name] for name in self._order}
+        demotions = {name: rank.demotion for name, rank in self._ranks.items() if rank.demotion}
+        return Verdicts(self.backend, self._repairs, rejections, demotions, self._advice.note(self.backend))
 
-def _order(spec: Spec, settings: Settings, advice: Advice) -> list[Backend]:
-    names = dict.fromkeys((*settings.first, *advice.first, *default_order(spec)))
-    return [BACKENDS[SDPBackend(name)] for name in names]
-
-
-def _failures(backend: Backend, spec: Spec) -> list[Rejection]:
-    failures = [Rejection(check.__name__, message) for check in backend.checks if (message := check(spec))]
-    for feature in spec.features:
-        if feature not in backend.features:
-            failures.append(
-                Rejection(feature, f"got {FEATURES[feature]}, which this backend does not compute")
+    def prepare(self, call: Call, spec: Spec) -> Runner:
+        """The selected backend's runner, inside its repairs."""
+        if self.backend is None:
+            raise NoBackendError(
+                f"no backend can run this call\n{self.verdicts(call, spec).decision(call, spec)}"
             )
-    return failures
+        tiles = self._advice.tiles(self.backend)
+        run = BACKENDS[self.backend].prepare(replace(self._spec, tiles=tiles) if tiles else self._spec)
+        for name in reversed(self._repairs):
+            run = functools.partial(REPAIRS[name].run, run)
+        return functools.partial(_restoring_layout, run) if self._repairs else run
 
 
-def assess(backend: Backend, spec: Spec, settings: Settings) -> Verdict:
-    failures = _failures(backend, spec)
-    made = []
-    for repair in REPAIRS if settings.repair and not spec.unpackable else ():
-        if any(failure.check == repair.cures for failure in failures) and (mended := repair.describe(spec)):
-            made.append((repair, mended))
-            spec = mended.spec
-            failures = _failures(backend, spec)
-    if cause := settings.disabled.get(backend.name.value):
-        failures.insert(0, Rejection("runtime_disabled", cause))
-    if not failures and backend.probe and spec.device.is_present:
-        with _disable_current_modes():  # A probe asks torch about real tensors, while tracing too.
-            if message := backend.probe(spec):
-                failures.append(Rejection(backend.probe.__name__, message))
-    return Verdict(backend, tuple(failures), spec, tuple(made))
+def decide(call: Call, spec: Spec, settings: Settings) -> Decision:
+    return Selection(call, spec, settings).verdicts(call, spec).decision(call, spec)
 
 
-def decide(spec: Spec, settings: Settings) -> Decision:
-    """Assesses every backend."""
-    advice = advice_for(spec, settings.tuning)
-    verdicts = [assess(backend, spec, settings) for backend in _order(spec, settings, advice)]
-    chosen = next((verdict for verdict in verdicts if not verdict.rejections), None)
-    repairs = chosen.repairs if chosen else ()
-    memory = chosen.backend.memory(chosen.spec) if chosen else Memory(0, 0)
-    name = chosen.backend.name if chosen else None
-    return Decision(
-        name,
-        Rejections({verdict.backend.name: verdict.rejections for verdict in verdicts if verdict.rejections}),
-        tuple(f"{repair.name}: {mended.note}" for repair, mended in repairs),
-        memory.workspace + sum(mended.copied_bytes for _, mended in repairs),
-        memory.saved,
-        tuple(verdict.backend.name for verdict in verdicts),
-        spec,
-        spec.output_shape,
-        advice.note(name),
-    )
-
-
-def route(spec: Spec, settings: Settings, advice: Advice | None = None) -> Route:
-    """Stops at the backend that `decide` would select, and wraps its runner in the repairs."""
-    advice = advice or advice_for(spec, settings.tuning)
-    for backend in _order(spec, settings, advice):
-        verdict = assess(backend, spec, settings)
-        if verdict.rejections:
-            continue
-        run = backend.runner(verdict.spec, advice.tiles(backend.name))
-        for repair, _ in reversed(verdict.repairs):
-            run = functools.partial(repair.run, run)
-        return Route(backend.name, functools.partial(_restoring_layout, run) if verdict.repairs else run)
-    raise NoBackendError(f"no backend can run this call\n{decide(spec, settings)}")
+def _failures(name: str, spec: Spec) -> list[Rejection]:
+    backend = BACKENDS[name]
+    return [Rejection(check.__name__, message) for check in backend.checks if (message := check(spec))] + [
+        Rejection(feature, f"got {FEATURES.get(feature, feature)}, which this backend does not compute")
+        for feature in spec.features
+        if feature not in backend.features
+    ]
 
 
 def _restoring_layout(run: Runner, call: Call) -> Output:

@@ -6,54 +6,66 @@ recomputed.
 
 import contextlib
 import json
-import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from torch._C import (
-    _get_cudnn_sdp_enabled,
-    _get_flash_sdp_enabled,
-    _get_math_sdp_enabled,
-    _get_mem_efficient_sdp_enabled,
-    _get_overrideable_sdp_enabled,
-    _get_sdp_priority_order,
-)
+import torch
 from torch.compiler import is_dynamo_compiling
 
-from ..dynamo import constant_result
-from .names import NAMES, TORCH_MEANINGS, TorchBackend, names_meant_by
+from .._compat import TORCH_SWITCHES, TorchBackend, constant_result, torch_priority, torch_state
+from ..core import environment
+from ..core.devices import read_device
+from .names import BACKENDS, NAMES, allowed_by, names_meant_by
 
-# As torch starts, and as it sets itself on Hopper and later. Neither is a user's wish.
-_TORCH_DEFAULT_ORDERS = ((1, 2, 0, 3, 4), (3, 1, 2, 0, 4))
-_TORCH_SWITCHES = ("CUDNN_ATTENTION", "FLASH_ATTENTION", "EFFICIENT_ATTENTION", "OVERRIDEABLE", "MATH")
+_TORCH_ORDER = ["FLASH_ATTENTION", "EFFICIENT_ATTENTION", "MATH", "CUDNN_ATTENTION", "OVERRIDEABLE"]
+_TORCH_ORDER_ON_HOPPER = ["CUDNN_ATTENTION", "FLASH_ATTENTION", "EFFICIENT_ATTENTION", "MATH", "OVERRIDEABLE"]
 
 
 class Settings(NamedTuple):
+    """Exported programs hold it as a JSON list, so a new field goes last and has a default."""
+
     disabled: dict[str, str]  # a backend's name, and who disabled it
-    first: list[str]  # these go before the default order
-    repair: bool
-    tuning: str | None  # the path of a table; "" for the one shipped for the device, None for none
+    first: Sequence[str] = ()  # these go before the default order
+    repair: bool = True
+    tuning: str | None = None  # the path of a table; "" for the one shipped for the device, None for none
+    named: Sequence[str] = ()  # the user asked for these by their own names
+    is_watched: bool = False  # a traced call reports itself each time that it runs
+
+    @classmethod
+    def parse(cls, frozen: str) -> "Settings":
+        return cls(*json.loads(frozen))
 
 
 @dataclass(eq=False)
 class _Layer:
+    """The switches outside any block, or one block's."""
+
     disabled: dict[str, str] = field(default_factory=dict)
+    named: list[str] = field(default_factory=list)
     first: list[str] = field(default_factory=list)
     repair: bool = True
-    is_block: bool = False
+    thread: int | None = None  # that entered the block
 
 
 _layers = [_Layer()]
 _lock = threading.Lock()
-# The innermost layer as one string: quick to hash, and a constant that torch.compile can guard on.
+# What the layers come to, as one string: quick to hash, and a constant that torch.compile can guard on.
 own_state = json.dumps(vars(_layers[0]))
+
+
+def _over(outer: str, layer: _Layer) -> str:
+    first = layer.first or json.loads(outer)["first"]
+    return json.dumps(vars(layer) | {"first": first, "thread": layer.thread and 1})
 
 
 def _publish() -> None:
     global own_state
-    own_state = json.dumps(vars(_layers[-1]))
+    state = json.dumps(vars(_layers[0]))
+    for layer in _layers[1:]:
+        state = _over(state, layer)
+    own_state = state
 
 
 @contextlib.contextmanager
@@ -72,8 +84,8 @@ def sdpa_kernel(backends: Any, set_priority: bool = False, repair: bool = True) 
         finally:
             own_state = outer
         return
+    layer = _block(backends, set_priority, repair)
     with _lock:
-        layer = _Layer(**json.loads(_state_inside(own_state, backends, set_priority, repair)))
         _layers.append(layer)
         _publish()
     try:
@@ -87,78 +99,83 @@ def sdpa_kernel(backends: Any, set_priority: bool = False, repair: bool = True) 
 
 @constant_result
 def _state_inside(outer: str, backends: Any, set_priority: bool, repair: bool) -> str:
-    names = _in_order(backends if isinstance(backends, (list, tuple, set, frozenset)) else [backends])
+    return _over(outer, _block(backends, set_priority, repair))
+
+
+def _block(backends: Any, set_priority: bool, repair: bool) -> _Layer:
+    backends = backends if isinstance(backends, (list, tuple, set, frozenset)) else [backends]
+    names = _in_order(backends)
     cause = f"sdpa_kernel allows only {', '.join(names)}" if names else "sdpa_kernel allows no backend"
     disabled = {name: cause for name in NAMES if name not in names}
-    first = names if set_priority else json.loads(outer)["first"]
-    return json.dumps(vars(_Layer(disabled, first, bool(repair), is_block=True)))
+    return _Layer(
+        disabled, _named(backends), names if set_priority else [], bool(repair), threading.get_ident()
+    )
 
 
 def enable_backend(backend: Any, enabled: bool) -> None:
-    """Switches one backend on or off. Inside `sdpa_kernel`, that lasts until the block ends."""
+    """Switches one backend on or off. Inside an `sdpa_kernel` block of this thread, that ends with the block."""
     if not isinstance(enabled, (bool, int)):
         raise TypeError(f"enabled must be a bool, got {type(enabled).__name__}")
     names = names_meant_by(backend)
     with _lock:
+        layer = next(each for each in reversed(_layers) if each.thread in (threading.get_ident(), None))
         for name in names:
             if enabled:
-                _layers[-1].disabled.pop(name, None)
-            # torch's other members still stand for native.
-            elif name != "native" or len(names) == 1:
-                _layers[-1].disabled[name] = "switched off by enable_backend"
+                layer.disabled.pop(name, None)
+            # torch's other members still stand for a backend that several of them allow.
+            elif len(names) == 1 or len(BACKENDS[name].torch_members) == 1:
+                layer.disabled[name] = "switched off by enable_backend"
+        asked = _named([backend])
+        layer.named = [name for name in layer.named if name not in asked] + (asked if enabled else [])
         _publish()
 
 
+def _named(backends: Any) -> list[str]:
+    """Only a backend that has to be asked for minds, and the others would split the plan cache for nothing."""
+    names = (names_meant_by(each)[0] for each in backends if not isinstance(each, TorchBackend))
+    return [name for name in names if BACKENDS[name].opt_in]
+
+
 def _in_order(backends: Any, what: str = "backend") -> list[str]:
+    """A fallback that only torch's members imply follows the fused backends on its side of math."""
     names = list(dict.fromkeys(name for backend in backends for name in names_meant_by(backend, what)))
-    if "native" in names and not any(names_meant_by(backend) == ("native",) for backend in backends):
-        # Only implied, by torch's members: it follows every fused backend that was named.
-        names.remove("native")
-        names.insert(max(index for index, name in enumerate(names) if name != "math") + 1, "native")
-    return names
+    own = {names_meant_by(each)[0] for each in backends if not isinstance(each, TorchBackend)}
+    math = names.index("math") if "math" in names else len(names)
 
+    def place(name: str) -> tuple[int, int]:
+        side = (names.index(name) >= math) + (names.index(name) > math)
+        return side, NAMES.index(name) if BACKENDS[name].is_fallback and name not in own else -1
 
-def torch_state() -> tuple[Any, ...]:
-    return (
-        _get_cudnn_sdp_enabled(),
-        _get_flash_sdp_enabled(),
-        _get_mem_efficient_sdp_enabled(),
-        _get_overrideable_sdp_enabled(),
-        _get_math_sdp_enabled(),
-        *_get_sdp_priority_order(),
-    )
+    return sorted(names, key=place)
 
 
 def current_settings(own: str | None = None) -> Settings:
     """`own` is `own_state` as a graph that is being traced has it."""
     layer = _Layer(**json.loads(own or own_state))
-    listed, tuning, torchs = (
-        os.environ.get("SDPA_BACKENDS", ""),
-        os.environ.get("SDPA_TUNING", ""),
-        torch_state(),
-    )
-    disabled, first = layer.disabled, layer.first
-    names = _in_order([word for word in listed.split(",") if word.strip()], "backend in SDPA_BACKENDS")
-    if names:
+    disabled, first, named = layer.disabled, layer.first, layer.named
+    listed = [word for word in environment.SDPA_BACKENDS.split(",") if word.strip()]
+    if names := _in_order(listed, "backend in SDPA_BACKENDS"):
         first = first or names
-        if not layer.is_block:
-            disabled = {
-                name: f"SDPA_BACKENDS lists only {', '.join(names)}" for name in NAMES if name not in names
-            }
-            disabled |= layer.disabled
+        if layer.thread is None:
+            cause = f"SDPA_BACKENDS lists only {', '.join(names)}"
+            disabled, named = {name: cause for name in NAMES if name not in names} | disabled, named + names
 
-    enabled = [member for member, is_on in zip(_TORCH_SWITCHES, torchs, strict=False) if is_on]
-    allowed = {name for member in enabled for name in TORCH_MEANINGS[member]}
+    enabled = [member for member, is_on in zip(TORCH_SWITCHES, torch_state(), strict=False) if is_on]
     # Switching the three fused kernels off one by one leaves the overrideable switch on, and means math.
-    if enabled == ["OVERRIDEABLE", "MATH"]:
-        allowed.discard("native")
+    members = ["MATH"] if enabled == ["OVERRIDEABLE", "MATH"] else enabled
+    allowed = NAMES if len(enabled) == len(TORCH_SWITCHES) else sum(map(allowed_by, members), ())
     for name in NAMES:
         if name not in allowed:
             disabled.setdefault(name, "switched off in torch (its sdpa_kernel, or an enable_*_sdp)")
-    order = torchs[len(_TORCH_SWITCHES) :]
-    if not first and order not in _TORCH_DEFAULT_ORDERS:
-        members = [TorchBackend(number) for number in order]
-        first = _in_order(
-            [member for member in members if member.name in enabled and member.name != "OVERRIDEABLE"]
-        )
-    return Settings(disabled, first, layer.repair, tuning.strip())
+    if not first and _has_torch_priority(enabled):
+        first = _in_order([getattr(TorchBackend, name) for name in torch_priority() if name in enabled])
+    return Settings(disabled, first, layer.repair, environment.SDPA_TUNING.strip(), named)
+
+
+def _has_torch_priority(enabled: list[str]) -> bool:
+    """Whether torch's order may be a user's wish. Only its `sdpa_kernel` switches the overrideable backend off."""
+    order = torch_priority()
+    if "OVERRIDEABLE" not in enabled or order not in (_TORCH_ORDER, _TORCH_ORDER_ON_HOPPER):
+        return True
+    cards = (read_device(torch.device("cuda", index)) for index in range(torch.cuda.device_count()))
+    return order == _TORCH_ORDER_ON_HOPPER and all(card.cudnn_demotion for card in cards)

@@ -11,11 +11,10 @@ import tempfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..call import heads_of
+from ..core.shapes import heads_of
+from ..core.spec import Spec, TileChoice
 from ..errors import InvalidArgumentError, dtype_name
-from .checks import TileChoice
-from .names import NAMES, SDPBackend
-from .spec import Spec
+from .names import NAMES
 
 VERSION = 1
 LARGEST_FILE = 4 * 2**20
@@ -23,6 +22,9 @@ SHIPPED = Path(__file__).parent.parent / "tables"
 
 _TILE_SIDES = (16, 32, 64, 128, 256)
 _TILE_VALUES = (_TILE_SIDES, _TILE_SIDES, (1, 2, 4, 8, 16), (1, 2, 3, 4, 5))
+
+_last_read: tuple[str, bytes, "Table"] | None = None
+revision = 0  # rises when a table is found to have been rewritten
 
 
 class Entry(NamedTuple):
@@ -45,15 +47,15 @@ class Advice(NamedTuple):
     def first(self) -> tuple[str, ...]:
         return (self.entry.backend,) if self.entry else ()
 
-    def tiles(self, backend: SDPBackend) -> TileChoice:
-        return self.entry.tiles if self.entry and self.entry.backend == backend.value else ()
+    def tiles(self, backend: str) -> TileChoice:
+        return self.entry.tiles if self.entry and self.entry.backend == backend else ()
 
-    def note(self, selected: SDPBackend | None) -> str | None:
+    def note(self, selected: str | None) -> str | None:
         if self.entry is None:
             return self.ignored
         choice = self.entry.backend + (" with its own tiles" if self.entry.tiles else "")
         measured = f"{self.entry.speedup:.2f} times as fast as the default"
-        if selected is SDPBackend(self.entry.backend):
+        if selected == self.entry.backend:
             return f"{self.source} chose {choice}, measured {measured}"
         return f"{self.source} prefers {choice} ({measured}), which the checks or switches overrule"
 
@@ -85,7 +87,7 @@ def advice_for(spec: Spec, path: str | None) -> Advice:
     if _words(table.device) != _words(spec.device.model):
         cause = f"it was measured on {table.device!r}, and this is {spec.device.model!r}"
         return Advice(ignored=f"{source} is not applied: {cause}")
-    if not all(type(size) is int for size in (spec.batches, spec.heads, spec.queries, spec.keys)):
+    if not spec.is_static:
         return Advice(ignored=f"{source} is not applied: the sizes are dynamic")
     wanted = _words(call_class(spec))
     return Advice(
@@ -103,14 +105,19 @@ def _shipped() -> dict[str, tuple[str, Table]]:
     return {table.device: (f"the shipped table {name}", table) for name, table in tables.items()}
 
 
-@functools.lru_cache(maxsize=16)
 def load(path: str) -> Table:
+    """Reads the file each time, and parses it when it has changed."""
+    global _last_read, revision
     try:
         with Path(path).expanduser().open("rb") as file:
             content = file.read(LARGEST_FILE + 1)
         if len(content) > LARGEST_FILE:
             raise ValueError(f"it is larger than the limit of {LARGEST_FILE} bytes")
-        return _parse(json.loads(content))
+        last = _last_read
+        if last is None or last[:2] != (path, content):
+            revision += last is not None and last[0] == path
+            last = _last_read = path, content, _parse(json.loads(content))
+        return last[2]
     except OSError as error:
         raise InvalidArgumentError(f"cannot read the tuning table {path}: {error.strerror}") from error
     except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:
@@ -161,4 +168,3 @@ def save(table: Table, path: Path, versions: dict[str, str]) -> None:
         draft = Path(folder, path.name)
         draft.write_text(json.dumps(document, indent=2) + "\n", encoding="utf-8")
         os.replace(draft, path)
-    load.cache_clear()

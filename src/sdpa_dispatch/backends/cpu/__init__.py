@@ -1,13 +1,14 @@
 """The cpu backend's declaration. `engine` runs it."""
 
-from ...call import Runner
-from ...selection import checks
-from ...selection.checks import Backend, Memory, TileChoice
-from ...selection.names import SDPBackend
-from ...selection.spec import FEATURES, Spec
-from ...validate import FLOATS
-from ..fused import fused_runner
-from . import one_row
+from sdpa_dispatch_kernels.call import Options, Passes
+
+from ...core import checks
+from ...core.backend import Backend, Memory, Rank, Runner, fused_saved_bytes
+from ...core.devices import Device
+from ...core.spec import Spec, TileChoice
+from ...core.validate import FLOATS
+from ..autograd import preparing
+from . import engine, whole
 from .workspace import workspace_bytes
 
 
@@ -21,30 +22,30 @@ def head_dim(spec: Spec) -> str | None:
     return checks.head_dims_within(spec)
 
 
-def _runner(spec: Spec, tiles: TileChoice) -> Runner:
-    return fused_runner("cpu", spec, tiles, one_row.run if one_row.fits(spec) else None)
+def _load(options: Options, device: Device, tiles: TileChoice) -> Passes:
+    return engine
 
 
-def _memory(spec: Spec) -> Memory:
-    return Memory(workspace_bytes(spec), checks.fused_saved_bytes(spec, 1))
+_prepare_engine = preparing("cpu", _load)
 
 
-CPU = Backend(
-    SDPBackend.CPU_ATTENTION,
+def _prepare(spec: Spec) -> Runner:
+    return whole.shortcut(spec) or _prepare_engine(spec)
+
+
+BACKEND = Backend(
     "Our tiling over torch's CPU operators. It skips what a mask hides, in linear memory.",
     FLOATS,
     checks=(
-        device,
-        checks.nested,
-        checks.tensor_shapes,
-        checks.batch_and_heads,
-        head_dim,
-        checks.mask_shape,
-        checks.nonzero_seq_len,
-        checks.last_dim_stride,
-        checks.gradient,
+        device, checks.nested, checks.tensor_shapes, checks.batch_and_heads, head_dim, checks.mask_shape,
+        checks.nonzero_seq_len, checks.last_dim_stride, checks.gradient,
     ),
-    features=frozenset(FEATURES),
-    runner=_runner,
-    memory=_memory,
-)
+    rank=lambda spec: Rank(0 if spec.device.kind == "cpu" else 60),
+    prepare=_prepare,
+    memory=lambda spec: Memory(workspace_bytes(spec), fused_saved_bytes(spec, 1)),
+    features=(
+        "align", "window_size", "seqused_k", "softcap", "alibi_slopes", "sinks", "return_lse", "packed",
+        "block_table", "quantized",
+    ),
+    torch_members=("FLASH_ATTENTION",),
+)  # fmt: skip

@@ -9,14 +9,12 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from .budgets import FEW_ROWS
+from ..._compat import cpu_backward, cpu_forward
+from .budgets import DECODE_ROWS
 from .precision import HALVES
 
-_forward = torch._scaled_dot_product_flash_attention_for_cpu
-_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
-
 _VECTOR = 16  # keys
-_STEEP = 64.0  # beyond this, the rounding of a log-sum-exp would show in the weights that it restores
+STEEP = 64.0  # beyond this, the rounding of a log-sum-exp would show in the weights that it restores
 # The elements in a KV head from which folding pays. Two or three heads gain only once it outgrows the cache.
 _FOLD_FROM = 2**11
 _FOLD_FEW_FROM = 2**16
@@ -34,14 +32,14 @@ def attend(
     _, kv_heads, keys, _ = key.shape
     group = heads // kv_heads
     worth_folding = keys * dim >= (_FOLD_FROM if group >= 4 else _FOLD_FEW_FROM) or query.dtype in HALVES
-    if worth_folding and group > 1 and rows <= FEW_ROWS and not causal:
+    if worth_folding and group > 1 and rows <= DECODE_ROWS and not causal:
         fold = _heads_to_fold(batches, heads, group, torch.get_num_threads())
         if fold > 1:
             query = query.reshape(batches, -1, fold * rows, dim)
             bias = None if bias is None else _folded_bias(bias, fold, rows)
-            out, lse = attend_by_head(query, key, value, bias, False, scale, keys)
+            out, lse = attend_by_head(query, key, value, bias, False, scale)
             return out.reshape(batches, heads, rows, dim), lse
-    return attend_by_head(query, key, value, bias, causal, scale, keys)
+    return attend_by_head(query, key, value, bias, causal, scale)
 
 
 def attend_by_head(
@@ -51,15 +49,14 @@ def attend_by_head(
     bias: Tensor | None,
     causal: bool,
     scale: float | None,
-    keys: int,
 ) -> tuple[Tensor, Tensor]:
     """`attend` without folding the heads of a group into rows."""
     if bias is None:
-        if keys >= _VECTOR:
-            return _forward(query, key, value, 0.0, causal, scale=scale)
+        if key.shape[2] >= _VECTOR:
+            return cpu_forward(query, key, value, 0.0, causal, scale=scale)
         # The operator's scalar loop turns a NaN query into zeros, unless there is a bias.
-        return _forward(query, key, value, 0.0, causal, attn_mask=_ZERO_BIAS[query.dtype], scale=scale)
-    out, lse = _forward(query, key, value, 0.0, causal, attn_mask=bias, scale=scale)
+        return cpu_forward(query, key, value, 0.0, causal, attn_mask=_ZERO_BIAS[query.dtype], scale=scale)
+    out, lse = cpu_forward(query, key, value, 0.0, causal, attn_mask=bias, scale=scale)
     if out.dtype in HALVES and not float(lse.max()) < math.inf:
         # Its half-precision exp makes a number of inf minus inf.
         out.masked_fill_(lse.isposinf().unsqueeze(3), math.nan)
@@ -76,7 +73,7 @@ def true_lse(lse: Tensor, bias: Tensor | None, query: Tensor) -> Tensor:
 
 def restores_weights(lse: Tensor) -> bool:
     """Whether `gradients` can trust this log-sum-exp."""
-    return float(lse.abs().max()) <= _STEEP
+    return float(lse.abs().max()) <= STEEP
 
 
 def gradients(
@@ -91,7 +88,7 @@ def gradients(
     """Not for half precision, in which the operator would also add the gradients up."""
     if out.stride(3) != 1:  # it has come back from a saved-tensor hook, and the operator would not check
         out = out.contiguous()
-    return _backward(grad_out, *operands, out, lse, 0.0, causal, attn_mask=bias, scale=scale)
+    return cpu_backward(grad_out, *operands, out, lse, 0.0, causal, attn_mask=bias, scale=scale)
 
 
 @cache

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from sdpa_dispatch_kernels.request import Request
+from sdpa_dispatch_kernels.call import Call
 
 
 class Band(NamedTuple):
@@ -19,11 +19,11 @@ class Band(NamedTuple):
     high: int
 
     @classmethod
-    def of(cls, request: Request, keys: int) -> "Band":
-        rows = request.query.shape[2]
-        offset = keys - rows if request.bottom_right else 0
-        low = -rows if request.left is None else max(offset - request.left, -rows)
-        high = keys if request.right is None else min(offset + request.right, keys)
+    def of(cls, call: Call, keys: int) -> "Band":
+        rows = call.query.shape[2]
+        offset = keys - rows if call.options.bottom_right else 0
+        low = -rows if call.options.left is None else max(offset - call.options.left, -rows)
+        high = keys if call.options.right is None else min(offset + call.options.right, keys)
         return cls(rows, keys, offset, low, high)
 
     @property

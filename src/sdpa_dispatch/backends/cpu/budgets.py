@@ -1,13 +1,13 @@
-"""The sizes that the paths work to. The memory estimate reads them too, without loading the engine."""
+"""The sizes that the paths work to. The memory estimate reads them too."""
 
 import torch
 
-FEW_ROWS = 16  # so few read their keys for longer than they compute
+DECODE_ROWS = 16  # so few read their keys for longer than they compute
 
 # Costs are in multiply-adds of one thread. Only their rough sizes matter.
 CALL = 2_000_000  # slicing a block, building its bias and calling an operator
 READ_ROWS = 8  # reading a key costs as much as multiplying it with so many rows
-PLANNING = 16 * CALL  # a call that is cheaper than this could not win back the survey
+PLANNING = 16 * CALL  # a call that is cheaper than this could not win back reading its mask
 SPLITTING = 128 * CALL  # below this, the fused operator takes longer on the blocks than on the whole
 
 BIAS_ENTRIES = 2**22  # built at a time
@@ -33,7 +33,9 @@ def runs_whole(batches: int, heads: int, rows: int, keys: int, dim: int) -> bool
         return True
     scores = batches * heads * rows * keys
     return (
-        rows > FEW_ROWS and scores <= BIAS_ENTRIES and scores * 2 * dim < SPLITTING * torch.get_num_threads()
+        rows > DECODE_ROWS
+        and scores <= BIAS_ENTRIES
+        and scores * 2 * dim < SPLITTING * torch.get_num_threads()
     )
 
 

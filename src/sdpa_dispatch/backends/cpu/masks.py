@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from sdpa_dispatch_kernels.request import Request
+from sdpa_dispatch_kernels.call import Call
 
 from .band import Band
 from .blocks import ALL, Block
@@ -31,6 +31,13 @@ def compact(tensor: Tensor, dims: int = 4) -> Tensor:
     return tensor[tuple(ALL if stride else slice(1) for stride in strides)]
 
 
+def converted(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """What is expanded is converted once, and stays expanded."""
+    if tensor.dtype is dtype:
+        return tensor
+    return compact(tensor, 3).to(dtype).expand(tensor.shape) if 0 in tensor.stride() else tensor.to(dtype)
+
+
 def additive(mask: Tensor, dtype: torch.dtype) -> Tensor:
     """The mask as a bias for scores of this dtype. Beside half precision, a float32 mask keeps its own."""
     if mask.dtype is not torch.bool:
@@ -50,13 +57,13 @@ def operator_bias(mask: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 class Biases:
-    """Tells torch's fused operator, block by block, what a request's mask and band hide."""
+    """Tells torch's fused operator, block by block, what a call's mask and band hide."""
 
-    def __init__(self, request: Request, band: Band, dtype: torch.dtype) -> None:
-        self.mask = None if request.mask is None else compact(request.mask)
+    def __init__(self, call: Call, band: Band, dtype: torch.dtype) -> None:
+        self.mask = None if call.attn_mask is None else compact(call.attn_mask)
         self._band, self._dtype = band, dtype
         # The operator's causal flag masks before it scales, so it needs a positive scale.
-        self.may_use_flag = self.mask is None and request.scale > 0
+        self.may_use_flag = self.mask is None and call.scale > 0
         self._last_of_band: tuple[tuple[int, ...], Tensor] | None = None
 
     def of(self, block: Block) -> tuple[Tensor | None, bool]:

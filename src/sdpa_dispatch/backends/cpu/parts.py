@@ -1,16 +1,17 @@
-"""Splits a request whose sequences differ in length into parts whose sequences do not."""
+"""Splits a call whose sequences differ in length into parts whose sequences do not."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from itertools import groupby, pairwise
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from sdpa_dispatch_kernels.request import Gradients, Packing, Quantization, Request
+from sdpa_dispatch_kernels.call import Call, Gradients, Packing
 
-from .masks import compact
+from ...core.shapes import rearranged
+from ...quantization import QuantizedTensor
 
 _GATHERED_ELEMENTS = 2**19  # of query or key in one part. Longer sequences are worth a call each.
 
@@ -76,78 +77,62 @@ class Part(NamedTuple):
         for place, total, gradient in zip((self.rows, self.keys, self.keys), totals, own, strict=False):
             if total is not None and gradient is not None:
                 place.put(total, gradient)
-        if totals.mask is not None and own.mask is not None:
-            self.scores_of(totals.mask).add_(own.mask)
+        if totals.attn_mask is not None and own.attn_mask is not None:
+            self.scores_of(totals.attn_mask).add_(own.attn_mask)
 
-    def request(self, whole: Request) -> Request:
+    def call(self, whole: Call) -> Call:
         """Has neither packing nor `seqused_k`. With no keys, it is good only for a blank result."""
-        mask, slopes, table = whole.mask, whole.alibi_slopes, whole.block_table
+        mask, slopes, table = whole.attn_mask, whole.alibi_slopes, whole.block_table
         if slopes is not None and slopes.ndim == 2 and len(slopes) > 1:
             slopes = slopes[self.members]
         take = self.keys.take if table is None and self.keys.length else _untouched
         return whole._replace(
             query=self.rows.take(whole.query),
-            key=take(whole.key),
-            value=take(whole.value),
-            mask=None if mask is None else self.scores_of(mask),
+            key=rearranged(whole.key, take),
+            value=rearranged(whole.value, take),
+            attn_mask=None if mask is None else self.scores_of(mask),
             seqused_k=None,
             alibi_slopes=slopes,
             packing=None,
             block_table=None if table is None else table[self.members],
-            key_quantization=take_terms(whole.key_quantization, whole.key, take),
-            value_quantization=take_terms(whole.value_quantization, whole.value, take),
         )
 
 
-def split(request: Request) -> Iterator[Part]:
-    return _by_used_keys(request) if request.packing is None else _by_lengths(request, request.packing)
+def split(call: Call) -> Iterator[Part]:
+    return _by_used_keys(call) if call.packing is None else _by_lengths(call, call.packing)
 
 
-def take_terms(
-    quantization: Quantization | None, codes: Tensor, take: Callable[[Tensor], Tensor]
-) -> Quantization | None:
-    """The scales and zero points that go with `take(codes)`."""
-    if quantization is None:
-        return None
-
-    def taken(terms: Tensor) -> Tensor:
-        return compact(take(terms.expand(*codes.shape[:3], -1)), dims=3)
-
-    zero_points = None if quantization.zero_points is None else taken(quantization.zero_points)
-    return quantization._replace(scales=taken(quantization.scales), zero_points=zero_points)
-
-
-def _by_used_keys(request: Request) -> Iterator[Part]:
+def _by_used_keys(call: Call) -> Iterator[Part]:
     start = 0
-    for used, equals in groupby(_used_keys(request)):
+    for used, equals in groupby(_used_keys(call)):
         batches = slice(start, start + len(list(equals)))
-        yield Part(batches, Batches(batches, request.query.shape[2]), Batches(batches, used))
+        yield Part(batches, Batches(batches, call.query.shape[2]), Batches(batches, used))
         start = batches.stop
 
 
-def _used_keys(request: Request) -> list[int]:
-    assert request.seqused_k is not None
-    room = request.key.shape[2] * (1 if request.block_table is None else request.block_table.shape[1])
-    return [min(max(used, 0), room) for used in request.seqused_k.tolist()]
+def _used_keys(call: Call) -> list[int]:
+    assert call.seqused_k is not None
+    room = call.key.shape[2] * (1 if call.block_table is None else call.block_table.shape[1])
+    return [min(max(used, 0), room) for used in call.seqused_k.tolist()]
 
 
-def _by_lengths(request: Request, packing: Packing) -> Iterator[Part]:
+def _by_lengths(call: Call, packing: Packing) -> Iterator[Part]:
     """Short sequences have few distinct lengths, so however many there are, they make few parts."""
     row_starts = packing.cu_seq_q.tolist()
     if packing.cu_seq_k is None:
-        key_starts, key_counts = [0] * len(row_starts), _used_keys(request)
+        key_starts, key_counts = [0] * len(row_starts), _used_keys(call)
     else:
         key_starts = packing.cu_seq_k.tolist()
         key_counts = _lengths(key_starts)
-        if request.seqused_k is not None:
-            key_counts = list(map(min, key_counts, _used_keys(request)))
+        if call.seqused_k is not None:
+            key_counts = list(map(min, key_counts, _used_keys(call)))
 
     alike = defaultdict(list)
     for member, (rows, keys) in enumerate(zip(_lengths(row_starts), key_counts, strict=True)):
         if rows:
             alike[rows, keys].append(member)
     for (rows, keys), everyone in alike.items():
-        most = _most_members(request, max(rows, keys))
+        most = _most_members(call, max(rows, keys))
         for first in range(0, len(everyone), most):
             members = everyone[first : first + most]
             yield Part(
@@ -157,11 +142,11 @@ def _by_lengths(request: Request, packing: Packing) -> Iterator[Part]:
             )
 
 
-def _most_members(request: Request, tokens: int) -> int:
-    is_quantized = request.key_quantization is not None or request.value_quantization is not None
-    if is_quantized and request.block_table is None:
+def _most_members(call: Call, tokens: int) -> int:
+    is_quantized = QuantizedTensor in (type(call.key), type(call.value))
+    if is_quantized and call.block_table is None:
         return 1  # a copy of the codes would undo the saving
-    _, heads, _, dim = request.query.shape
+    _, heads, _, dim = call.query.shape
     return max(_GATHERED_ELEMENTS // (heads * tokens * dim), 1)
 
 

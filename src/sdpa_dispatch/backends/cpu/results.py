@@ -4,22 +4,23 @@ import math
 
 from torch import Tensor
 
-from sdpa_dispatch_kernels.request import Gradients, Request, Result, Wanted, empty_output
+from sdpa_dispatch_kernels.call import Call, Gradients, Result, Wanted, empty_output
 
+from ..autograd.kernel import stats_of
 from .precision import wide_dtype
 
 
-def value_dim(request: Request) -> int:
-    return request.value.shape[3] if request.value_quantization is None else request.value_quantization.dim
-
-
-def blank_result(request: Request, keep_stats: bool) -> Result:
-    query = request.query
-    out = empty_output(query, value_dim(request)).zero_()
+def blank_result(call: Call, keep_stats: bool) -> Result:
+    query = call.query
+    out = empty_output(query, call.value.shape[3]).zero_()
     if not keep_stats:
         return Result(out, None, None)
     lse = query.new_full(query.shape[:3], -math.inf, dtype=wide_dtype(query.dtype))
-    return Result(out, lse if request.sinks is None else lse.copy_(request.sinks[:, None]), None)
+    if call.sinks is None:
+        return Result(out, lse, None)
+    # A sink's gradient needs its weight, which a huge log-sum-exp would have lost.
+    result = Result(out, lse.copy_(call.sinks[:, None]), None)
+    return result._replace(stats=stats_of(result))
 
 
 def laid_out(out: Tensor, query: Tensor) -> Tensor:
@@ -32,39 +33,39 @@ def laid_out(out: Tensor, query: Tensor) -> Tensor:
     return empty_output(query, out.shape[3]).copy_(out)
 
 
-def zero_gradients(request: Request, wanted: Wanted) -> Gradients:
+def zero_gradients(call: Call, wanted: Wanted) -> Gradients:
     """Contiguous, and wide enough to add up in."""
-    dtype = wide_dtype(request.query.dtype)
+    dtype = wide_dtype(call.query.dtype)
     return Gradients(
         *(
             tensor.new_zeros(tensor.shape, dtype=dtype) if is_wanted and tensor is not None else None
-            for tensor, is_wanted in zip(_inputs(request), wanted, strict=True)
+            for tensor, is_wanted in zip(_inputs(call), wanted, strict=True)
         )
     )
 
 
-def blank_gradients(request: Request, wanted: Wanted) -> Gradients:
+def blank_gradients(call: Call, wanted: Wanted) -> Gradients:
     """For parts that share no token: in the inputs' own dtypes and layouts. The mask's is still a sum."""
     query, key, value = (
         empty_output(tensor, tensor.shape[3]).zero_() if is_wanted else None
-        for tensor, is_wanted in zip(request[:3], wanted, strict=False)
+        for tensor, is_wanted in zip(call[:3], wanted, strict=False)
     )
     return Gradients(
-        query, key, value, zero_gradients(request, Wanted(False, False, False, wanted.mask)).mask
+        query, key, value, zero_gradients(call, Wanted(False, False, False, wanted.attn_mask)).attn_mask
     )
 
 
-def rounded(gradients: Gradients, request: Request) -> Gradients:
+def rounded(gradients: Gradients, call: Call) -> Gradients:
     """Each gradient in the dtype of its input."""
-    if gradients.mask is None and request.query.dtype.itemsize > 2:
+    if gradients.attn_mask is None and call.query.dtype.itemsize > 2:
         return gradients
     return Gradients(
         *(
             None if gradient is None or tensor is None else gradient.to(tensor.dtype)
-            for gradient, tensor in zip(gradients, _inputs(request), strict=True)
+            for gradient, tensor in zip(gradients, _inputs(call), strict=True)
         )
     )
 
 
-def _inputs(request: Request) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
-    return request.query, request.key, request.value, request.mask
+def _inputs(call: Call) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+    return call.query, call.key, call.value, call.attn_mask

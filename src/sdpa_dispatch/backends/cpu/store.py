@@ -2,16 +2,17 @@
 
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from sdpa_dispatch_kernels.request import Quantization, Request
+from sdpa_dispatch_kernels.call import Call
 
+from ...quantization import QuantizedTensor
 from . import budgets
 from .blocks import ALL, Block, length, steps
-from .codes import decoded
-from .parts import take_terms
+from .dequantize import dequantized
 from .precision import wide_dtype
 
 _KEYS_IN_CHUNK = 256  # fewer would make a poor matrix product
@@ -20,23 +21,23 @@ _KEYS_IN_CHUNK = 256  # fewer would make a poor matrix product
 class Store:
     """Where the elements must be converted or gathered, only a chunk of them exists at a time."""
 
-    def __init__(self, request: Request, tensor: Tensor, quantization: Quantization | None) -> None:
-        self._tensor, self._quantization, self._table = tensor, quantization, request.block_table
-        self._group = request.query.shape[1] // tensor.shape[1]
-        self._dtype = request.query.dtype
-        self._dim = tensor.shape[3] if quantization is None else quantization.dim
-        self._is_ready = (
-            quantization is None and self._table is None and tensor.dtype is wide_dtype(self._dtype)
-        )
+    def __init__(self, call: Call, tensor: Any) -> None:
+        self._tensor, self._table = tensor, call.block_table
+        self._group = call.query.shape[1] // tensor.shape[1]
+        self._dtype, self._dim = call.query.dtype, tensor.shape[3]
+        codes = tensor.data if type(tensor) is QuantizedTensor else None
+        self._is_ready = codes is None and self._table is None and tensor.dtype is wide_dtype(self._dtype)
         # By the storage, since the tensor may be one sequence of a large cache.
         self._chunk = budgets.chunk(
-            None if quantization is None else tensor.untyped_storage().nbytes() * self._dim // tensor.shape[3]
+            None if codes is None else codes.untyped_storage().nbytes() * self._dim // codes.shape[3]
         )
 
     def most_heads(self, keys: int) -> int | None:
         """The query heads that a tile may have, over all of its batches."""
         if self._is_ready:
-            return None
+            # Batches or heads that share their keys cannot be flattened together without a copy of them.
+            batches, heads = self._tensor.shape[:2]
+            return heads * self._group if batches > 1 and 0 in self._tensor.stride()[:2] else None
         return max(self._chunk // (min(keys, _KEYS_IN_CHUNK) * self._dim), 1) * self._group
 
     def chunks(self, tile: Block) -> Iterator[tuple[slice, Tensor]]:
@@ -55,10 +56,10 @@ class Store:
             take = partial(_sliced, (batches, heads, keys))
         else:
             take = partial(_gathered, self._places(self._table[batches], heads, keys))
-        elements = take(self._tensor)
-        quantization = take_terms(self._quantization, self._tensor, take)
-        if quantization is not None:
-            elements = decoded(elements, quantization, self._dtype)
+        if type(self._tensor) is QuantizedTensor:
+            elements = dequantized(self._tensor.rearranged(take), self._dtype)
+        else:
+            elements = take(self._tensor)
         return elements.to(wide_dtype(self._dtype), memory_format=torch.contiguous_format)
 
     def _places(self, table: Tensor, heads: slice, keys: slice) -> tuple[Tensor, ...]:

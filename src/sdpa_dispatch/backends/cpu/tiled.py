@@ -6,50 +6,52 @@ afresh: they add up to 1 even where a saved log-sum-exp would be too large to sa
 
 from collections.abc import Iterable, Iterator
 from functools import reduce
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from sdpa_dispatch_kernels.request import Gradients, Quantization, Request, Result, Wanted
+from sdpa_dispatch_kernels.call import Call, Gradients, Result, Wanted
 
 from .band import Band
 from .blocks import ALL, Block, cut
 from .budgets import SCORES_PER_THREAD, TILE_ROWS
-from .plan import plan
+from .cover import cover
+from .masks import converted
 from .results import blank_result, zero_gradients
+from .softmax import Softmax, Weights
 from .store import Store
-from .weights import Softmax, Weights
 
 _THIN = 8  # BLAS multiplies so few rows faster from the right
 
 
-def forward(request: Request, band: Band, first_batch: int, keep_stats: bool) -> Result:
-    tiling = Tiling(request, band, first_batch)
-    result = blank_result(request, keep_stats)
-    for tile in tiling.tiles(plan(request, tiling.weights.mask, band)):
+def forward(call: Call, band: Band, first_batch: int, keep_stats: bool) -> Result:
+    tiling = Tiling(call, band, first_batch)
+    result = blank_result(call, keep_stats)
+    for tile in tiling.tiles(cover(call, tiling.weights.mask, band)):
         tiling.attend(tile, result)
     return result
 
 
 def backward(
-    request: Request, band: Band, first_batch: int, grad_out: Tensor, grad_lse: Tensor | None, wanted: Wanted
+    call: Call, band: Band, first_batch: int, grad_out: Tensor, grad_lse: Tensor | None, wanted: Wanted
 ) -> Gradients:
-    tiling = Tiling(request, band, first_batch)
-    totals = zero_gradients(request, wanted)
-    for tile in tiling.tiles(plan(request, tiling.weights.mask, band)):
+    tiling = Tiling(call, band, first_batch)
+    totals = zero_gradients(call, wanted)
+    for tile in tiling.tiles(cover(call, tiling.weights.mask, band)):
         tiling.add_gradients(tile, grad_out, grad_lse, totals)
     return totals
 
 
 class Tiling:
-    """One pass over a request. Products are batched by KV head, with a group's query heads as rows."""
+    """One pass over a call. Products are batched by KV head, with a group's query heads as rows."""
 
-    def __init__(self, request: Request, band: Band, first_batch: int) -> None:
-        self.weights = Weights(request, band, first_batch)
-        self._request, self._band = request, band
-        self._group = request.query.shape[1] // request.key.shape[1]
-        self._keys = self._store(request.key, request.key_quantization)
-        self._values = self._store(request.value, request.value_quantization)
+    def __init__(self, call: Call, band: Band, first_batch: int) -> None:
+        self.weights = Weights(call, band, first_batch)
+        self._call, self._band = call, band
+        self._group = call.query.shape[1] // call.key.shape[1]
+        self._keys = self._store(call.key)
+        self._values = self._store(call.value)
 
     def tiles(self, blocks: Iterable[Block]) -> Iterator[Block]:
         budget = SCORES_PER_THREAD * torch.get_num_threads()
@@ -67,6 +69,8 @@ class Tiling:
         torch.mul(out, self.weights.kept_factor / softmax.divisor(), out=tile.rows_of(result.out))
         if result.lse is not None:
             tile.rows_of(result.lse).copy_(softmax.lse())
+        if result.stats is not None:
+            torch.cat([softmax.top, softmax.divisor().log2_()], 3, out=tile.rows_of(result.stats))
 
     def add_gradients(
         self, tile: Block, grad_out: Tensor, grad_lse: Tensor | None, totals: Gradients
@@ -79,7 +83,7 @@ class Tiling:
         grad_rows = self._folded(tile.rows_of(grad_out) * (self.weights.kept_factor / divisor))
         if totals.value is not None:
             self._add_to_keys(totals.value, kept, grad_rows, tile)
-        if totals.query is None and totals.key is None and totals.mask is None:
+        if totals.query is None and totals.key is None and totals.attn_mask is None:
             return
 
         grad_scores = self._products("gradient", grad_rows, self._values, tile).mul_(kept)
@@ -87,12 +91,12 @@ class Tiling:
         if grad_lse is not None:
             delta -= tile.rows_of(grad_lse).unsqueeze(3)
         grad_scores.addcmul_(softmax.exponentials, delta.div_(divisor), value=-1)
-        if totals.mask is not None:
-            tile.add_to_scores(totals.mask, grad_scores)
+        if totals.attn_mask is not None:
+            tile.add_to_scores(totals.attn_mask, grad_scores)
         if softmax.tanh is not None:
             grad_scores.addcmul_(grad_scores, softmax.tanh.square_(), value=-1)
 
-        scale = self._request.scale
+        scale = self._call.scale
         if totals.query is not None:
             torch.mul(
                 self._weighted_sum(grad_scores, self._keys, tile), scale, out=tile.rows_of(totals.query)
@@ -100,14 +104,14 @@ class Tiling:
         if totals.key is not None:
             self._add_to_keys(totals.key, grad_scores, queries * scale, tile)
 
-    def _store(self, tensor: Tensor, quantization: Quantization | None) -> Store:
+    def _store(self, tensor: Any) -> Store:
         is_read_again = self._band.rows > TILE_ROWS
-        if is_read_again and quantization is None and self._request.block_table is None:
-            tensor = tensor.to(self.weights.dtype)
-        return Store(self._request, tensor, quantization)
+        if is_read_again and isinstance(tensor, Tensor) and self._call.block_table is None:
+            tensor = converted(tensor, self.weights.dtype)
+        return Store(self._call, tensor)
 
     def _queries(self, tile: Block) -> Tensor:
-        return self._folded(tile.rows_of(self._request.query).to(self.weights.dtype))
+        return self._folded(tile.rows_of(self._call.query).to(self.weights.dtype))
 
     def _softmax(self, tile: Block, queries: Tensor, keep_tanh: bool) -> Softmax:
         products = self._products("scores", queries * self.weights.product_scale, self._keys, tile)
@@ -139,7 +143,7 @@ class Tiling:
         """Adds `weights.mT @ rows` to the tile's keys in a contiguous total."""
         batches, heads = weights.shape[:2]
         by_key = self._folded(weights).mT
-        is_view = len(tile.spans) == 1 and (batches == 1 or heads == self._request.query.shape[1])
+        is_view = len(tile.spans) == 1 and (batches == 1 or heads == self._call.query.shape[1])
         if is_view:
             tile.keys_of(total, self._group).flatten(0, 1).baddbmm_(by_key, rows)
         else:

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import torch
 
-from ...call import heads_of
-from ...selection.spec import Spec, TensorSpec
+from ...core.shapes import heads_of
+from ...core.spec import Spec, TensorSpec
 from . import budgets
 from .precision import forward_dtype
 
@@ -34,7 +34,7 @@ def workspace_bytes(spec: Spec) -> int:
     dtype = forward_dtype(spec.dtype, sizes.rows * sizes.heads // sizes.kv_heads)
     is_copied = dtype is not spec.dtype or spec.dim != spec.value_dim
     is_small = budgets.is_small(batches, sizes.heads, sizes.rows, sizes.keys, spec.dim)
-    is_long_decode = sizes.rows <= budgets.FEW_ROWS and not is_small
+    is_long_decode = sizes.rows <= budgets.DECODE_ROWS and not is_small
     if spec.dropout_p or _TILED_FEATURES.intersection(spec.features) or (is_long_decode and is_copied):
         return _tiled(spec, sizes)
     block, own_output = sizes, 0
@@ -48,7 +48,7 @@ def workspace_bytes(spec: Spec) -> int:
 def _operator(spec: Spec, sizes: _Sizes) -> int:
     """The log-sum-exp, and each thread's tile of scores and of output."""
     batches, heads, kv_heads, rows, keys, dim = sizes
-    folded = rows * heads // kv_heads if rows <= budgets.FEW_ROWS else rows
+    folded = rows * heads // kv_heads if rows <= budgets.DECODE_ROWS else rows
     tile_rows = min(folded, 256 if rows >= budgets.TALL else 64 if rows >= 192 else 32)
     tiles = torch.get_num_threads() * tile_rows * (min(keys, _OPERATOR_KEYS) + dim)
     return (batches * heads * rows + tiles) * spec.wide_itemsize
@@ -60,7 +60,7 @@ def _copies(spec: Spec, sizes: _Sizes, dtype: torch.dtype) -> int:
     lines = heads * rows + kv_heads * keys  # of Q and K, as of the output and V
     copies = sum(dtype is not spec.dtype or own != dim for own in (spec.dim, spec.value_dim))
     # The operator's half-precision products work on repacked K and V.
-    packed = 2 * kv_heads * keys if dtype.itemsize == 2 and rows > budgets.FEW_ROWS else 0
+    packed = 2 * kv_heads * keys if dtype.itemsize == 2 and rows > budgets.DECODE_ROWS else 0
     return batches * (copies * lines + packed) * dim * dtype.itemsize
 
 

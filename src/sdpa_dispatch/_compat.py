@@ -1,0 +1,175 @@
+"""Every private name of torch that the library uses. Checked on torch 2.11 and 2.14.
+
+Nothing here may import Dynamo, which imports Triton.
+"""
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator
+from types import CellType, FunctionType
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch._C import (
+    _get_cudnn_sdp_enabled,
+    _get_deterministic_algorithms,
+    _get_flash_sdp_enabled,
+    _get_math_sdp_enabled,
+    _get_mem_efficient_sdp_enabled,
+    _get_overrideable_sdp_enabled,
+    _get_sdp_priority_order,
+)
+from torch._library.effects import EffectType
+from torch.autograd import forward_ad
+from torch.utils import _python_dispatch, _pytree
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+TorchBackend = torch._C._SDPBackend
+# `patch` replaces the name in torch.nn.functional, never this one.
+torch_attention = torch._C._nn.scaled_dot_product_attention
+torch_choice = torch._fused_sdp_choice
+cpu_forward = torch._scaled_dot_product_flash_attention_for_cpu
+cpu_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+cudnn_forward = torch.ops.aten._scaled_dot_product_cudnn_attention.default
+cudnn_backward = torch.ops.aten._scaled_dot_product_cudnn_attention_backward.default
+
+is_any_autocast_on = torch._C._is_any_autocast_enabled  # but for MPS's
+without_autocast = torch._C._DisableAutocast
+is_transformed = torch._C._are_functorch_transforms_active
+is_legacy_batched = torch._C._functorch.is_legacy_batchedtensor
+count_dispatch_modes = torch._C._len_torch_dispatch_stack
+dispatch_modes = _python_dispatch._get_current_dispatch_mode_stack
+without_dispatch_modes = _python_dispatch._disable_current_modes
+no_torch_function = torch._C._disabled_torch_function_impl
+make_wrapper_subclass = Tensor._make_wrapper_subclass
+tree_map_only = _pytree.tree_map_only
+ORDERED_EFFECT = EffectType.ORDERED
+
+TORCH_SWITCHES = ("CUDNN_ATTENTION", "FLASH_ATTENTION", "EFFICIENT_ATTENTION", "OVERRIDEABLE", "MATH")
+
+
+def torch_state() -> tuple[Any, ...]:
+    """`TORCH_SWITCHES`, then all else of torch's state that a plan depends on. Every call pays for this."""
+    return (
+        _get_cudnn_sdp_enabled(), _get_flash_sdp_enabled(), _get_mem_efficient_sdp_enabled(),
+        _get_overrideable_sdp_enabled(), _get_math_sdp_enabled(), *_get_sdp_priority_order(),
+        _get_deterministic_algorithms() and (torch.is_deterministic_algorithms_warn_only_enabled(),),
+        forward_ad._current_level, count_dispatch_modes(),
+    )  # fmt: skip
+
+
+def torch_priority() -> list[str]:
+    return [TorchBackend(number).name for number in _get_sdp_priority_order()]
+
+
+def is_forward_mode() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def requires_grad(tensor: Any) -> bool:
+    """Also sees the flag of a tensor inside vmap's wrapper."""
+    functorch = torch._C._functorch
+    while (
+        isinstance(tensor, Tensor)
+        and not tensor.requires_grad
+        and functorch.is_functorch_wrapped_tensor(tensor)
+    ):
+        tensor = functorch.get_unwrapped(tensor)
+    return tensor is not None and tensor.requires_grad
+
+
+def is_view(tensor: Tensor) -> bool:
+    return tensor._is_view()
+
+
+def writes_in_place(operator: Any) -> bool:
+    return operator._schema.is_mutable
+
+
+def constant_result(function: Function) -> Function:
+    """As `torch.compiler.assume_constant_result`: it runs while tracing, and only its result is kept."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def example_size(size: Any) -> int:
+    """A symbolic size's present value, with no guard on it. One that depends on data has none."""
+    return size if isinstance(size, int) else 64 if size.node.hint is None else size.node.hint
+
+
+@contextlib.contextmanager
+def off_the_record(has_fake_tensors: bool) -> Iterator[None]:
+    """No graph, counter or selective checkpoint sees the operations inside."""
+    with torch.no_grad(), torch._C.DisableTorchFunction():
+        if has_fake_tensors:
+            from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
+
+            with disable_proxy_modes_tracing():
+                yield
+        else:
+            with without_dispatch_modes(), torch._C._DisableFuncTorch():
+                yield
+
+
+def without_guards() -> Any:
+    """What is asked of symbolic sizes inside does not tie the graph to the answers."""
+    mode: Any = torch._guards.detect_fake_mode()
+    return mode.shape_env.suppress_guards() if mode and mode.shape_env else contextlib.nullcontext()
+
+
+def is_fake(tensor: Any) -> bool:
+    return torch._subclasses.fake_tensor.is_fake(tensor)
+
+
+def ragged_dim(jagged: Any) -> int:
+    return jagged._ragged_idx
+
+
+def known_lengths(jagged: Any) -> tuple[int | None, int | None]:
+    """The shortest and the longest sequence, where the tensor remembers them."""
+    return jagged._maybe_min_seqlen, jagged._maybe_max_seqlen
+
+
+def longest_length(jagged: Any) -> int:
+    return jagged._get_max_seqlen()
+
+
+def nested_shapes(strided: Any) -> list[list[int]]:
+    return strided._nested_tensor_size().tolist()
+
+
+def multihead_helpers() -> list[Any]:
+    """Dynamo cannot trace the first, nor in torch 2.11 the second under a default device."""
+    functional: Any = torch.nn.functional
+    return [functional._check_key_padding_mask, functional._in_projection_packed]
+
+
+def _context_parallel() -> Any:
+    return sys.modules.get("torch.distributed.tensor.experimental._context_parallel._attention")
+
+
+@constant_result
+def context_parallel_layout() -> str | None:
+    """How torch's `context_parallel` has dealt out the tokens, or None outside it."""
+    module = _context_parallel()
+    if module is None or cudnn_forward not in module.DTensor._op_dispatcher._custom_op_handlers:
+        return None
+    return "zigzag" if module._cp_options.enable_load_balance else "contiguous"
+
+
+def in_place_of(current: Any, function: Any) -> Any:
+    """`function`, inside a copy of `context_parallel`'s wrapper if `current` is that."""
+    module = _context_parallel()
+    if module is None or current not in module._replaced_functions:
+        return function
+    cells = zip(current.__code__.co_freevars, current.__closure__, strict=True)
+    closure = tuple(CellType(function) if name == "target_fn" else cell for name, cell in cells)
+    wrapper = FunctionType(current.__code__, current.__globals__, closure=closure)
+    module._replaced_functions[wrapper] = module._replaced_functions[current]
+    return wrapper

@@ -1,0 +1,1 @@
+"""Turns special tensors and modes into plain calls."""

@@ -1,0 +1,54 @@
+"""Sends a call the way that its kind of tensors needs: dense, nested or sharded; eager or traced."""
+
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from sdpa_dispatch_kernels.call import Call
+
+from .._compat import is_any_autocast_on, without_autocast
+from ..core.arguments import check_types
+from ..core.backend import Output
+from ..core.devices import Device
+from ..runtime import plans
+from ..runtime.tracing import trace
+from ..selection.decision import Decision
+from .autocast import autocast_inputs
+from .causal_bias import without_causal_bias
+from .context_parallel import is_context_parallel, run_context_parallel
+from .nested import explain_nested, is_nested, run_nested
+from .sharded import is_sharded, local_call, run_sharded
+
+
+def run(call: Call) -> Output:
+    query, key, value, mask = call[:4]
+    if (
+        type(query) is type(key) is type(value) is Tensor
+        and (mask is None or (type(mask) is Tensor and not mask.is_nested))
+        and not (query.is_nested or key.is_nested or value.is_nested)
+        and not (is_compiling() or is_any_autocast_on() or query.is_mps)
+    ):
+        return plans.run(call)
+    call = _unwrapped(call)
+    if is_sharded(call):
+        return (run_context_parallel if is_context_parallel(call) else run_sharded)(call, run)
+    return run_nested(call, _run_dense) if is_nested(call) else _run_dense(call)
+
+
+def _run_dense(call: Call, nested: str | None = None) -> Output:
+    call = autocast_inputs(call)
+    if is_compiling() or any(type(size) is not int for operand in call[:3] for size in operand.shape):
+        return trace(call)
+    with without_autocast():
+        return plans.run(call, nested)
+
+
+def explain(call: Call, device: Device | None) -> Decision:
+    call = _unwrapped(call)
+    if is_sharded(call):
+        call = local_call(call)[0]
+    return explain_nested(call, device) if is_nested(call) else plans.explain(autocast_inputs(call), device)
+
+
+def _unwrapped(call: Call) -> Call:
+    check_types(call)
+    return call if call.attn_mask is None else without_causal_bias(call)

@@ -1,0 +1,1 @@
+"""The backends that run torch's own kernels."""

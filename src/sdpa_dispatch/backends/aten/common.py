@@ -1,0 +1,114 @@
+"""What the backends that run torch's own kernels, cudnn and native, have in common."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sdpa_dispatch_kernels.call import Call, Options
+
+from ..._compat import example_size
+from ...core.backend import Memory, fused_saved_bytes
+from ...core.spec import Spec, TensorSpec
+from ..math import attend
+
+
+def additive_mask(call: Call) -> Tensor | None:
+    """The mask as numbers, with causality folded in unless the kernel's own flag can express it."""
+    mask, query = call.attn_mask, call.query
+    if mask is not None and mask.dtype == torch.bool:
+        mask = torch.where(mask, query.new_zeros(()), -math.inf)
+    if call.options.is_causal and not has_plain_causality(call):
+        rows, keys = query.shape[2], call.key.shape[2]
+        visible = torch.ones((1, 1, rows, keys), dtype=torch.bool, device=query.device)
+        visible = visible.tril(keys - rows if call.options.bottom_right else 0)
+        mask = torch.where(visible, query.new_zeros(()) if mask is None else mask, -math.inf)
+    return mask
+
+
+def has_plain_causality(call: Call) -> bool:
+    is_shifted = call.options.bottom_right and call.query.shape[2] != call.key.shape[2]
+    return call.options.is_causal and call.attn_mask is None and not is_shifted
+
+
+def needs_bias(spec: Spec) -> bool:
+    """Whether `additive_mask` gives a tensor."""
+    return spec.mask is not None or "align" in spec.features
+
+
+def memory(spec: Spec) -> Memory:
+    batches, heads, rows, _ = spec.mask.shape if spec.mask else (1, 1, 1, 1)
+    entries = batches * heads * (spec.queries if spec.is_causal else rows) * spec.keys
+    bias = entries * spec.dtype.itemsize * needs_bias(spec)
+    return Memory(2 * bias, fused_saved_bytes(spec, 1) + (bias if spec.gradients else 0))
+
+
+def like_output(gradient: Tensor, strides: tuple[int, ...]) -> Tensor:
+    """cuDNN's cache of backward plans does not tell one layout of the output's gradient from another."""
+    if gradient.is_cpu or (gradient.stride() == strides and not gradient.storage_offset()):
+        return gradient
+    return gradient.new_empty_strided(gradient.shape, strides).copy_(gradient)
+
+
+def stand_ins(spec: Spec, kv_heads: int | None = None) -> tuple[Any, ...]:
+    """Tensors of one row each that look to torch like the call's Q, K, V and mask."""
+
+    def stand_in(name: str, tensor: TensorSpec, dtype: torch.dtype) -> Tensor:
+        shape = [example_size(size) for size in tensor.shape]
+        row = torch.empty(shape[-1], dtype=dtype, device=spec.device.label)
+        return row.expand(shape).requires_grad_(
+            spec.may_backward if name == "query" else name in spec.gradients
+        )
+
+    query, key, value = (stand_in(name, operand, spec.dtype) for name, operand in spec.operands.items())
+    if kv_heads is not None:
+        key, value = (operand[:, :1].expand(-1, example_size(kv_heads), -1, -1) for operand in (key, value))
+    mask = None
+    if needs_bias(spec):
+        front = spec.mask.shape[:2] if spec.mask else (1, 1)
+        mask = stand_in("attn_mask", TensorSpec((*front, spec.queries, spec.keys), spec.dtype), spec.dtype)
+    return query, key, value, mask
+
+
+def scale(spec: Spec) -> str | None:
+    """A positive scale under `is_causal`, since torch's kernels mask before they scale."""
+    return (
+        f"got {spec.scale:g} with is_causal, needs a positive one"
+        if spec.is_causal and not spec.scale > 0
+        else None
+    )
+
+
+def with_higher_orders(out: Tensor, call: Call) -> Tensor:
+    # Compiled graphs cannot be differentiated twice, and fix their gradients' layout themselves.
+    if not out.requires_grad or type(out) is not Tensor:
+        return out
+    return _HigherOrders.apply(out, call.options, *call[:4])
+
+
+class _HigherOrders(torch.autograd.Function):
+    """Passes a gradient on to torch's backward, which has no derivative. Under `create_graph` it goes round
+    it, through the definition."""
+
+    @staticmethod
+    def forward(ctx: Any, out: Tensor, options: Options, *inputs: Any) -> Tensor:
+        ctx.options = options
+        ctx.save_for_backward(*inputs)
+        ctx.strides = out.stride()
+        return out.detach()
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
+        (grad_out,) = grads
+        if not torch.is_grad_enabled() or ctx.options.dropout_p:
+            return like_output(grad_out, ctx.strides), *[None] * 5
+        # Fresh views, so that a tensor passed twice gets each gradient once.
+        inputs: list[Any] = [
+            None if tensor is None else tensor.view_as(tensor) for tensor in ctx.saved_tensors
+        ]
+        out, _ = attend(Call(*inputs)._replace(options=ctx.options))
+        wanted = ctx.needs_input_grad[2:]
+        variables: list[Any] = [tensor for tensor, is_wanted in zip(inputs, wanted, strict=True) if is_wanted]
+        gradients = iter(torch.autograd.grad(out, variables, grad_out, create_graph=True))
+        return None, None, *(next(gradients) if is_wanted else None for is_wanted in wanted)

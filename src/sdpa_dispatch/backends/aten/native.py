@@ -1,0 +1,157 @@
+"""The native backend: whichever fused kernel torch itself would pick, and never its math."""
+
+import functools
+import warnings
+from typing import Any
+
+import torch
+
+from sdpa_dispatch_kernels.call import Call
+
+from ... import _compat
+from ..._compat import TorchBackend
+from ...core import checks
+from ...core.backend import Backend, Output, Rank
+from ...core.shapes import heads_of, in_query_layout
+from ...core.spec import Spec
+from ...core.validate import FLOATS
+from ...errors import dtype_name
+from . import common, cudnn
+
+
+def _is_before_ampere(spec: Spec) -> bool:
+    return (spec.device.capability or (8, 0)) < (8, 0)
+
+
+def device(spec: Spec) -> str | None:
+    """Any device but meta."""
+    return "got meta, needs a device with a fused kernel" if spec.device.kind == "meta" else None
+
+
+def dtype(spec: Spec) -> str | None:
+    """float64 on the CPU only; bfloat16 on NVIDIA from compute capability 8.0."""
+    if _is_before_ampere(spec):
+        return checks.dtype_among(spec, (torch.float16, torch.float32), " before compute capability 8.0")
+    return checks.dtype_among(spec, FLOATS if spec.device.kind == "cpu" else FLOATS[:3])
+
+
+def head_dim(spec: Spec) -> str | None:
+    """Above 0. On the CPU, one head dim for query, key and value."""
+    if spec.device.kind == "cpu" and spec.dim != spec.value_dim:
+        return f"got {spec.dim} for query and key and {spec.value_dim} for value, needs them equal on the cpu"
+    return checks.head_dims_within(spec)
+
+
+def dropout(spec: Spec) -> str | None:
+    """Below 1, and none on the CPU or MPS."""
+    if spec.dropout_p and spec.device.kind in ("cpu", "mps"):
+        return f"got {spec.dropout_p:g}, needs 0 on {spec.device.kind}"
+    return "got 1, needs less than 1" if spec.dropout_p == 1 else None
+
+
+def attn_mask(spec: Spec) -> str | None:
+    """A bool mask or one in the query's dtype; on the CPU, float32 too for half precision, and no gradient."""
+    if spec.mask is None:
+        return None
+    on_cpu = spec.device.kind == "cpu"
+    if spec.mask.dtype not in (torch.bool, spec.dtype) and not (on_cpu and spec.dtype.itemsize == 2):
+        return f"got a {dtype_name(spec.mask.dtype)} mask, needs bool or {dtype_name(spec.dtype)}"
+    if on_cpu and "attn_mask" in spec.gradients:
+        return "the mask requires a gradient, which torch's fused CPU kernel does not compute"
+    return None
+
+
+def mps(spec: Spec) -> str | None:
+    """On MPS, no gradients; before torch 2.13, no `is_causal` in half precision."""
+    if spec.device.kind != "mps":
+        return None
+    if spec.gradients:
+        return f"{spec.gradients[0]} requires a gradient, for which torch has only its math on mps"
+    # Rows see up to three future keys (pytorch/pytorch#195910). A mask tensor is not affected.
+    if (
+        spec.is_causal
+        and not common.needs_bias(spec)
+        and spec.dtype.itemsize == 2
+        and spec.device.torch_version < (2, 13)
+    ):
+        return "got is_causal in half precision on torch {}.{}, needs 2.13 or later".format(
+            *spec.device.torch_version
+        )
+    return None
+
+
+def torch_choice(spec: Spec) -> str | None:
+    """On a device that is present, torch picks a fused kernel. If that is cuDNN, its guards hold."""
+    if spec.device.kind not in ("cpu", "cuda", "xpu"):
+        return None  # it cannot be asked
+    repeats = _repeats_heads(spec)
+    tensors = common.stand_ins(spec, spec.heads if repeats else None)
+    is_causal = spec.is_causal and not common.needs_bias(spec)
+    choice = _ask_torch(*tensors, spec.dropout_p, is_causal, enable_gqa=spec.enable_gqa and not repeats)
+    if choice in (TorchBackend.MATH, TorchBackend.ERROR):
+        return "torch has no enabled fused kernel for this call"
+    if choice == TorchBackend.CUDNN_ATTENTION:
+        for guard in cudnn.GUARDS:
+            if message := guard(spec):
+                return f"torch would pick cuDNN; {guard.__name__}: {message}"
+    return None
+
+
+def _ask_torch(*arguments: Any, enable_gqa: bool) -> Any:
+    if torch.backends.cuda.math_sdp_enabled():
+        return TorchBackend(_compat.torch_choice(*arguments, enable_gqa=enable_gqa))
+    # With math off, torch's way of saying "none" is to warn and raise.
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        try:
+            return TorchBackend(_compat.torch_choice(*arguments, enable_gqa=enable_gqa))
+        except RuntimeError:
+            return TorchBackend.ERROR
+
+
+def _repeats_heads(spec: Spec) -> bool:
+    """torch's memory-efficient kernel, which alone serves these calls on CUDA, may have no GQA."""
+    is_its_call = _is_before_ampere(spec) or spec.dtype == torch.float32 or common.needs_bias(spec)
+    return spec.device.kind == "cuda" and is_its_call and heads_of(spec.key.shape) != spec.heads
+
+
+def _run(repeats_heads: bool, call: Call) -> Output:
+    query, key, value = call[:3]
+    if repeats_heads:
+        key, value = (
+            operand.repeat_interleave(query.shape[1] // key.shape[1], 1) for operand in (key, value)
+        )
+    mask, is_causal = common.additive_mask(call), common.has_plain_causality(call)
+    if mask is not None and not query.is_cpu:
+        mask = mask.expand(-1, -1, -1, key.shape[2])
+        mask = mask if mask.stride(3) == 1 else mask.contiguous()
+    enable_gqa = call.options.enable_gqa and not repeats_heads
+    out = _compat.torch_attention(
+        query,
+        key,
+        value,
+        mask,
+        call.options.dropout_p,
+        is_causal,
+        scale=call.options.scale,
+        enable_gqa=enable_gqa,
+    )
+    return in_query_layout(common.with_higher_orders(out, call), query), None
+
+
+BACKEND = Backend(
+    "The fused kernel that torch would pick: for MPS, XPU, GPUs before Ampere, and machines with no Triton.",
+    FLOATS,
+    checks=(
+        device, dtype, checks.nested, checks.tensor_shapes, checks.batch_and_heads, head_dim, dropout, attn_mask,
+        checks.mask_shape, checks.nonzero_seq_len, checks.last_dim_stride, common.scale, mps, checks.transforms,
+    ),
+    rank=lambda spec: Rank(70),
+    prepare=lambda spec: functools.partial(_run, _repeats_heads(spec)),
+    memory=common.memory,
+    features=("align",),
+    torch_members=("CUDNN_ATTENTION", "FLASH_ATTENTION", "EFFICIENT_ATTENTION", "OVERRIDEABLE"),
+    is_fallback=True,
+    probe=torch_choice,
+    has_own_dropout=True,
+)  # fmt: skip

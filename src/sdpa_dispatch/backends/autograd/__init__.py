@@ -1,0 +1,62 @@
+"""How a pair of passes meets autograd, torch.func and torch's tracers."""
+
+from collections.abc import Callable
+
+from sdpa_dispatch_kernels.call import Call
+
+from ...core.backend import Output, Runner
+from ...core.dropout import draw_seed
+from ...core.spec import Spec
+from . import operators  # noqa: F401 (registers them)
+from .flat import split
+from .kernel import LOADERS, Loader, OpaqueKernel, load_kernel
+from .reverse import Attention
+from .transforms import TransformedAttention
+
+
+def preparing(name: str, load: Loader) -> Callable[[Spec], Runner]:
+    """The `prepare` of a backend whose passes `load` gives. Traced graphs know them by `name`."""
+    LOADERS[name] = load
+
+    def prepare(spec: Spec) -> Runner:
+        run = _wrapped(name, spec)
+        if not spec.dropout_p:
+            return run
+        return lambda call: run(
+            call._replace(seed=draw_seed(call.query.device)) if call.seed is None else call
+        )
+
+    return prepare
+
+
+def _wrapped(name: str, spec: Spec) -> Runner:
+    """The cheapest wrapper that will do."""
+    return_lse = spec.options.return_lse
+    # A tracer, a FLOP counter or a selective checkpoint has to see one operator, not what is inside it.
+    kernel = (
+        OpaqueKernel(name, spec.tiles)
+        if spec.traced
+        else load_kernel(name, spec.options, spec.device, spec.tiles)
+    )
+    forward = kernel.forward
+
+    def directly(call: Call) -> Output:
+        out, lse, _ = forward(call, return_lse)
+        return out, lse if return_lse else None
+
+    def with_gradients(call: Call) -> Output:
+        outputs = Attention.apply(kernel, call, *call[:4], call.sinks)
+        return outputs if return_lse else (outputs, None)
+
+    def under_transforms(call: Call) -> Output:
+        tensors, frame = split(call)
+        out, lse, _ = TransformedAttention.apply(kernel, frame, *tensors)
+        return out, lse if return_lse else None
+
+    return (
+        under_transforms
+        if spec.transformed
+        else with_gradients
+        if spec.gradients and not spec.traced
+        else directly
+    )

@@ -1,0 +1,95 @@
+"""A backend's two passes by name, called directly or through the operators."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from sdpa_dispatch_kernels.call import Call, Options, Passes, Result, Wanted
+
+from ... import _compat
+from ...core.devices import Device
+from ...core.spec import TileChoice
+from .flat import split, to_scalars
+from .flops import teach_counters
+
+Loader = Callable[[Options, Device, TileChoice], Passes]
+LOADERS: dict[str, Loader] = {}
+# Those of query, key, value, mask and sinks.
+FiveGradients = tuple[Tensor | None, ...]
+
+
+class Kernel:
+    def __init__(self, name: str, tiles: TileChoice, passes: Passes) -> None:
+        self.name, self.tiles, self.forward, self._backward = name, tiles, passes.forward, passes.backward
+        # Saved with the tensors, and so recomputed with them under a checkpoint.
+        self.number = list(LOADERS).index(name)
+        self.marker = torch.tensor(self.number, device="cpu")
+
+    def backward(
+        self, call: Call, result: Result, grad_out: Tensor, grad_lse: Tensor | None, wanted: Sequence[bool]
+    ) -> FiveGradients:
+        out, lse, stats = result
+        # vmap and saved-tensor hooks may have changed the layout.
+        result = Result(
+            out, lse if lse is None else lse.contiguous(), stats if stats is None else stats.contiguous()
+        )
+        gradients: FiveGradients = (None,) * 4
+        # Backward may have been called inside an autocast block.
+        with _compat.without_autocast():
+            if True in wanted[:4]:
+                gradients = self._backward(call, result, grad_out, grad_lse, Wanted(*wanted[:4]))
+            return *gradients, _sink_gradient(call, result, grad_out, grad_lse) if wanted[4] else None
+
+
+@functools.lru_cache(maxsize=256)
+def load_kernel(name: str, options: Options, device: Device, tiles: TileChoice) -> Kernel:
+    # The first call may come under a mode, and what a kernel keeps must be real tensors.
+    with _compat.off_the_record(has_fake_tensors=False), torch.inference_mode(False):
+        return Kernel(name, tiles, LOADERS[name](options, device, tiles))
+
+
+class OpaqueKernel(NamedTuple):
+    """Its passes go through the operators, so that a tracer sees each as one step."""
+
+    name: str
+    tiles: TileChoice
+
+    def _arguments(self, call: Call) -> tuple[object, ...]:
+        teach_counters()
+        tensors, frame = split(call)
+        return *tensors, *to_scalars(frame), self.name, " ".join(map(str, self.tiles))
+
+    def forward(self, call: Call, keep_stats: bool) -> Result:
+        return Result(*torch.ops.sdpa_dispatch.forward.default(*self._arguments(call)))
+
+    def backward(
+        self, call: Call, result: Result, grad_out: Tensor, grad_lse: Tensor | None, wanted: Sequence[bool]
+    ) -> FiveGradients:
+        computed = torch.ops.sdpa_dispatch.backward.default(
+            *self._arguments(call), *result[:2], stats_of(result), grad_out, grad_lse, list(wanted)
+        )
+        return tuple(each if is_wanted else None for each, is_wanted in zip(computed, wanted, strict=True))
+
+
+def stats_of(result: Result) -> Tensor:
+    """Where a kernel keeps none, the log-sum-exp stands for each row's largest score."""
+    if result.stats is not None:
+        return result.stats
+    assert result.lse is not None
+    top = result.lse.masked_fill(result.lse == -math.inf, 0)
+    return torch.stack([top, torch.zeros_like(top)], -1)
+
+
+def _sink_gradient(call: Call, result: Result, grad_out: Tensor, grad_lse: Tensor | None) -> Tensor:
+    """A sink is a key whose value is 0, so softmax's derivative leaves only its weight times the row's delta."""
+    assert call.sinks is not None and result.lse is not None
+    top, log_total = stats_of(result).unbind(-1)
+    deltas = torch.linalg.vecdot(result.out.to(top.dtype), grad_out.to(top.dtype))
+    if grad_lse is not None:
+        deltas = deltas - grad_lse
+    weights = torch.exp(call.sinks.to(top.dtype)[:, None] - top - log_total * math.log(2))
+    return -(weights.masked_fill(result.lse == -math.inf, 0) * deltas).sum((0, 2)).to(call.sinks.dtype)

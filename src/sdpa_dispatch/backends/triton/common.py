@@ -1,0 +1,98 @@
+"""What the Triton backends have in common."""
+
+import importlib
+from collections.abc import Callable
+
+import torch
+
+from sdpa_dispatch_kernels import tiles
+from sdpa_dispatch_kernels.call import Options, Passes
+
+from ...core import checks
+from ...core.backend import Memory, Runner, fused_saved_bytes
+from ...core.devices import Device
+from ...core.shapes import heads_of
+from ...core.spec import Spec, TileChoice
+from ...errors import dtype_name
+from ..autograd import preparing
+
+_OLDEST_TRITON = (3, 6)
+_AMD = ("gfx90a", "gfx942", "gfx950")
+# The interpreter's bfloat16 arithmetic is silently wrong. The tests mend it, and add it here.
+interpreted_dtypes = {torch.float16, torch.float32}
+
+
+def launching(name: str) -> Callable[[Spec], Runner]:
+    """The `prepare` for the kernels of `sdpa_dispatch_kernels.<name>`."""
+
+    def load(options: Options, device: Device, choice: TileChoice) -> Passes:
+        gpu = device.gpu
+        if choice:
+            gpu = gpu._replace(tiles=tiles.Tiles(*(tiles.Tile(*choice[at : at + 4]) for at in (0, 4, 8))))
+        return importlib.import_module(f"sdpa_dispatch_kernels.{name}.launch").prepare(options, gpu)
+
+    return preparing(name, load)
+
+
+def device(spec: Spec) -> str | None:
+    """Triton 3.6 or later and a C compiler, on NVIDIA from 8.0 or AMD CDNA; or under `TRITON_INTERPRET=1`."""
+    facts = spec.device
+    if facts.kind != "cuda" and not (facts.kind == "cpu" and facts.interpreted):
+        hint = " (or TRITON_INTERPRET=1, set before Triton is imported)" if facts.kind == "cpu" else ""
+        missing = "; Triton is not installed" if facts.triton is None else ""
+        return f"got {facts.kind}, needs cuda{hint}{missing}"
+    if facts.triton is None:
+        return "Triton is not installed, needs Triton 3.6 or later"
+    if facts.triton < _OLDEST_TRITON:
+        return "got Triton {}.{}, needs 3.6 or later".format(*facts.triton)
+    if facts.missing_build_tool and not facts.interpreted:
+        return f"Triton builds its launcher on first use, which needs {facts.missing_build_tool}"
+    if facts.capability == (11, 0) and facts.triton < (3, 8):
+        return "got Triton {}.{}, needs 3.8 or later to build for compute capability 11.0".format(
+            *facts.triton
+        )
+    if facts.amd_arch is not None:
+        return None if facts.amd_arch in _AMD else f"got {facts.amd_arch}, needs {' or '.join(_AMD)}"
+    if facts.kind == "cuda" and (facts.capability or (0, 0)) < (8, 0):
+        return "got compute capability {}.{}, needs 8.0 or later".format(*facts.capability or (0, 0))
+    return None
+
+
+def dtype_among(spec: Spec, dtypes: tuple[torch.dtype, ...]) -> str | None:
+    if spec.dtype in dtypes and spec.device.interpreted and spec.dtype not in interpreted_dtypes:
+        return f"got {dtype_name(spec.dtype)}, which Triton's interpreter computes wrongly; needs float16"
+    return checks.dtype_among(spec, dtypes)
+
+
+def seq_len(spec: Spec) -> str | None:
+    """Fewer than 2 ** 28 query rows, keys and pages."""
+    for name, size in (
+        ("query rows", spec.query.shape[-2]),
+        ("keys", max(spec.keys, spec.key.shape[-2])),
+        ("pages", spec.key.shape[0] * ("block_table" in spec.features)),
+    ):
+        if size >= tiles.LONGEST:
+            return f"got {tiles.LONGEST} {name} or more, needs fewer"
+    return None
+
+
+def memory(spec: Spec, table: tiles.Table) -> Memory:
+    gpu = spec.device.gpu
+    tile = tiles.lookup(table, gpu.family, max(spec.dim, spec.value_dim)).forward
+    workspace = 0
+    if spec.queries <= tiles.FEW_ROWS:
+        kv_heads = heads_of(spec.key.shape)
+        rows = spec.queries * spec.heads // kv_heads
+        programs = spec.batches * kv_heads * -(-rows // tiles.for_few_rows(tile, rows).rows)
+        splits = tiles.key_splits(programs, spec.keys, gpu)
+        workspace = spec.rows * splits * (spec.value_dim + 2) * 4 if splits > 1 else 0
+    elif spec.mask is not None and tiles.survey_pays(spec.queries, spec.keys):
+        batches, heads, rows, _ = spec.mask.shape
+        rows = spec.queries if spec.is_causal or "window_size" in spec.features else rows
+        # For each tile, a maximum, a flag and its place in a list. A float mask adds norms and row maxima.
+        workspace = batches * heads * -(-rows // tile.rows) * (9 * -(-spec.keys // tile.keys) + 8)
+        if spec.mask.dtype.is_floating_point:
+            workspace += 4 * (
+                spec.rows + spec.batches * heads_of(spec.key.shape) * spec.keys + batches * heads * rows
+            )
+    return Memory(workspace, fused_saved_bytes(spec, 3))

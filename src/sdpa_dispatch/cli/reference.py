@@ -1,0 +1,67 @@
+"""Attention from its definition. It shares no code with the backends, and calls none of torch's attention."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def attention(
+    query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, dropout_p: float = 0.0,
+    is_causal: bool = False, *, scale: float | None = None, enable_gqa: bool = False, align: str = "top_left",
+    window_size: Any = None, seqused_k: Tensor | None = None, softcap: float | None = None,
+    alibi_slopes: Tensor | None = None, sinks: Tensor | None = None, kept: Any = None,
+    dtype: torch.dtype = torch.float64,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """Returns the output and the log-sum-exp. `kept` is the dropout pattern.
+
+    With a `dtype` below float64 this is the plain computation in that precision, whose error is the yardstick
+    for a backend's.
+    """
+    rank = max(query.dim(), key.dim(), value.dim())
+    q, k, v = (tensor.to(dtype)[(None,) * (3 - tensor.dim())] for tensor in (query, key, value))
+    wide = torch.promote_types(dtype, torch.float32)
+    if enable_gqa and q.shape[-3]:
+        k, v = (tensor.repeat_interleave(q.shape[-3] // tensor.shape[-3], -3) for tensor in (k, v))
+    rows, keys = q.shape[-2], k.shape[-2]
+    j = torch.arange(keys, device=q.device)
+    used = keys if seqused_k is None else seqused_k.clamp(0, keys)[..., None, None, None]
+    if seqused_k is not None:
+        k, v = (torch.where(j[:, None] < used, tensor, 0) for tensor in (k, v))
+    p = torch.arange(rows, device=q.device)[:, None] + (used - rows if align == "bottom_right" else 0)
+
+    if scale is None:
+        scale = max(q.shape[-1], 1) ** -0.5
+    scores = (q @ k.mT).to(wide) * scale
+    if softcap:
+        scores = softcap * torch.tanh(scores / softcap)
+    if alibi_slopes is not None:
+        scores = scores - alibi_slopes.to(wide)[..., None, None] * (p - j).abs()
+
+    live = (j < used) & torch.ones_like(p, dtype=torch.bool)
+    if attn_mask is not None and attn_mask.dtype == torch.bool:
+        live = live & attn_mask
+    elif attn_mask is not None:
+        scores = scores + attn_mask.to(wide)
+        live = live & (attn_mask != -torch.inf)
+    left, right = window_size or (None, None)
+    if is_causal:
+        live = live & (j <= p)
+    if left is not None and left >= 0:
+        live = live & (j >= p - left)
+    if right is not None and right >= 0:
+        live = live & (j <= p + right)
+    scores = torch.where(live, scores, -torch.inf)
+
+    sink = torch.tensor(-torch.inf, device=q.device) if sinks is None else sinks[:, None, None]
+    logits = torch.cat([scores, sink.to(wide).expand(*scores.shape[:-1], 1)], -1)
+    top = logits.detach().amax(-1, keepdim=True)
+    empty = top == -torch.inf
+    exponentials = torch.exp(logits - torch.where(empty, 0, top))
+    total = torch.where(empty, 1, exponentials.sum(-1, keepdim=True))
+    weights = exponentials[..., :-1] / total
+    if dropout_p:
+        weights = weights * kept * (0.0 if dropout_p == 1 else 1 / (1 - dropout_p))
+    out = weights.to(dtype) @ v
+    lse = (top + total.log()).squeeze(-1).expand(out.shape[:-1])
+    return (out, lse) if rank > 2 else (out[0], lse[0])

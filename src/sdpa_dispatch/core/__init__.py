@@ -1,0 +1,1 @@
+"""The call, its description, its validation, and what a backend declares."""

@@ -1,0 +1,139 @@
+"""Checks on the values of lengths, offsets and page numbers.
+
+They run where reading is free, which is on the CPU. On other devices the kernels clamp what they read.
+"""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sdpa_dispatch_kernels.call import Call
+
+from ..errors import InvalidArgumentError
+
+
+def has_checked_metadata(call: Call) -> bool:
+    return call.query.is_cpu and (call.seqused_k is not None or call.packing is not None)
+
+
+def check_metadata(call: Call) -> None:
+    _check(*_metadata(call))
+
+
+def checked_when_run(call: Call) -> Call:
+    """Under a tracer or a transform there are no values yet. The call then waits on an operator that checks them."""
+    zero = torch.ops.sdpa_dispatch.check_metadata(*_metadata(call))
+    if call.packing is None:
+        return call._replace(seqused_k=call.seqused_k + zero)
+    return call._replace(packing=call.packing._replace(cu_seq_q=call.packing.cu_seq_q + zero))
+
+
+def visible_keys(rows: Tensor, used: Tensor, band: Sequence[int]) -> tuple[Tensor, Tensor]:
+    """For sequences of so many rows and keys: the first key that any row sees, and the one after the last."""
+    left, right, bottom_right = band
+    shift = (used - rows) * bottom_right
+    start = (shift - left).clamp_min(0) if left >= 0 else torch.zeros_like(used)
+    stop = torch.minimum(shift + rows + right, used) if right >= 0 else used
+    return start, stop * (rows > 0)
+
+
+def band_of(call: Call) -> list[int]:
+    options = call.options
+    return [
+        *(-1 if side is None else side for side in (options.left, options.right)),
+        int(options.bottom_right),
+    ]
+
+
+def _metadata(call: Call) -> tuple[Any, ...]:
+    cu_seq_q, cu_seq_k, max_q, max_k = call.packing or (None, None, 0, 0)
+    sizes = [call.query.shape[-2], call.key.shape[-2], call.key.shape[0], max_q, max_k]
+    return call.seqused_k, cu_seq_q, cu_seq_k, call.block_table, sizes, band_of(call)
+
+
+def _check(
+    seqused_k: Any, cu_seq_q: Any, cu_seq_k: Any, table: Any, sizes: list[int], band: list[int]
+) -> None:
+    tokens, keys, pages, max_q, max_k = sizes
+    used = None if seqused_k is None else seqused_k.flatten().tolist()
+    if cu_seq_q is None:
+        _check_used(used, [keys] * len(used or ()), "the key length")
+        return
+    _check_longest("max_q", max_q, _lengths("cu_seq_q", cu_seq_q, tokens))
+    if table is not None:
+        _check_used(used, [table.shape[1] * keys] * len(table), "what its row of block_table can hold")
+        _check_pages(table, *visible_keys(cu_seq_q.diff().long(), seqused_k.long(), band), pages, keys)
+    else:
+        stored = _lengths("cu_seq_k", cu_seq_k, keys)
+        _check_used(used, stored, "the sequence's length in cu_seq_k")
+        used = stored if used is None else used
+    _check_longest("max_k", max_k, used or [])
+
+
+@torch.library.custom_op(
+    "sdpa_dispatch::check_metadata",
+    mutates_args=(),
+    schema="(Tensor? seqused_k, Tensor? cu_seq_q, Tensor? cu_seq_k, Tensor? block_table, SymInt[] sizes, "
+    "SymInt[] band) -> Tensor",
+)
+def _operator(*metadata: Any) -> Tensor:
+    _check(*metadata)
+    return _zero()
+
+
+@_operator.register_fake
+def _zero(*metadata: Any) -> Tensor:
+    return torch.zeros((), dtype=torch.int32, device="cpu")
+
+
+@_operator.register_vmap
+def _for_each(info: Any, dims: Sequence[Any], *metadata: Any) -> tuple[Tensor, None]:
+    def turn(index: int) -> Tensor:
+        pairs = zip(metadata, dims, strict=True)
+        return _operator(*(each.select(dim, index) if isinstance(dim, int) else each for each, dim in pairs))
+
+    return sum(map(turn, range(info.batch_size)), _zero()), None
+
+
+def _lengths(name: str, cumulative: Tensor, tokens: int) -> list[int]:
+    offsets = cumulative.tolist()
+    if offsets[0] < 0:
+        raise InvalidArgumentError(f"{name} starts at {offsets[0]}; offsets cannot be negative")
+    lengths = [end - start for start, end in itertools.pairwise(offsets)]
+    for index, length in enumerate(lengths):
+        if length < 0:
+            raise InvalidArgumentError(
+                f"{name} decreases from {offsets[index]} to {offsets[index + 1]} at index {index + 1}"
+            )
+    if offsets[-1] > tokens:
+        raise InvalidArgumentError(f"{name} ends at {offsets[-1]}, past the {tokens} tokens there are")
+    return lengths
+
+
+def _check_longest(name: str, promised: int, lengths: list[int]) -> None:
+    if max(lengths, default=0) > promised:
+        raise InvalidArgumentError(
+            f"{name} is {promised}, but the longest sequence has {max(lengths)} tokens"
+        )
+
+
+def _check_used(used: list[int] | None, limits: list[int], limit_name: str) -> None:
+    for index, (length, limit) in enumerate(zip(used or (), limits, strict=False)):
+        if not 0 <= length <= limit:
+            raise InvalidArgumentError(
+                f"seqused_k[{index}] is {length}; it must lie between 0 and {limit}, {limit_name}"
+            )
+
+
+def _check_pages(table: Tensor, start: Tensor, stop: Tensor, pages: int, page_size: int) -> None:
+    firsts = torch.arange(table.shape[1], device="cpu") * page_size
+    is_seen = torch.maximum(firsts, start[:, None]) < torch.minimum(firsts + page_size, stop[:, None])
+    outside = is_seen & ((table < 0) | (table >= pages))
+    if outside.any():
+        row, column = outside.nonzero()[0].tolist()
+        raise InvalidArgumentError(
+            f"block_table[{row}, {column}] is page {int(table[row, column])}, outside the pool of {pages} pages"
+        )

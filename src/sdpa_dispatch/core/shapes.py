@@ -1,0 +1,58 @@
+"""The shapes and layouts that follow from a call's arguments."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from sdpa_dispatch_kernels.call import Call
+
+from ..quantization import QuantizedTensor
+
+Shape = tuple[int, ...]
+
+
+def heads_of(shape: Sequence[int]) -> int:
+    return shape[-3] if len(shape) > 2 else 1
+
+
+def broadcast_size(*sizes: int) -> int:
+    """The common size of dimensions that are known to broadcast."""
+    for size in sizes:
+        if size != 1:
+            return size
+    return 1
+
+
+def batch_shape_of(*shapes: Sequence[int]) -> Shape:
+    """The dimensions before the heads, broadcast together."""
+    rank = max(len(shape) for shape in shapes)
+    return tuple(
+        broadcast_size(*(shape[axis] for shape in shapes if len(shape) >= -axis)) for axis in range(-rank, -3)
+    )
+
+
+def lifted(shape: Sequence[int], rank: int) -> Shape:
+    return (1,) * (rank - len(shape)) + tuple(shape)
+
+
+def rearranged(operand: Any, change: Callable[[Tensor], Tensor]) -> Any:
+    """Changes the leading dimensions of a plain or quantised tensor."""
+    return operand.rearranged(change) if isinstance(operand, QuantizedTensor) else change(operand)
+
+
+def with_operands(call: Call, change: Callable[[Tensor], Tensor]) -> Call:
+    return call._replace(
+        query=change(call.query), key=rearranged(call.key, change), value=rearranged(call.value, change)
+    )
+
+
+def is_transposed(tensor: Tensor) -> bool:
+    return tensor.dim() > 2 and 0 < tensor.stride(-3) < tensor.stride(-2)
+
+
+def in_query_layout(out: Tensor, query: Tensor) -> Tensor:
+    """A query that is a transposed (B, L, H, E) gets such an output, which its caller can then view."""
+    if is_transposed(query):
+        return out.transpose(-3, -2).contiguous().transpose(-3, -2)
+    return out

@@ -1,0 +1,1 @@
+"""Runs a call: the plan cache, tracing, and who is told."""

@@ -1,0 +1,110 @@
+"""One plan for each kind of call. A repeated call only looks it up."""
+
+import threading
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from sdpa_dispatch_kernels.call import Call
+
+from ..core.backend import Output
+from ..core.devices import Device, read_device
+from ..core.environment import getenv
+from ..core.metadata import check_metadata, checked_when_run, has_checked_metadata
+from ..core.spec import describe
+from ..core.validate import validate
+from ..selection import tables
+from ..selection.decision import Decision
+from ..selection.selector import Selection, Verdicts, decide
+from ..selection.switches import Settings, current_settings
+from . import observe
+from .key import key_of
+from .replay import check_dropout_source
+
+CAPACITY = 1024
+
+_plans: dict[Any, "Plan"] = {}
+_lock = threading.Lock()
+_made_under: Any = None
+
+
+class Plan:
+    """The backend that was selected for a kind of call, and the function that runs it. It holds no tensor."""
+
+    def __init__(self, call: Call, settings: Settings) -> None:
+        validate(call)
+        self.device = read_device(call.query.device)
+        spec = describe(call, self.device)
+        self._selection = Selection(call, spec, settings)
+        self.run = self._selection.prepare(call, spec)
+        self.backend = str(self._selection.backend)
+        self._has_values = not (spec.traced or spec.transformed)
+        self._checks_metadata = has_checked_metadata(call)
+        # What must pass before the call counts as made. Most plans have nothing.
+        self.admit: Callable[[Call], Call] | None = None
+        if self._checks_metadata or call.options.dropout_p:
+            self.admit = self._admit
+        self._verdicts: Verdicts | None = None
+        self._last: Decision | None = None
+
+    def _admit(self, call: Call) -> Call:
+        if self._checks_metadata and not self._has_values:
+            return checked_when_run(call)
+        if self._checks_metadata:
+            check_metadata(call)
+        if call.options.dropout_p and self._has_values:
+            check_dropout_source(self.backend, call.query.device)
+        return call
+
+    def verdicts(self, call: Call) -> Verdicts:
+        self._verdicts = self._verdicts or self._selection.verdicts(call, describe(call, self.device))
+        return self._verdicts
+
+    def decision(self, call: Call, nested: str | None = None) -> Decision:
+        spec, last = describe(call, self.device), self._last
+        spec = replace(spec, nested=nested) if nested else spec
+        if last is None or last.spec != spec:
+            last = self._last = self.verdicts(call).decision(call, spec)
+        return last
+
+
+def run(call: Call, nested: str | None = None) -> Output:
+    """`nested` is the layout of the nested tensors that a packed call stands for."""
+    plan = plan_for(call)
+    if plan.admit:
+        call = plan.admit(call)
+    if observe.is_recording or (getenv(b"SDPA_DEBUG") and observe.debug_level()):
+        observe.observe(plan.decision(call, nested))
+    return plan.run(call)
+
+
+def plan_for(call: Call, frozen: str | None = None) -> Plan:
+    """`frozen` is the JSON of the settings that a graph was traced with."""
+    global _made_under
+    # A plan may have followed a tuning table, so a change here drops them all and the table is read again.
+    state = getenv(b"SDPA_BACKENDS"), getenv(b"SDPA_TUNING"), tables.revision
+    if state != _made_under:
+        clear()
+        _made_under = state
+    key = key_of(call) if frozen is None else (key_of(call), frozen)
+    plan = _plans.get(key)
+    if plan is None:
+        plan = Plan(call, current_settings() if frozen is None else Settings.parse(frozen))
+        with _lock:
+            # Another thread may have changed a switch since the key was made.
+            if frozen is not None or key == key_of(call):
+                if len(_plans) >= CAPACITY:
+                    del _plans[next(iter(_plans))]
+                _plans[key] = plan
+    return plan
+
+
+def clear() -> None:
+    with _lock:
+        _plans.clear()
+
+
+def explain(call: Call, device: Device | None = None, nested: str | None = None) -> Decision:
+    validate(call)
+    spec = describe(call, device or read_device(call.query.device))
+    return decide(call, replace(spec, nested=nested), current_settings())
