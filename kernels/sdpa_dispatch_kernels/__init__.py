@@ -1,1 +1,1 @@
-"""Triton attention kernels. Importing this package, `tiles` or `request` does not import Triton."""
+"""Triton attention kernels. Importing this package, `tiles` or `call` does not import Triton."""

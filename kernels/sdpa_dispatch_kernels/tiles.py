@@ -30,6 +30,12 @@ class Gpu(NamedTuple):
 # Calls with at most this many query rows pack a KV head's query heads into one tile, and may split keys.
 FEW_ROWS = 32
 MAX_SPLITS = 64
+# The most rows, keys, packed tokens, pages, batches or heads. Addresses can take 64 bits, but positions, their
+# sums and the cutting of shares always take 32.
+LONGEST = 2**28
+# The pass over a mask adds a launch, of the order of 10 microseconds. By published throughput, a program needs
+# about that long for 512 keys, so a smaller mask has too little to hide.
+FEWEST_SURVEYED_SCORES = 512 * 512
 _MIN_KEYS_PER_SPLIT = 512
 # Others decode fp8 from its bits: "consumer" includes sm_86, which has no such type.
 CONVERTS_FP8 = ("hopper", "blackwell")
@@ -178,5 +184,5 @@ def key_splits(programs: int, keys: int, gpu: Gpu) -> int:
 
 
 def survey_pays(queries: int, keys: int) -> bool:
-    """Whether a mask can hide enough work to repay the two launches that survey it."""
-    return queries > FEW_ROWS and queries * keys > 128 * 128
+    """Whether a mask can hide enough work to repay the pass that lists its tiles."""
+    return queries > FEW_ROWS and queries * keys >= FEWEST_SURVEYED_SCORES

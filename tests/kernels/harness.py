@@ -4,11 +4,12 @@ import contextlib
 
 import pytest
 import torch
-from sdpa_dispatch.dropout import is_kept
 
-from sdpa_dispatch_kernels.request import Request, Wanted
+from sdpa_dispatch.core.dropout import is_kept
+from sdpa_dispatch_kernels.call import Call, Options, Wanted
 from sdpa_dispatch_kernels.tiles import Gpu
 from support import reference
+from support.conformance import assert_close
 from support.interpreter import checked_memory, watched_accesses
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -58,56 +59,58 @@ def integers(*values, dtype=torch.int32):
     return torch.tensor(values, dtype=dtype, device=DEVICE)
 
 
-def random_request(queries, keys, *, batches=1, heads=1, kv_heads=None, dim=32, value_dim=None, **fields):
+def random_call(queries, keys, *, batches=1, heads=1, kv_heads=None, dim=32, value_dim=None, **fields):
     dtype, kv_heads = fields.pop("dtype", torch.float16), kv_heads or heads
     if fields.get("dropout_p"):
-        fields["seed"] = integers(20261225, -77)
-    return Request(
+        fields.setdefault("seed", integers(20261225, -77))
+    options = Options(**{name: fields.pop(name) for name in Options._fields if name in fields})
+    return Call(
         randn(batches, heads, queries, dim, dtype=dtype),
         randn(batches, kv_heads, keys, dim, dtype=dtype),
         randn(batches, kv_heads, keys, value_dim or dim, dtype=dtype),
-        **{"scale": dim**-0.5, **fields},
+        options=options,
+        **fields,
     )
 
 
-def by_definition(request, dtype):
-    """The output and log-sum-exp of a dense request."""
-    kept = None
-    if request.dropout_p:
-        batches, heads, queries, _ = request.query.shape
+def by_definition(call, dtype, first_head=0):
+    """The output and log-sum-exp of a dense call. Dropout counts its heads from `first_head`."""
+    options, kept = call.options, None
+    if options.dropout_p:
+        batches, heads, queries, _ = call.query.shape
         flat_heads, rows, keys = (
             torch.arange(size, dtype=torch.int32, device=DEVICE)
-            for size in (batches * heads, queries, request.key.shape[2])
+            for size in (batches * heads, queries, call.key.shape[2])
         )
-        flat_heads = flat_heads.view(batches, heads, 1, 1)
-        kept = is_kept(request.seed, flat_heads, rows[:, None], keys, request.dropout_p)
+        flat_heads = flat_heads.view(batches, heads, 1, 1) + first_head + call.seed[2:].sum().int()
+        kept = is_kept(call.seed[:2], flat_heads, rows[:, None], keys, options.dropout_p)
     return reference.attention(
-        *request[:3],
-        request.mask,
-        request.dropout_p,
-        scale=request.scale,
+        *call[:3],
+        call.attn_mask,
+        options.dropout_p,
+        scale=call.scale,
         enable_gqa=True,
-        align="bottom_right" if request.bottom_right else "top_left",
-        window_size=(request.left, request.right),
-        seqused_k=request.seqused_k,
-        softcap=request.softcap,
-        alibi_slopes=request.alibi_slopes,
-        sinks=request.sinks,
+        align="bottom_right" if options.bottom_right else "top_left",
+        window_size=(options.left, options.right),
+        seqused_k=call.seqused_k,
+        softcap=options.softcap,
+        alibi_slopes=call.alibi_slopes,
+        sinks=call.sinks,
         kept=kept,
         dtype=dtype,
     )
 
 
-def every_gradient(request):
-    return Wanted(True, True, True, request.mask is not None and request.mask.is_floating_point())
+def every_gradient(call):
+    return Wanted(True, True, True, call.attn_mask is not None and call.attn_mask.is_floating_point())
 
 
-def _expected(request, definition, dtype, wanted, upstream):
+def _expected(call, definition, dtype, wanted, upstream):
     leaves = {}
     for name in (name for name in Wanted._fields if getattr(wanted, name)):
-        tensor = getattr(request, name).detach()
+        tensor = getattr(call, name).detach()
         leaves[name] = tensor.to(torch.promote_types(tensor.dtype, dtype)).requires_grad_()
-    out, lse = definition(request._replace(**leaves), dtype)
+    out, lse = definition(call._replace(**leaves), dtype)
     results = {"out": out, "lse": lse}
     if leaves:
         loss = (out * upstream[0]).sum() + (lse * upstream[1]).sum()
@@ -116,35 +119,23 @@ def _expected(request, definition, dtype, wanted, upstream):
     return {name: tensor.detach() for name, tensor in results.items()}
 
 
-def assert_as_accurate(name, actual, exact, plain):
-    """`actual` may err three times as much as `plain`, the definition in its precision, plus one rounding."""
-    assert actual.shape == exact.shape, name
-    finite = exact.isfinite()
-    torch.testing.assert_close(actual.double()[~finite], exact[~finite], equal_nan=True, msg=name)
-    # Relative beyond 1, or one lse near finfo.min would excuse every other.
-    size = exact.abs().clamp(min=1)
-    error, plain_error = (
-        torch.where(finite, (tensor.double() - exact).abs() / size, 0) for tensor in (actual, plain)
-    )
-    bound = 3 * plain_error.nan_to_num(0, 0).max() + torch.finfo(actual.dtype).eps + 2e-6
-    assert error.max() <= bound, f"{name} is off by {error.max():.3g}, more than {bound:.3g}"
-
-
-def check(launcher, request, wanted=None, definition=by_definition, gpu=GPU):
+def check(launcher, call, wanted=None, definition=by_definition, gpu=GPU):
     """Runs forward, then backward for the `wanted` gradients (all by default), and returns every result."""
-    wanted = every_gradient(request) if wanted is None else wanted
+    wanted = every_gradient(call) if wanted is None else wanted
+    passes = launcher.prepare(call.options, gpu)
     with checking():
-        result = launcher.forward(request, gpu, True)
+        result = passes.forward(call, True)
         actual = {"out": result.out, "lse": result.lse}
         upstream = randn(*result.out.shape, dtype=result.out.dtype), randn(*result.lse.shape)
         if any(wanted):
-            gradients = launcher.backward(request, gpu, result, *upstream, wanted)
+            gradients = passes.backward(call, result, *upstream, wanted)
             actual.update({name: grad for name, grad in gradients._asdict().items() if grad is not None})
-    exact = _expected(request, definition, torch.float64, wanted, upstream)
-    plain = _expected(request, definition, request.query.dtype, wanted, upstream)
+    exact = _expected(call, definition, torch.float64, wanted, upstream)
+    plain = _expected(call, definition, call.query.dtype, wanted, upstream)
     assert actual.keys() == exact.keys()
     for name in exact:
-        assert_as_accurate(name, actual[name], exact[name], plain[name])
+        coarsest = min(actual[name].dtype, call.query.dtype, key=lambda dtype: dtype.itemsize)
+        assert_close(name, actual[name], exact[name], plain[name], coarsest)
     return actual
 
 

@@ -3,14 +3,16 @@
 import numpy as np
 import pytest
 import torch
-from harness import DEVICE, GPU, every_gradient, integers, randn, random_request
+from codes import Codes
+from harness import DEVICE, GPU, every_gradient, integers, randn, random_call
 
+from sdpa_dispatch_kernels.call import Packing
 from sdpa_dispatch_kernels.efficient import launch as efficient
 from sdpa_dispatch_kernels.flash import launch as flash
-from sdpa_dispatch_kernels.request import Packing, Quantization
+from sdpa_dispatch_kernels.tiles import LONGEST
 
 # Each reserves gigabytes, so they take turns.
-pytestmark = pytest.mark.xdist_group("large")
+pytestmark = [pytest.mark.xdist_group("large"), pytest.mark.usefixtures("small_masks_are_listed")]
 each_outer_axis = pytest.mark.parametrize("axis", range(3), ids=["slots", "heads", "rows"])
 
 
@@ -23,61 +25,61 @@ def spread(tensor, axis):
     return torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=DEVICE).copy_(tensor)
 
 
-def results(launcher, request, grad_out=None):
+def results(launcher, call, grad_out=None):
+    passes = launcher.prepare(call.options, GPU)
     with np.errstate(all="ignore"):
-        result = launcher.forward(request, GPU, True)
+        result = passes.forward(call, True)
         if grad_out is None:
             return result[:2]
-        return *result[:2], *launcher.backward(request, GPU, result, grad_out, None, every_gradient(request))
+        return *result[:2], *passes.backward(call, result, grad_out, None, every_gradient(call))
 
 
 @each_outer_axis
 @pytest.mark.parametrize("name", ["query", "key", "value", "grad_out"])
 def test_a_far_operand(name, axis):
-    request = random_request(40, 70, batches=3, heads=3)
-    grad_out = torch.randn_like(request.query)
+    call = random_call(40, 70, batches=3, heads=3)
+    grad_out = torch.randn_like(call.query)
     if name == "grad_out":
-        far = results(flash, request, spread(grad_out, axis))
+        far = results(flash, call, spread(grad_out, axis))
     else:
-        far = results(flash, request._replace(**{name: spread(getattr(request, name), axis)}), grad_out)
-    torch.testing.assert_close(far, results(flash, request, grad_out))
+        far = results(flash, call._replace(**{name: spread(getattr(call, name), axis)}), grad_out)
+    torch.testing.assert_close(far, results(flash, call, grad_out))
 
 
 @pytest.mark.parametrize("axis", range(4))
 def test_a_far_mask(axis):
     shape = [3 if axis == 0 else 1, 3 if axis == 1 else 1, 65, 260]
-    request = random_request(65, 260, batches=shape[0], heads=shape[1], mask=randn(*shape).half())
-    grad_out = torch.randn_like(request.query)
-    far = results(efficient, request._replace(mask=spread(request.mask, axis)), grad_out)
-    torch.testing.assert_close(far, results(efficient, request, grad_out))
+    call = random_call(65, 260, batches=shape[0], heads=shape[1], attn_mask=randn(*shape).half())
+    grad_out = torch.randn_like(call.query)
+    far = results(efficient, call._replace(attn_mask=spread(call.attn_mask, axis)), grad_out)
+    torch.testing.assert_close(far, results(efficient, call, grad_out))
 
 
 def test_far_packed_sequences():
     offsets = integers(0, 40, 79, 80)
-    request = random_request(80, 80, packing=Packing(offsets, offsets, 40, 40))
-    grad_out = torch.randn_like(request.query)
-    far = request._replace(query=spread(request.query, 2), value=spread(request.value, 2))
-    torch.testing.assert_close(results(flash, far, grad_out), results(flash, request, grad_out))
+    call = random_call(80, 80, packing=Packing(offsets, offsets, 40, 40))
+    grad_out = torch.randn_like(call.query)
+    far = call._replace(query=spread(call.query, 2), value=spread(call.value, 2))
+    torch.testing.assert_close(results(flash, far, grad_out), results(flash, call, grad_out))
 
 
 @each_outer_axis
 def test_far_pages_of_codes_and_scales(axis):
     codes = torch.randint(-128, 128, (5, 3, 16, 32), dtype=torch.int8, device=DEVICE)
     scales = (randn(5, 3, 16, 1) / 128).half()
-    request = random_request(
+    call = random_call(
         1, 16, heads=3, block_table=integers(4, 0, 3)[None], seqused_k=integers(48), num_splits=2
     )
 
     def decoded(codes, scales):
-        coding = Quantization("int8", scales, None, 32)
-        cached = request._replace(key=codes, value=codes, key_quantization=coding, value_quantization=coding)
-        return results(flash, cached)
+        cache = Codes("int8", codes, scales)
+        return results(flash, call._replace(key=cache, value=cache))
 
     torch.testing.assert_close(decoded(spread(codes, axis), spread(scales, axis)), decoded(codes, scales))
 
 
 def test_a_length_whose_positions_could_wrap_is_refused():
-    request = random_request(1, 1)
-    cache = request.key.expand(-1, -1, 2**28 + 1, -1)
+    call = random_call(1, 1)
+    cache = call.key.expand(-1, -1, LONGEST + 1, -1)
     with pytest.raises(ValueError, match="at most 268435456 rows"):
-        flash.forward(request._replace(key=cache, value=cache), GPU, False)
+        flash.prepare(call.options, GPU).forward(call._replace(key=cache, value=cache), False)

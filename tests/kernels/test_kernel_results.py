@@ -13,15 +13,17 @@ from harness import (
     integers,
     interpreted_only,
     randn,
-    random_request,
+    random_call,
     traffic,
 )
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from sdpa_dispatch_kernels.call import Wanted
 from sdpa_dispatch_kernels.efficient import launch as efficient
 from sdpa_dispatch_kernels.flash import launch as flash
-from sdpa_dispatch_kernels.request import Wanted
+
+pytestmark = pytest.mark.usefixtures("small_masks_are_listed")
 
 FOUR_FLAGS = list(itertools.product([False, True], repeat=4))
 both_launchers = pytest.mark.parametrize("launcher", [flash, efficient], ids=["flash", "efficient"])
@@ -60,7 +62,7 @@ def masks(draw, queries, keys):
 @given(lengths, lengths, bands)
 def test_any_band(queries, keys, band):
     torch.manual_seed(0)
-    check(flash, random_request(queries, keys, **band))
+    check(flash, random_call(queries, keys, **band))
 
 
 @seeded
@@ -70,27 +72,27 @@ def test_any_band(queries, keys, band):
 def test_any_mask(data, queries, keys, band):
     torch.manual_seed(0)
     mask = data.draw(masks(queries, keys))
-    check(efficient, random_request(queries, keys, heads=2, kv_heads=1, mask=mask, **band))
+    check(efficient, random_call(queries, keys, heads=2, kv_heads=1, attn_mask=mask, **band))
 
 
 @pytest.mark.parametrize("varies", FOUR_FLAGS, ids=str)
 def test_a_mask_and_its_gradient_in_every_shape(varies):
     shape = [size if kept else 1 for size, kept in zip((2, 2, 130, 131), varies, strict=True)]
-    request = random_request(
-        130, 131, batches=2, heads=2, dtype=torch.float32, mask=randn(*shape), sinks=randn(2)
+    call = random_call(
+        130, 131, batches=2, heads=2, dtype=torch.float32, attn_mask=randn(*shape), sinks=randn(2)
     )
-    check(efficient, request)
+    check(efficient, call)
 
 
 @pytest.mark.parametrize("wanted", [Wanted(*flags) for flags in FOUR_FLAGS[1:]], ids=str)
 def test_each_subset_of_gradients(wanted):
-    check(efficient, random_request(70, 260, mask=randn(1, 1, 70, 260), dropout_p=0.25), wanted)
-    if not wanted.mask:
-        check(flash, random_request(70, 130, dropout_p=0.25), wanted)
+    check(efficient, random_call(70, 260, attn_mask=randn(1, 1, 70, 260), dropout_p=0.25), wanted)
+    if not wanted.attn_mask:
+        check(flash, random_call(70, 130, dropout_p=0.25), wanted)
 
 
 def test_wide_heads_gather_key_and_value_gradients_apart():
-    check(flash, random_request(70, 130, heads=2, kv_heads=1, dim=256, value_dim=200, right=0))
+    check(flash, random_call(70, 130, heads=2, kv_heads=1, dim=256, value_dim=200, right=0))
 
 
 @both_launchers
@@ -98,27 +100,27 @@ def test_wide_heads_gather_key_and_value_gradients_apart():
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
 def test_any_seqused_k_stays_in_bounds(launcher, queries, dtype):
     used = integers(torch.iinfo(dtype).min, -1, 0, 69, 71, torch.iinfo(dtype).max, dtype=dtype)
-    request = random_request(queries, 70, batches=6, seqused_k=used, right=0, bottom_right=True)
-    request.key[:3] = request.value[:3] = request.key[3, :, 69] = request.value[3, :, 69] = torch.nan
-    check(launcher, request)
+    call = random_call(queries, 70, batches=6, seqused_k=used, right=0, bottom_right=True)
+    call.key[:3] = call.value[:3] = call.key[3, :, 69] = call.value[3, :, 69] = torch.nan
+    check(launcher, call)
 
 
 def test_unused_keys_do_not_spoil_the_bound_on_scores():
     mask = torch.zeros(1, 1, 1, 300, device=DEVICE)
     mask[..., :128], mask[..., 290:] = torch.finfo(torch.float32).min, torch.nan
-    request = random_request(70, 300, mask=mask, seqused_k=integers(290))
-    request.key[:, :, 290:] = request.value[:, :, 290:] = torch.nan
-    assert check(efficient, request, Wanted(True, True, True, False))["out"].isfinite().all()
+    call = random_call(70, 300, attn_mask=mask, seqused_k=integers(290))
+    call.key[:, :, 290:] = call.value[:, :, 290:] = torch.nan
+    assert check(efficient, call, Wanted(True, True, True, False))["out"].isfinite().all()
 
 
-@pytest.mark.parametrize("queries", [8, 140], ids=["split", "surveyed"])
+@pytest.mark.parametrize("queries", [8, 140], ids=["split", "listed"])
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])
 def test_nan_or_infinity_in_an_otherwise_empty_tile_reaches_its_row(queries, poison):
     mask = torch.full((1, 1, queries, 1100), -torch.inf, device=DEVICE)
     mask[..., :10], mask[..., 3, 900] = 0, poison
-    request = random_request(queries, 1100, mask=mask)
-    request.query[0, 0, 5, 0] = torch.nan
-    out = check(efficient, request, FORWARD_ONLY)["out"]
+    call = random_call(queries, 1100, attn_mask=mask)
+    call.query[0, 0, 5, 0] = torch.nan
+    out = check(efficient, call, FORWARD_ONLY)["out"]
     assert out.isnan().any(3).flatten().nonzero().flatten().tolist() == [3, 5]
 
 
@@ -134,8 +136,8 @@ def test_nan_or_infinity_in_an_otherwise_empty_tile_reaches_its_row(queries, poi
     ids=["dense", "window", "mostly empty", "score changes"],
 )
 def test_split_keys_merge_exactly(launcher, fields):
-    request = random_request(3, 1100, batches=2, heads=6, kv_heads=2, value_dim=72, num_splits=5, **fields)
-    check(launcher, request, Wanted(True, False, False, False))
+    call = random_call(3, 1100, batches=2, heads=6, kv_heads=2, value_dim=72, num_splits=5, **fields)
+    check(launcher, call, Wanted(True, False, False, False))
 
 
 @pytest.mark.parametrize("shape", [(1, 1, 1, 1100), (1, 4, 1, 1100), (1, 4, 20, 1100)])
@@ -143,7 +145,7 @@ def test_split_keys_under_a_mask(shape):
     # The first head has only the lowest value, whose splits must still be weighed by their sums.
     mask = randn(*shape).masked_fill(randn(*shape) > 0, -torch.inf)
     mask[0, 0].masked_fill_(mask[0, 0].isfinite(), torch.finfo(torch.float32).min)
-    check(efficient, random_request(20, 1100, heads=4, kv_heads=1, mask=mask), FORWARD_ONLY)
+    check(efficient, random_call(20, 1100, heads=4, kv_heads=1, attn_mask=mask), FORWARD_ONLY)
 
 
 @interpreted_only
@@ -158,21 +160,22 @@ def test_split_keys_under_a_mask(shape):
     ],
 )
 def test_when_keys_are_split(queries, multiprocessors, num_splits, merges):
-    request = random_request(queries, 1024, heads=2, num_splits=num_splits)
-    with checking(), traffic(request.key) as loaded:
-        flash.forward(request, GPU._replace(multiprocessors=multiprocessors), False)
+    call = random_call(queries, 1024, heads=2, num_splits=num_splits)
+    with checking(), traffic(call.key) as loaded:
+        flash.prepare(call.options, GPU._replace(multiprocessors=multiprocessors)).forward(call, False)
     assert ("merge_splits" in loaded) == merges
-    assert loaded["flash_forward"] == request.key.numel()
+    assert loaded["flash_forward"] == call.key.numel()
 
 
 @both_launchers
 def test_dropout_gives_a_row_with_one_key_no_gradient_of_its_score(launcher):
-    request = random_request(40, 40, left=0, right=0, dropout_p=0.25)
+    call = random_call(40, 40, left=0, right=0, dropout_p=0.25)
+    passes = launcher.prepare(call.options, GPU)
     with checking():
-        result = launcher.forward(request, GPU, True)
+        result = passes.forward(call, True)
         grad_out = torch.randn_like(result.out)
-        gradients = launcher.backward(request, GPU, result, grad_out, None, Wanted(True, True, True, False))
+        gradients = passes.backward(call, result, grad_out, None, Wanted(True, True, True, False))
     assert gradients.value.any()
     assert not gradients.query.any()
     assert not gradients.key.any()
-    check(launcher, request)
+    check(launcher, call)

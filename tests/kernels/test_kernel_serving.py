@@ -1,9 +1,10 @@
-"""Packed, paged and quantised requests, each held against the dense request that it stands for."""
+"""Packed, paged and quantised calls, each held against the dense call that it stands for."""
 
 import itertools
 
 import pytest
 import torch
+from codes import Codes
 from harness import (
     DEVICE,
     FORWARD_ONLY,
@@ -15,12 +16,12 @@ from harness import (
     integers,
     interpreted_only,
     randn,
-    random_request,
+    random_call,
     traffic,
 )
 
+from sdpa_dispatch_kernels.call import Packing
 from sdpa_dispatch_kernels.flash import launch as flash
-from sdpa_dispatch_kernels.request import Packing, Quantization
 
 CAUSAL = {"right": 0, "bottom_right": True}
 KINDS = ("int8", "uint8", "int4", "uint4", "fp8_e4m3")
@@ -35,34 +36,34 @@ def tokens_outermost(tensor):
     return tensor.transpose(1, 2).contiguous().transpose(1, 2)
 
 
-def packed_request(queries, keys, spare=0, **fields):
+def packed_call(queries, keys, spare=0, **fields):
     """`spare` tokens before the first sequence and after the last belong to none."""
     packing = Packing(offsets(queries, spare), offsets(keys, spare), max(queries), max(keys))
-    request = random_request(sum(queries) + 2 * spare, sum(keys) + 2 * spare, packing=packing, **fields)
-    query, key, value = map(tokens_outermost, request[:3])
-    return request._replace(query=query, key=key, value=value)
+    call = random_call(sum(queries) + 2 * spare, sum(keys) + 2 * spare, packing=packing, **fields)
+    query, key, value = map(tokens_outermost, call[:3])
+    return call._replace(query=query, key=key, value=value)
 
 
-def paged(request, page_size, index_dtype=torch.int32):
+def paged(call, page_size, index_dtype=torch.int32):
     """Scatters a dense cache over shuffled pages. Unused slots hold NaN, and unused entries wild numbers."""
-    batches, _, keys, _ = request.key.shape
+    batches, _, keys, _ = call.key.shape
     width = -(-keys // page_size)
     table = torch.randperm(batches * width + 2)[2:].view(batches, width).to(DEVICE, index_dtype)
-    batch, key = (torch.arange(keys, device=DEVICE) < request.seqused_k[:, None]).nonzero(as_tuple=True)
+    batch, key = (torch.arange(keys, device=DEVICE) < call.seqused_k[:, None]).nonzero(as_tuple=True)
 
     def pool(dense):
         pages = dense.new_full((batches * width + 2, page_size, *dense.shape[1::2]), torch.nan)
         pages[table[batch, key // page_size], key % page_size] = dense[batch, :, key]
         return pages.transpose(1, 2)
 
-    request = request._replace(key=pool(request.key), value=pool(request.value))
-    unused = torch.arange(width, device=DEVICE) * page_size >= request.seqused_k[:, None]
-    return request._replace(block_table=table.masked_fill(unused, 2**31 - 1))
+    call = call._replace(key=pool(call.key), value=pool(call.value))
+    unused = torch.arange(width, device=DEVICE) * page_size >= call.seqused_k[:, None]
+    return call._replace(block_table=table.masked_fill(unused, 2**31 - 1))
 
 
-def quantised(request, side, kind, factor_shape, zero_point_shape=None, factor_dtype=torch.float32):
-    """Swaps the request's key or value for random codes of the same shape."""
-    *rows, dim = getattr(request, side).shape
+def quantised(call, side, kind, factor_shape, zero_point_shape=None, factor_dtype=torch.float32):
+    """Swaps the call's key or value for random codes of the same shape."""
+    *rows, dim = getattr(call, side).shape
     if kind == "fp8_e4m3":
         codes, spread = (randn(*rows, dim) * 50).to(torch.float8_e4m3fn), 100
     else:
@@ -73,15 +74,13 @@ def quantised(request, side, kind, factor_shape, zero_point_shape=None, factor_d
     if kind.startswith("u"):
         zero_points = torch.randint(spread // 2, spread, zero_point_shape or factor_shape, device=DEVICE)
         zero_points = zero_points.to(torch.uint8 if zero_point_shape else factor_dtype)
-    return request._replace(
-        **{side: codes, f"{side}_quantization": Quantization(kind, scales, zero_points, dim)}
-    )
+    return call._replace(**{side: Codes(kind, codes, scales, zero_points)})
 
 
-def dequantised(data, quantization, dtype):
-    if quantization is None:
-        return data
-    kind, scales, zero_points, dim = quantization
+def dequantised(stored, dtype):
+    if torch.is_tensor(stored):
+        return stored
+    (kind, data, scales, zero_points), dim = stored, stored.shape[3]
     codes = data.float()
     if kind in ("int4", "uint4"):
         codes = torch.stack([data % 16, data // 16], -1).flatten(-2).float()
@@ -91,54 +90,54 @@ def dequantised(data, quantization, dtype):
     return (codes * scales.float().repeat_interleave(dim // scales.shape[3], 3)).to(dtype)
 
 
-def by_sequence(request, dtype):
-    """Unpacks, gathers and dequantises the request, then applies the definition to each sequence."""
-    key = dequantised(request.key, request.key_quantization, request.query.dtype)
-    value = dequantised(request.value, request.value_quantization, request.query.dtype)
-    if request.block_table is not None:
-        pages = request.block_table.clamp(0, len(key) - 1)
+def by_sequence(call, dtype):
+    """Unpacks, gathers and dequantises the call, then applies the definition to each sequence."""
+    key = dequantised(call.key, call.query.dtype)
+    value = dequantised(call.value, call.query.dtype)
+    if call.block_table is not None:
+        pages = call.block_table.clamp(0, len(key) - 1)
         key, value = (pool[pages].transpose(1, 2).flatten(2, 3) for pool in (key, value))
-    if request.packing is None:
-        return by_definition(request._replace(key=key, value=value), dtype)
+    if call.packing is None:
+        return by_definition(call._replace(key=key, value=value), dtype)
 
-    out = key.new_zeros((*request.query.shape[:3], value.shape[3]), dtype=dtype)
+    out = key.new_zeros((*call.query.shape[:3], value.shape[3]), dtype=dtype)
     lse = out.new_full(out.shape[:3], -torch.inf, dtype=torch.promote_types(dtype, torch.float32))
-    for index, (start, end) in enumerate(itertools.pairwise(request.packing.cu_seq_q.tolist())):
+    for index, (start, end) in enumerate(itertools.pairwise(call.packing.cu_seq_q.tolist())):
         own = keys = slice(index, index + 1)
-        if request.block_table is None:
-            keys = (..., slice(*request.packing.cu_seq_k[index : index + 2].tolist()), slice(None))
-        single = request._replace(query=request.query[:, :, start:end], key=key[keys], value=value[keys])
-        if request.seqused_k is not None:
-            single = single._replace(seqused_k=request.seqused_k[own])
-        if request.alibi_slopes is not None:
-            single = single._replace(alibi_slopes=request.alibi_slopes[own])
-        out[:, :, start:end], lse[:, :, start:end] = by_definition(single, dtype)
+        if call.block_table is None:
+            keys = (..., slice(*call.packing.cu_seq_k[index : index + 2].tolist()), slice(None))
+        single = call._replace(query=call.query[:, :, start:end], key=key[keys], value=value[keys])
+        if call.seqused_k is not None:
+            single = single._replace(seqused_k=call.seqused_k[own])
+        if call.alibi_slopes is not None:
+            single = single._replace(alibi_slopes=call.alibi_slopes[own])
+        out[:, :, start:end], lse[:, :, start:end] = by_definition(single, dtype, index * out.shape[1])
     return out, lse
 
 
-def check_forward(request):
-    return check(flash, request, FORWARD_ONLY, by_sequence)
+def check_forward(call):
+    return check(flash, call, FORWARD_ONLY, by_sequence)
 
 
 @pytest.mark.parametrize("band", [{}, CAUSAL, {"left": 20, "right": 3}], ids=["full", "causal", "window"])
 def test_packed_sequences_some_of_them_empty(band):
-    request = packed_request([130, 0, 1, 40, 7], [129, 5, 70, 0, 3], heads=2, kv_heads=1, **band)
-    check(flash, request, definition=by_sequence)
+    call = packed_call([130, 0, 1, 40, 7], [129, 5, 70, 0, 3], heads=2, kv_heads=1, **band)
+    check(flash, call, definition=by_sequence)
 
 
 def test_packed_sequences_take_every_option():
     options = {"softcap": 5.0, "sinks": randn(2), "alibi_slopes": randn(3, 2).abs() / 8, **CAUSAL}
-    request = packed_request(
+    call = packed_call(
         [50, 3, 64], [140, 9, 64], heads=2, dim=24, value_dim=40, seqused_k=integers(131, 99, 0), **options
     )
-    request.key[:, :, 131:140] = request.value[:, :, 149:] = torch.nan
-    check(flash, request, definition=by_sequence)
+    call.key[:, :, 131:140] = call.value[:, :, 149:] = torch.nan
+    check(flash, call, definition=by_sequence)
 
 
 @pytest.mark.parametrize("queries", [[70, 5], [2, 1]], ids=["prefill", "decode"])
 def test_tokens_of_no_sequence_get_zeros(queries):
-    request = packed_request(queries, [33, 200], spare=3, heads=2, num_splits=2)
-    results = check(flash, request, definition=by_sequence)
+    call = packed_call(queries, [33, 200], spare=3, heads=2, num_splits=2)
+    results = check(flash, call, definition=by_sequence)
     spare = [0, 1, 2, -3, -2, -1]
     assert results.pop("lse")[:, :, spare].eq(-torch.inf).all()
     assert not any(tensor[:, :, spare].any() for tensor in results.values())
@@ -146,14 +145,14 @@ def test_tokens_of_no_sequence_get_zeros(queries):
 
 @interpreted_only
 def test_packed_decode_reads_each_key_once_for_all_heads_and_splits_them():
-    request = packed_request([1, 0, 3], [1100, 40, 600], heads=4, kv_heads=1, sinks=randn(4), **CAUSAL)
-    with traffic(request.key) as loaded:
-        check_forward(request)
+    call = packed_call([1, 0, 3], [1100, 40, 600], heads=4, kv_heads=1, sinks=randn(4), **CAUSAL)
+    with traffic(call.key) as loaded:
+        check_forward(call)
     assert loaded == {"flash_forward": (1100 + 600) * 32, "merge_splits": 0}
 
 
 def test_one_split_makes_a_sequence_independent_of_its_batch():
-    both = packed_request([2, 100], [1100, 100], heads=2, kv_heads=1, num_splits=1, **CAUSAL)
+    both = packed_call([2, 100], [1100, 100], heads=2, kv_heads=1, num_splits=1, **CAUSAL)
     alone = both._replace(packing=Packing(offsets([2]), offsets([1100]), 2, 1100))
     assert torch.equal(check_forward(both)["out"][:, :, :2], check_forward(alone)["out"][:, :, :2])
 
@@ -162,10 +161,11 @@ def test_one_split_makes_a_sequence_independent_of_its_batch():
 @pytest.mark.parametrize("bad", [WILD, WILD[::-1], (30, 10, 45, 20), (2**40, 5, -(2**40), 2**32 + 1)])
 def test_bad_offsets_stay_in_bounds(bad, longest):
     bad = integers(*bad, dtype=torch.int32 if max(bad) < 2**31 else torch.int64)
-    request = random_request(40, 50, packing=Packing(bad, bad, longest, longest), num_splits=2, **CAUSAL)
+    call = random_call(40, 50, packing=Packing(bad, bad, longest, longest), num_splits=2, **CAUSAL)
+    passes = flash.prepare(call.options, GPU)
     with checking():
-        result = flash.forward(request, GPU, True)
-        gradients = flash.backward(request, GPU, result, result.out, None, every_gradient(request))
+        result = passes.forward(call, True)
+        gradients = passes.backward(call, result, result.out, None, every_gradient(call))
     assert all(tensor.isfinite().all() for tensor in (result.out, *gradients[:3]))
 
 
@@ -175,13 +175,13 @@ def test_bad_offsets_stay_in_bounds(bad, longest):
 )
 def test_paged_cache(page_size, index_dtype, queries):
     used = integers(300, 0, 65)
-    request = random_request(queries, 300, batches=3, heads=2, kv_heads=1, seqused_k=used, **CAUSAL)
-    check_forward(paged(request, page_size, index_dtype))
+    call = random_call(queries, 300, batches=3, heads=2, kv_heads=1, seqused_k=used, **CAUSAL)
+    check_forward(paged(call, page_size, index_dtype))
 
 
 @pytest.mark.parametrize("queries", [[1, 0, 4], [50, 1, 0]], ids=["decode", "prefill"])
 def test_packed_queries_over_a_paged_cache(queries):
-    cache = random_request(1, 1100, batches=3, heads=2, seqused_k=integers(1100, 17, 90), left=700, **CAUSAL)
+    cache = random_call(1, 1100, batches=3, heads=2, seqused_k=integers(1100, 17, 90), left=700, **CAUSAL)
     query = tokens_outermost(randn(1, 2, sum(queries), 32, dtype=torch.float16))
     packing = Packing(offsets(queries), None, max(queries), 1100)
     check_forward(paged(cache, 16)._replace(query=query, packing=packing))
@@ -190,18 +190,18 @@ def test_packed_queries_over_a_paged_cache(queries):
 def test_pages_outside_the_pool_and_lengths_past_the_table_stay_in_bounds():
     pool = randn(5, 1, 16, 32, dtype=torch.float16)
     table = integers(WILD, (2**40, 5, -(2**40), 2**32 + 1), dtype=torch.int64)
-    request = random_request(1, 1, batches=2, block_table=table, seqused_k=integers(64, 2**31 - 1))
-    check_forward(request._replace(key=pool, value=pool))
+    call = random_call(1, 1, batches=2, block_table=table, seqused_k=integers(64, 2**31 - 1))
+    check_forward(call._replace(key=pool, value=pool))
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize(("key_kind", "value_kind"), list(itertools.pairwise([None, *KINDS, None])))
 def test_each_kind_on_either_side(key_kind, value_kind, dtype):
-    request = random_request(3, 150, heads=4, kv_heads=2, dim=48, value_dim=32, dtype=dtype, **CAUSAL)
+    call = random_call(3, 150, heads=4, kv_heads=2, dim=48, value_dim=32, dtype=dtype, **CAUSAL)
     for side, kind in (("key", key_kind), ("value", value_kind)):
         if kind is not None:
-            request = quantised(request, side, kind, (1, 2, 150, 1), factor_dtype=dtype)
-    check_forward(request)
+            call = quantised(call, side, kind, (1, 2, 150, 1), factor_dtype=dtype)
+    check_forward(call)
 
 
 @pytest.mark.parametrize("layout", ["dense", "packed", "paged"])
@@ -211,32 +211,32 @@ def test_each_kind_on_either_side(key_kind, value_kind, dtype):
 )
 def test_each_granularity_of_scales(layout, varies, groups):
     used = integers(140, 61)
-    request = random_request(40, 140, batches=2, heads=2, dim=96, seqused_k=used)
+    call = random_call(40, 140, batches=2, heads=2, dim=96, seqused_k=used)
     if layout == "packed":
-        request = packed_request([40, 2], [150, 70], heads=2, dim=96, seqused_k=used)
+        call = packed_call([40, 2], [150, 70], heads=2, dim=96, seqused_k=used)
     elif layout == "paged":
-        request = paged(request, 16)
-    sizes = zip("bht", request.key.shape, strict=False)
+        call = paged(call, 16)
+    sizes = zip("bht", call.key.shape, strict=False)
     shape = (*(size if axis in varies else 1 for axis, size in sizes), groups)
-    request = quantised(request, "key", "uint4", shape)
-    check_forward(quantised(request, "value", "uint8", shape, zero_point_shape=(1, 2, 1, 4)))
+    call = quantised(call, "key", "uint4", shape)
+    check_forward(quantised(call, "value", "uint8", shape, zero_point_shape=(1, 2, 1, 4)))
 
 
 def test_scales_of_unused_slots_are_not_read():
-    request = paged(random_request(1, 100, batches=2, seqused_k=integers(100, 21)), 16)
-    unused = request.key[..., :1].isnan()
+    call = paged(random_call(1, 100, batches=2, seqused_k=integers(100, 21)), 16)
+    unused = call.key[..., :1].isnan()
     for side in ("key", "value"):
-        request = quantised(request, side, "uint8", unused.shape)
-        for factors in getattr(request, f"{side}_quantization")[1:3]:
+        call = quantised(call, side, "uint8", unused.shape)
+        for factors in getattr(call, side)[2:]:
             factors.masked_fill_(unused, torch.nan)
-    assert check_forward(request)["out"].isfinite().all()
+    assert check_forward(call)["out"].isfinite().all()
 
 
 @pytest.mark.parametrize("family", [GPU.family, "consumer"])
 def test_every_fp8_code_is_decoded_exactly(family):
     codes = torch.arange(256, device=DEVICE).to(torch.uint8).view(torch.float8_e4m3fn).view(1, 1, 1, 256)
-    unit = Quantization("fp8_e4m3", torch.ones(1, 1, 1, 1, device=DEVICE), None, 256)
-    request = random_request(1, 1)._replace(value=codes, value_quantization=unit)
+    unit = torch.ones(1, 1, 1, 1, device=DEVICE)
+    call = random_call(1, 1)._replace(value=Codes("fp8_e4m3", codes, unit))
     with checking():
-        out = flash.forward(request, GPU._replace(family=family), False).out
+        out = flash.prepare(call.options, GPU._replace(family=family)).forward(call, False).out
     torch.testing.assert_close(out, codes.half(), rtol=0, atol=0, equal_nan=True)

@@ -9,7 +9,7 @@ from harness import (
     integers,
     interpreted_only,
     randn,
-    random_request,
+    random_call,
     traffic,
 )
 
@@ -17,7 +17,7 @@ from sdpa_dispatch_kernels.efficient import launch as efficient
 from sdpa_dispatch_kernels.flash import launch as flash
 from sdpa_dispatch_kernels.tiles import EFFICIENT_HALF, FLASH, Tile, Tiles, lookup
 
-pytestmark = interpreted_only
+pytestmark = [interpreted_only, pytest.mark.usefixtures("small_masks_are_listed")]
 
 DIM = 32
 FLASH_TILES, EFFICIENT_TILES = (lookup(table, GPU.family, DIM) for table in (FLASH, EFFICIENT_HALF))
@@ -41,12 +41,12 @@ def live_tiles(live, tiles):
     return [int(in_tiles(live, tile).any((1, 3)).sum()) for tile in tiles]
 
 
-def visited_tiles(launcher, request, tuned=None):
+def visited_tiles(launcher, call, tuned=None):
     """By forward, dQ and dK with dV. Also checks their results."""
     name, tiles = ("flash", FLASH_TILES) if launcher is flash else ("efficient", EFFICIENT_TILES)
     tiles = tuned or tiles
-    with traffic(request.key) as keys, traffic(request.query) as queries:
-        check(launcher, request, gpu=GPU._replace(tiles=tuned))
+    with traffic(call.key) as keys, traffic(call.query) as queries:
+        check(launcher, call, gpu=GPU._replace(tiles=tuned))
     return [
         keys[f"{name}_forward"] / (DIM * tiles.forward.keys),
         keys[f"{name}_query_grad"] / (DIM * tiles.query_grad.keys),
@@ -54,15 +54,15 @@ def visited_tiles(launcher, request, tuned=None):
     ]
 
 
-def forward_tiles(request):
-    with traffic(request.key) as loaded:
-        check(efficient, request, FORWARD_ONLY)
+def forward_tiles(call):
+    with traffic(call.key) as loaded:
+        check(efficient, call, FORWARD_ONLY)
     return loaded["efficient_forward"] / (DIM * EFFICIENT_TILES.forward.keys)
 
 
 def test_a_window_of_256_in_a_mask_of_4096_visits_under_15_percent_of_tiles():
     live, tile = band(4096, 4096, 255, 0), EFFICIENT_TILES.forward
-    visited = forward_tiles(random_request(4096, 4096, mask=live))
+    visited = forward_tiles(random_call(4096, 4096, attn_mask=live))
     assert [visited] == live_tiles(live, [tile])
     assert visited * tile.rows * tile.keys < 0.15 * 4096**2
 
@@ -80,15 +80,15 @@ def test_a_window_of_256_in_a_mask_of_4096_visits_under_15_percent_of_tiles():
     ids=["dense", "causal", "bottom right", "window", "wider window", "seqused_k"],
 )
 def test_flash_visits_only_tiles_with_a_live_key(fields, live):
-    assert visited_tiles(flash, random_request(512, 640, **fields)) == live_tiles(live, FLASH_TILES)
+    assert visited_tiles(flash, random_call(512, 640, **fields)) == live_tiles(live, FLASH_TILES)
 
 
 @pytest.mark.parametrize("launcher", [flash, efficient], ids=["flash", "efficient"])
 def test_tuned_tiles_replace_the_table(launcher):
     tuned = Tiles(Tile(64, 16, 4, 2), Tile(16, 256, 8, 1), Tile(256, 32, 4, 2))
     live = band(256, 256, 20, 0)
-    request = random_request(256, 256, **({"left": 20, "right": 0} if launcher is flash else {"mask": live}))
-    assert visited_tiles(launcher, request, tuned) == live_tiles(live, tuned)
+    call = random_call(256, 256, **({"left": 20, "right": 0} if launcher is flash else {"attn_mask": live}))
+    assert visited_tiles(launcher, call, tuned) == live_tiles(live, tuned)
 
 
 @pytest.mark.parametrize("otherwise", [None, -torch.inf, LOWEST])
@@ -96,7 +96,7 @@ def test_only_mixed_tiles_load_the_mask(otherwise):
     live = band(512, 512, 512, 0)
     mask = live if otherwise is None else additive(live, otherwise)
     with traffic(mask) as loaded:
-        check(efficient, random_request(512, 512, mask=mask))
+        check(efficient, random_call(512, 512, attn_mask=mask))
     for name, tile in EFFICIENT_TILES._asdict().items():
         tiles = in_tiles(live, tile)
         mixed = tiles.any((1, 3)) & ~tiles.all((1, 3))
@@ -104,41 +104,43 @@ def test_only_mixed_tiles_load_the_mask(otherwise):
 
 
 @pytest.mark.parametrize("shape", [(1, 1, 192, 128), (2, 1, 192, 128), (1, 3, 192, 128), (2, 1, 1, 128)])
-def test_the_survey_reads_each_distinct_entry_once(shape):
+def test_the_pass_over_a_mask_reads_each_distinct_entry_once(shape):
     mask = torch.rand(shape) < 0.5
-    request = random_request(192, 128, batches=2, heads=3, mask=mask.expand(2, 3, 192, 128))
+    call = random_call(192, 128, batches=2, heads=3, attn_mask=mask.expand(2, 3, 192, 128))
     with traffic(mask) as loaded:
-        check(efficient, request, FORWARD_ONLY)
-    assert loaded["survey_cells"] == mask.numel()
+        check(efficient, call, FORWARD_ONLY)
+    assert loaded["summarize_mask"] == mask.numel()
 
 
 def test_a_small_mask_is_not_surveyed():
-    request = random_request(4, 512, mask=band(4, 512, 9, 9))
-    with traffic(request.mask) as loaded:
-        check(efficient, request, FORWARD_ONLY)
+    call = random_call(4, 512, attn_mask=band(4, 512, 9, 9))
+    with traffic(call.attn_mask) as loaded:
+        check(efficient, call, FORWARD_ONLY)
     assert list(loaded) == ["efficient_forward"]
 
 
 def test_the_mask_gradient_skips_empty_tiles():
     live, tile = band(512, 512, 30, 0), EFFICIENT_TILES.query_grad
-    request = random_request(512, 512, mask=randn(1, 1, 512, 512) + additive(live, -torch.inf))
-    with traffic(request.key) as loaded:
-        check(efficient, request)
+    call = random_call(512, 512, attn_mask=randn(1, 1, 512, 512) + additive(live, -torch.inf))
+    with traffic(call.key) as loaded:
+        check(efficient, call)
     assert [loaded["efficient_mask_grad"] / (DIM * tile.keys)] == live_tiles(live, [tile])
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 def test_tiles_at_the_lowest_finite_value_are_skipped(dtype):
     live = band(384, 384, 30, 0)
-    request = random_request(384, 384, mask=additive(live, torch.finfo(dtype).min).to(dtype))
-    assert visited_tiles(efficient, request) == live_tiles(live, EFFICIENT_TILES)
+    call = random_call(384, 384, attn_mask=additive(live, torch.finfo(dtype).min).to(dtype))
+    assert visited_tiles(efficient, call) == live_tiles(live, EFFICIENT_TILES)
 
 
 def test_a_row_with_only_the_lowest_value_keeps_its_tiles():
     live = band(384, 384, 30, 0)
     mask = additive(live, LOWEST)
     mask[:, :, 200], live[:, :, 200] = LOWEST, True
-    assert visited_tiles(efficient, random_request(384, 384, mask=mask)) == live_tiles(live, EFFICIENT_TILES)
+    assert visited_tiles(efficient, random_call(384, 384, attn_mask=mask)) == live_tiles(
+        live, EFFICIENT_TILES
+    )
 
 
 def test_a_better_entry_outside_the_band_does_not_hide_a_tile():
@@ -146,16 +148,16 @@ def test_a_better_entry_outside_the_band_does_not_hide_a_tile():
     mask = additive(torch.arange(384) >= 256, LOWEST).view(1, 1, 1, 384)
     live = band(384, 384, 384, 0)
     live[:, :, 256:, :256] = False
-    request = random_request(384, 384, mask=mask, right=0)
-    assert visited_tiles(efficient, request) == live_tiles(live, EFFICIENT_TILES)
+    call = random_call(384, 384, attn_mask=mask, right=0)
+    assert visited_tiles(efficient, call) == live_tiles(live, EFFICIENT_TILES)
 
 
 @pytest.mark.parametrize("lifted_by", ["a dot product", "a slope"])
 def test_a_low_tile_is_kept_when_a_score_can_lift_it(lifted_by):
-    request = random_request(256, 256, mask=additive(torch.arange(256) < 128, -1000).view(1, 1, 1, 256))
-    assert forward_tiles(request) == 4
+    call = random_call(256, 256, attn_mask=additive(torch.arange(256) < 128, -1000).view(1, 1, 1, 256))
+    assert forward_tiles(call) == 4
     if lifted_by == "a slope":
-        request = request._replace(alibi_slopes=torch.tensor([8.0]))
+        call = call._replace(alibi_slopes=torch.tensor([8.0]))
     else:
-        request.query[0, 0, 5] = request.key[0, 0, 200] = 14
-    assert forward_tiles(request) == 8
+        call.query[0, 0, 5] = call.key[0, 0, 200] = 14
+    assert forward_tiles(call) == 8

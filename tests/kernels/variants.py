@@ -3,11 +3,12 @@
 from typing import NamedTuple
 
 import torch
+from codes import Codes
 from machine_code import machine_code
 
+from sdpa_dispatch_kernels.call import Call, Options, Packing, Wanted
 from sdpa_dispatch_kernels.efficient import launch as efficient
 from sdpa_dispatch_kernels.flash import launch as flash
-from sdpa_dispatch_kernels.request import Packing, Quantization, Request, Wanted
 from sdpa_dispatch_kernels.tiles import FEW_ROWS, FLASH, Gpu, Tiles, efficient_table
 from support.stand_in_driver import ARCHITECTURES, compiling_for
 
@@ -51,51 +52,48 @@ def _cache(variant):
         return _stored(variant, variant.kv_heads, variant.keys, dim, dtype, variant.page_size)
 
     if variant.kind is None:
-        return stored(variant.dim, variant.dtype), None
+        return stored(variant.dim, variant.dtype)
     dtype = {"int8": torch.int8, "fp8_e4m3": torch.float8_e4m3fn}.get(variant.kind, torch.uint8)
     codes = stored(variant.dim // 2 if variant.kind.endswith("int4") else variant.dim, dtype)
     scales = stored(variant.groups, torch.float32)
-    return codes, Quantization(variant.kind, scales, scales if variant.kind[0] == "u" else None, variant.dim)
+    return Codes(variant.kind, codes, scales, scales if variant.kind[0] == "u" else None)
 
 
-def _request(variant):
+def _call(variant):
     query = _stored(variant, variant.heads, variant.queries, variant.dim, variant.dtype)
-    cache, quantization = _cache(variant)
-    request = Request(query, cache, cache, 0.125, right=0 if variant.causal else None)
-    request = request._replace(key_quantization=quantization, value_quantization=quantization)
+    cache, options = _cache(variant), Options(scale=0.125, right=0 if variant.causal else None)
+    call = Call(query, cache, cache)
     if variant.packed:
         offsets = _meta(variant.batches + 1, dtype=torch.int32)
         key_offsets = None if variant.page_size else offsets
-        request = request._replace(packing=Packing(offsets, key_offsets, variant.queries, variant.keys))
+        call = call._replace(packing=Packing(offsets, key_offsets, variant.queries, variant.keys))
     if variant.page_size:
         table = _meta(variant.batches, -(-variant.keys // variant.page_size), dtype=torch.int32)
-        request = request._replace(block_table=table, seqused_k=_meta(variant.batches, dtype=torch.int32))
+        call = call._replace(block_table=table, seqused_k=_meta(variant.batches, dtype=torch.int32))
     if variant.mask is not None:
-        request = request._replace(mask=_meta(1, 1, variant.queries, variant.keys, dtype=variant.mask))
+        call = call._replace(attn_mask=_meta(1, 1, variant.queries, variant.keys, dtype=variant.mask))
     if variant.every_option:
-        request = request._replace(
-            left=256,
-            right=0,
-            bottom_right=True,
+        options = options._replace(left=256, right=0, bottom_right=True, softcap=30.0)
+        call = call._replace(
             seqused_k=_meta(variant.batches, dtype=torch.int64),
-            softcap=30.0,
             alibi_slopes=_meta(variant.batches, variant.heads, dtype=torch.float32),
             sinks=_meta(variant.heads, dtype=variant.dtype),
         )
-    if variant.dropout or (variant.every_option and not variant.packed):
-        request = request._replace(dropout_p=0.1, seed=_meta(2, dtype=torch.int32))
-    return request
+    if variant.dropout or variant.every_option:
+        options, call = options._replace(dropout_p=0.1), call._replace(seed=_meta(3, dtype=torch.int32))
+    return call._replace(options=options)
 
 
 def launches_of(variant, architecture, to_binary=True):
     launcher = {"flash": flash, "efficient": efficient}[variant.backend]
-    request, gpu = _request(variant), Gpu(ARCHITECTURES[architecture].family, 132, variant.tiles)
+    call, gpu = _call(variant), Gpu(ARCHITECTURES[architecture].family, 132, variant.tiles)
     torch.backends.cuda.matmul.fp32_precision = "tf32" if variant.tf32 else "ieee"
     with compiling_for(architecture, to_binary) as launches:
-        result = launcher.forward(request, gpu, variant.backward)
+        passes = launcher.prepare(call.options, gpu)
+        result = passes.forward(call, variant.backward)
         if variant.backward:
             wanted = Wanted(True, True, True, variant.mask not in (None, torch.bool))
-            launcher.backward(request, gpu, result, result.out, result.lse, wanted)
+            passes.backward(call, result, result.out, result.lse, wanted)
     return launches
 
 

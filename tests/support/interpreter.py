@@ -196,6 +196,7 @@ def checked_memory():
         _poisoned(torch, "empty"),
         _poisoned(torch, "empty_like"),
         _poisoned(torch.Tensor, "new_empty"),
+        _poisoned(torch.Tensor, "new_empty_strided"),
         _language_patched_once(),
         _no_overflow_analysis(),
         # A GPU makes infinities and NaN in silence, and the kernels count on that.

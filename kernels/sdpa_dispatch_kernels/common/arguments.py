@@ -104,6 +104,7 @@ class Config(NamedTuple):
     has_left: bool
     has_right: bool
     defers_scale: bool  # scores stay unscaled until the exponent, which saves a product for each
+    offsets_heads: bool  # the seed has a third word
     mask_per_key: bool  # all rows of a tile have the same mask
     mask_unit: int  # divides the key count and the mask's outer strides
     page_size: int
@@ -111,6 +112,7 @@ class Config(NamedTuple):
     v_format: Format
     packs_heads: bool = False  # a tile's rows run over the query heads of one KV head
     splits_keys: bool = False
+    lists_tiles: bool = False  # a block mask names the tiles to visit
     wants_key_grad: bool = True
     wants_value_grad: bool = True
 

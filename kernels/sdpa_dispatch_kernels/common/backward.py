@@ -9,11 +9,11 @@ import triton
 import triton.language as tl
 
 from .arguments import Inputs, Operand, Problem, Sizes, Upstream, Value, reveal_sizes
+from .coordinates import Head, QueryTile, Sequence, locate_head, locate_sequence, schedule
 from .memory import RowPointers, load_rows, row_number, row_pointers, store_rows
 from .operands import load_keys_and_values, load_queries
-from .places import Head, QueryTile, Sequence, locate_head, locate_sequence, schedule
 from .scores import LOG2_E, NEGATIVE_INFINITY, drop, to_scores
-from .walks import sweep
+from .tile_ranges import sweep
 
 
 class RowTerms(NamedTuple):
@@ -261,7 +261,7 @@ def add_key_grads(
     tile_of: tl.constexpr,
     config: tl.constexpr,
 ) -> KeyGrads:
-    held = HeldKeys(tile, locate_head(problem, tile.sequence, head))
+    held = HeldKeys(tile, locate_head(problem, tile.sequence, head, config))
     return sweep(key_grad_step, grads, held, walk, tile_of, problem, config)
 
 

@@ -5,12 +5,16 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from ..tiles import MAX_SPLITS
 from .arguments import Inputs, Outputs, Problem, Sizes, Value, reveal_sizes
+from .coordinates import QueryTile, locate_sequence
 from .memory import RowPointers, row_number, row_pointers, store_rows
 from .operands import load_keys_and_values, load_queries
-from .places import QueryTile, locate_sequence
 from .scores import LN_2, LOG2_E, NEGATIVE_INFINITY, drop, to_scores
-from .walks import sweep
+from .tile_ranges import sweep
+
+MERGED_SPLITS = tl.constexpr(MAX_SPLITS)
+MERGED_DIMS = tl.constexpr(64)
 
 
 class Softmax(NamedTuple):
@@ -123,15 +127,8 @@ def store_statistics(
 
 
 @triton.jit
-def merge_splits(
-    inputs: Inputs,
-    sizes: Sizes,
-    outputs: Outputs,
-    config: tl.constexpr,
-    SPLITS: tl.constexpr,
-    DIMS: tl.constexpr,
-) -> None:
-    """One program joins the splits of one row, for `DIMS` of its value dims."""
+def merge_splits(inputs: Inputs, sizes: Sizes, outputs: Outputs, config: tl.constexpr) -> None:
+    """One program joins the splits of one row, for `MERGED_DIMS` of its value dims."""
     problem = Problem(inputs, reveal_sizes(sizes), None)
     flat_head, query = tl.program_id(0) // problem.sizes.queries, tl.program_id(0) % problem.sizes.queries
     sequence, head = (
@@ -140,10 +137,10 @@ def merge_splits(
     )
     present = query < sequence.queries
     row = row_number(problem, sequence.query_slot, head, query)
-    splits = tl.arange(0, SPLITS)
+    splits = tl.arange(0, MERGED_SPLITS)
     used = present & (splits < problem.sizes.splits)
     shares = row * problem.sizes.splits + splits
-    dims = tl.program_id(1) * DIMS + tl.arange(0, DIMS)
+    dims = tl.program_id(1) * MERGED_DIMS + tl.arange(0, MERGED_DIMS)
 
     tops = tl.load(outputs.partial_stats + 2 * shares, mask=used, other=NEGATIVE_INFINITY)
     totals = tl.load(outputs.partial_stats + 2 * shares + 1, mask=used, other=0.0)

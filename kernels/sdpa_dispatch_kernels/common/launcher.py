@@ -1,135 +1,216 @@
-"""Turns a request into kernel arguments, and launches on the right device."""
+"""Turns a call into kernel arguments, and finds the kernels that were compiled for its kind."""
 
-import functools
-import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Hashable
+from typing import Any, NamedTuple
 
 import torch
 import triton.language as tl
 from torch import Tensor
 
-from ..request import Quantization, Request, dropout_terms
-from ..tiles import CONVERTS_FP8, Gpu, Tile
-from .arguments import Coding, Config, Factors, Format, Inputs, Mask, Operand, Sizes, Value, disguised
+from ..call import Call, Options, Quantized, dropout_terms
+from ..tiles import CONVERTS_FP8, LONGEST, Gpu, Table, Tile, Tiles, lookup, survey_pays
+from .arguments import Coding, Config, Factors, Format, Inputs, Mask, Operand, Sizes, disguised
+from .compiled import CompiledLaunch, integer_kind, pointer_kind
 from .interpreter import INTERPRETED
+from .layout import Layout, layout
 
-# Rows past the end of a tile are addressed, though never touched, so they count towards 32 bits.
-_TILE_SLACK = 256
-# Addresses can take 64 bits, but positions, their sums and the cutting of shares always take 32.
-_LONGEST = 2**28
+Strides = tuple[Any, ...]
 
 
-def ceil_div(size: int, tile: int) -> int:
-    return -(-size // tile)
+class Plan(NamedTuple):
+    """What is settled for one pass of one kind of call, whatever its lengths."""
+
+    config: Config
+    tiles: Tiles
+    kernels: dict[Hashable, CompiledLaunch]
 
 
-def _as_operand(tensor: Tensor | None, packed: bool) -> Value:
-    return None if tensor is None else Operand(tensor, *_slot_strides(tensor, packed)[:3])
+class Settings:
+    """What follows from the options, and the plan for each kind of call that has come with them."""
+
+    def __init__(self, options: Options, gpu: Gpu) -> None:
+        self.options, self.gpu = options, gpu
+        self.dropout_terms = dropout_terms(options.dropout_p)
+        self.softcap = None if options.softcap is None else float(options.softcap)
+        self.plans: dict[Hashable, Plan] = {}
 
 
-def _slot_strides(tensor: Tensor, packed: bool) -> list[int]:
-    strides = broadcast_strides(tensor)
-    if packed:
-        strides[0] = strides[2]
-    return strides
+class Storage(NamedTuple):
+    """How keys or values lie in memory."""
 
+    strides: Strides
+    code_format: Format = Format()
+    scales: Strides = ()
+    zero_points: Strides = ()
 
-def broadcast_strides(tensor: Tensor) -> list[int]:
-    """Strides with 0 for a dimension of size 1, whose own stride is arbitrary and could spoil alignment."""
-    return [stride if size > 1 else 0 for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
+    def bind(self, stored: Any) -> tuple[Operand, Coding | None]:
+        if not self.scales:
+            return Operand(stored, *self.strides), None
+        codes = stored.data.view(torch.uint8) if self.code_format.kind == "fp8_e4m3_bits" else stored.data
+        zero_points = Factors(stored.zero_points, *self.zero_points) if self.zero_points else None
+        return Operand(codes, *self.strides), Coding(Factors(stored.scales, *self.scales), zero_points)
 
 
 class Launcher:
-    """The arguments that all kernels of one pass have in common."""
+    """The numbers that one pass gives its kernels, for calls of one shape and layout. It holds no tensor.
 
-    def __init__(self, request: Request, gpu: Gpu, operands: Sequence[Tensor], least_padding: int) -> None:
-        """`operands` are the (B, H, rows, dim) tensors that the pass touches beside Q, K and V."""
-        self.request, self.gpu = request, gpu
-        self.batches, self.heads, self.queries, dim = request.query.shape
-        self.key_slots, self.kv_heads, self.keys, _ = request.value.shape
-        self.group = self.heads // self.kv_heads
-        self.packed, page_size = request.packing is not None, 0
-        if request.packing is not None:
-            self.batches = len(request.packing.cu_seq_q) - 1
-            self.queries = max(1, min(request.packing.max_q, self.queries))
-        if request.block_table is not None:
-            page_size, self.keys = self.keys, self.keys * request.block_table.shape[1]
-        elif request.packing is not None:
-            self.key_slots, self.keys = self.keys, max(1, min(request.packing.max_k, self.keys))
-        if (longest := max(request.query.shape[2], self.keys, self.key_slots)) > _LONGEST:
-            raise ValueError(f"the Triton kernels take at most {_LONGEST} rows, keys or pages, got {longest}")
-        value_dim = request.value_dim
-        k_format, v_format = _format(request.key_quantization, gpu), _format(request.value_quantization, gpu)
-        self.inputs = _inputs(request, k_format, v_format)
+    While it is made, `kind` gathers all that Triton specialises on. Sizes are disguised, so they add nothing.
+    """
 
-        mask = self.inputs.mask
-        unit, reach = 8, 0
-        for tensor in (request.query, request.key, request.value, *operands):
-            strides = broadcast_strides(tensor)
-            unit = math.gcd(unit, *strides[:3])
-            reach = max(reach, (tensor.shape[2] + _TILE_SLACK) * strides[2])
-        mask_unit = 1
-        if mask is not None:
-            mask_unit = math.gcd(16, self.keys, mask.batch_stride, mask.head_stride, mask.row_stride)
-            reach = max(
-                reach,
-                (self.queries + _TILE_SLACK) * mask.row_stride,
-                (self.keys + _TILE_SLACK) * mask.key_stride,
-            )
-        self.config = Config(
-            tile_rows=0,
-            tile_keys=0,
-            dim=dim,
-            padded_dim=max(least_padding, 1 << (dim - 1).bit_length()),
-            value_dim=value_dim,
-            padded_value_dim=max(least_padding, 1 << (value_dim - 1).bit_length()),
-            precision=_precision(request.query.dtype, gpu),
-            stride_unit=unit,
-            wide=reach >= 2**31,
-            has_left=request.left is not None,
-            has_right=request.right is not None,
-            defers_scale=_defers_scale(request),
-            mask_per_key=mask is not None and mask.row_stride == 0,
-            # Two variants only, or a growing key length would pass through five.
-            mask_unit=16 if mask_unit == 16 else 1,
-            page_size=page_size,
-            k_format=k_format,
-            v_format=v_format,
+    least_padding = 16  # of a head: the narrowest product
+
+    def __init__(self, settings: Settings, call: Call) -> None:
+        self.settings = settings
+        query, mask, packing, slopes = call.query, call.attn_mask, call.packing, call.alibi_slopes
+        self.packed = packing is not None
+        self.batches, self.heads, self.queries, self.dim = query.shape
+        self.key_slots, self.kv_heads, self.keys, self.value_dim = call.value.shape
+        self.each_row, self.page_size = (self.batches, self.heads, self.queries), 0
+        if call.block_table is not None:
+            self.page_size, self.keys = self.keys, self.keys * call.block_table.shape[1]
+        elif packing is not None:
+            self.key_slots, self.keys = self.keys, max(1, min(packing.max_k, self.keys))
+        if packing is not None:
+            self.batches = packing.cu_seq_q.shape[0] - 1
+            self.queries = max(1, min(packing.max_q, self.queries))
+        if (longest := max(*self.each_row, self.batches, self.keys, self.key_slots)) > LONGEST:
+            raise ValueError(f"the Triton kernels take at most {LONGEST} rows, keys or pages, got {longest}")
+
+        self.kind: list[Hashable] = []
+        self.operands: list[Layout] = []
+        self.q_strides = self.operand(query, self.packed)
+        self.k_storage, self.v_storage = self._storage(call.key), self._storage(call.value)
+        self.mask = None if mask is None else self._layout(mask, False)
+        self.lists_tiles = mask is not None and survey_pays(self.queries, self.keys)
+        self.slope_stride = slopes.shape[1] if slopes is not None and slopes.dim() == 2 else 0
+        self.precision = _precision(query.dtype, settings.gpu)
+        self.offsets_heads = call.seed is not None and call.seed.shape[0] > 2
+        self.defers_scale = _defers_scale(call)
+        scale = float(call.scale)
+        self.numbers = *settings.dropout_terms, scale, settings.softcap, scale if self.defers_scale else 1.0
+        self.pointers(call.block_table, call.seqused_k, slopes, call.sinks, call.seed, *(packing or ())[:2])
+        self.kind += (self.dim, self.value_dim, self.page_size, self.precision, self.offsets_heads)
+        self.kind += (integer_kind(self.slope_stride), self.lists_tiles, self.mask and self.keys % 16 == 0)
+
+    def operand(self, tensor: Tensor, packed: bool) -> Strides:
+        self.operands.append(self._layout(tensor, packed))
+        return self.operands[-1].strides[:3]
+
+    def pointers(self, *tensors: Tensor | None) -> None:
+        """For tensors that are made contiguous."""
+        self.kind += [tensor is None or pointer_kind(tensor.contiguous()) for tensor in tensors]
+
+    def _layout(self, tensor: Tensor, packed: bool) -> Layout:
+        found = layout(tensor.shape, tensor.stride(), packed)
+        self.kind += (found.kind, pointer_kind(tensor))
+        return found
+
+    def _storage(self, stored: Tensor | Quantized) -> Storage:
+        packed = self.packed and not self.page_size
+        if isinstance(stored, Tensor):
+            return Storage(self.operand(stored, packed))
+        kind, dim, scales, zero_points = stored.kind, stored.shape[3], stored.scales, stored.zero_points
+        if kind == "fp8_e4m3" and self.settings.gpu.family not in CONVERTS_FP8:
+            kind = "fp8_e4m3_bits"
+        code_format = Format(
+            kind, dim // scales.shape[3], 0 if zero_points is None else dim // zero_points.shape[3]
+        )
+        self.kind.append(code_format)
+        factors = (
+            self._factors(scales, packed),
+            () if zero_points is None else self._factors(zero_points, packed),
+        )
+        return Storage(self.operand(stored.data, packed), code_format, *factors)
+
+    def _factors(self, tensor: Tensor, packed: bool) -> Strides:
+        slot, head, row, group = self._layout(tensor, packed).strides
+        per_key = row or (self.page_size and slot)
+        return slot or None, head, row if per_key else None, group
+
+    def inputs(self, call: Call) -> Inputs:
+        query, key, value, mask, _, seqused_k, slopes, sinks, packing, block_table, seed = call
+        k, k_coding = self.k_storage.bind(key)
+        v, v_coding = self.v_storage.bind(value)
+        return Inputs(
+            Operand(query, *self.q_strides),
+            k,
+            v,
+            k_coding,
+            v_coding,
+            None if packing is None else packing.cu_seq_q.contiguous(),
+            None if packing is None or packing.cu_seq_k is None else packing.cu_seq_k.contiguous(),
+            None if block_table is None else block_table.contiguous(),
+            self.mask and Mask(mask, *self.mask.strides),
+            None if seqused_k is None else seqused_k.contiguous(),
+            None if slopes is None else slopes.contiguous(),
+            self.slope_stride,
+            None if sinks is None else sinks.contiguous(),
+            None if seed is None else seed.contiguous(),
+            *self.numbers,
         )
 
-    def operand(self, tensor: Tensor | None) -> Value:
-        return _as_operand(tensor, self.packed)
-
-    def sizes(self, splits: int = 1) -> Sizes:
-        request = self.request
+    def make_sizes(self, splits: int = 1) -> Sizes:
+        options = self.settings.options
         # A wider window changes nothing, and could overflow 32 bits.
         widest = self.queries + self.keys
-        left, right = min(request.left or 0, widest), min(request.right or 0, widest)
-        lengths = (self.batches, self.heads, self.group, self.queries, self.keys)
-        stored = (request.query.shape[2], self.key_slots)
-        return Sizes(*disguised(*lengths, *stored, left, right, request.bottom_right, splits))
+        left, right = min(options.left or 0, widest), min(options.right or 0, widest)
+        lengths = self.batches, self.heads, self.heads // self.kv_heads, self.queries, self.keys
+        return Sizes(
+            *disguised(*lengths, self.each_row[2], self.key_slots, left, right, options.bottom_right, splits)
+        )
 
-    def launch(
-        self, kernel: Any, grid: tuple[int, ...], tile: Tile, *arguments: Any, **constants: Any
-    ) -> None:
-        device = self.request.query.device
-        # Triton launches on the current device, whichever holds the tensors. An index of -1 changes none.
-        with torch.cuda.device(device.index if device.type == "cuda" else -1):
-            kernel[grid](
-                *arguments,
-                config=_constant(self.config, tile.rows, tile.keys),
+    def find_plan(self, table: Table, *facts: Hashable) -> Plan:
+        """Call it once all operands are known. `facts` are whatever else `make_plan` or a kernel depends on."""
+        plans, kind = self.settings.plans, (*self.kind, *facts)
+        self.plan = plans.get(kind) or plans.setdefault(kind, self.make_plan(table))
+        return self.plan
+
+    def make_plan(self, table: Table) -> Plan:
+        options, gpu, mask = self.settings.options, self.settings.gpu, self.mask
+        config = Config(
+            tile_rows=0,
+            tile_keys=0,
+            dim=self.dim,
+            padded_dim=max(self.least_padding, 1 << (self.dim - 1).bit_length()),
+            value_dim=self.value_dim,
+            padded_value_dim=max(self.least_padding, 1 << (self.value_dim - 1).bit_length()),
+            precision=self.precision,
+            stride_unit=min(8, *(each.unit for each in self.operands)),
+            wide=any(each.wide for each in (*self.operands, mask) if each),
+            has_left=options.left is not None,
+            has_right=options.right is not None,
+            defers_scale=self.defers_scale,
+            offsets_heads=self.offsets_heads,
+            mask_per_key=mask is not None and mask.strides[2] == 0,
+            # Two variants only, or a growing key length would pass through five.
+            mask_unit=16 if mask and mask.unit == 16 and self.keys % 16 == 0 else 1,
+            page_size=self.page_size,
+            k_format=self.k_storage.code_format,
+            v_format=self.v_storage.code_format,
+            lists_tiles=self.lists_tiles,
+        )
+        return Plan(config, gpu.tiles or lookup(table, gpu.family, max(self.dim, self.value_dim)), {})
+
+    def kernel(self, function: Any, tile: Tile, **constants: Any) -> CompiledLaunch:
+        """`constants` are fields of the config, or parameters of `function`. Together with the plan they must
+        tell which of the arguments are None, and the dtypes of the buffers among them."""
+        kernels, key = self.plan.kernels, (function.fn, tile, *constants.items())
+        if key not in kernels:
+            fields = {name: constants.pop(name) for name in Config._fields if name in constants}
+            config = self.plan.config._replace(tile_rows=tile.rows, tile_keys=tile.keys, **fields)
+            kernels[key] = CompiledLaunch(
+                function,
+                {"config": _wrapped(config), **constants},
                 num_warps=tile.warps,
                 num_stages=tile.stages,
                 # Backward must round each score as forward did, so only `tl.fma` may fuse.
                 enable_fp_fusion=False,
-                **constants,
             )
+        return kernels[key]
 
 
-@functools.lru_cache(maxsize=1024)
-def _constant(config: Config, tile_rows: int, tile_keys: int) -> Config:
-    return _wrapped(config._replace(tile_rows=tile_rows, tile_keys=tile_keys))
+def ceil_div(size: int, tile: int) -> int:
+    return -(-size // tile)
 
 
 def _wrapped(constant: Any) -> Any:
@@ -141,14 +222,14 @@ def _wrapped(constant: Any) -> Any:
     return type(constant)(*map(tl.constexpr, fields))
 
 
-def _defers_scale(request: Request) -> bool:
+def _defers_scale(call: Call) -> bool:
     """Whether the largest dot product is also the largest score, with nothing added to it."""
     return (
-        request.scale > 1e-30
-        and request.softcap is None
-        and request.alibi_slopes is None
-        and request.sinks is None
-        and (request.mask is None or request.mask.dtype == torch.bool)
+        call.scale > 1e-30
+        and call.options.softcap is None
+        and call.alibi_slopes is None
+        and call.sinks is None
+        and (call.attn_mask is None or call.attn_mask.dtype == torch.bool)
     )
 
 
@@ -158,68 +239,3 @@ def _precision(dtype: torch.dtype, gpu: Gpu) -> str:
         return "ieee"
     # On NVIDIA, ieee would use no matrix instruction.
     return "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "tf32x3"
-
-
-def _inputs(request: Request, k_format: Format, v_format: Format) -> Inputs:
-    cu_seq_q, cu_seq_k = (None, None) if request.packing is None else request.packing[:2]
-    k, k_coding = _cached(request, request.key, request.key_quantization, k_format)
-    v, v_coding = _cached(request, request.value, request.value_quantization, v_format)
-    mask, slopes = request.mask, request.alibi_slopes
-    keep_from, keep_scale = dropout_terms(request.dropout_p)
-    return Inputs(
-        q=_as_operand(request.query, cu_seq_q is not None),
-        k=k,
-        v=v,
-        k_coding=k_coding,
-        v_coding=v_coding,
-        cu_seq_q=_contiguous(cu_seq_q),
-        cu_seq_k=_contiguous(cu_seq_k),
-        block_table=_contiguous(request.block_table),
-        mask=None if mask is None else Mask(mask, *broadcast_strides(mask)),
-        seqused_k=_contiguous(request.seqused_k),
-        alibi_slopes=_contiguous(slopes),
-        alibi_batch_stride=slopes.shape[-1] if slopes is not None and slopes.dim() == 2 else 0,
-        sinks=_contiguous(request.sinks),
-        seed=request.seed,
-        keep_from=keep_from,
-        keep_scale=keep_scale,
-        scale=float(request.scale),
-        softcap=None if request.softcap is None else float(request.softcap),
-        score_unit=float(request.scale) if _defers_scale(request) else 1.0,
-    )
-
-
-def _format(quantization: Quantization | None, gpu: Gpu) -> Format:
-    if quantization is None:
-        return Format()
-    kind, scales, zero_points, dim = quantization
-    if kind == "fp8_e4m3" and gpu.family not in CONVERTS_FP8:
-        kind = "fp8_e4m3_bits"
-    return Format(kind, dim // scales.shape[3], 0 if zero_points is None else dim // zero_points.shape[3])
-
-
-def _cached(
-    request: Request, data: Tensor, quantization: Quantization | None, code_format: Format
-) -> tuple[Operand, Coding | None]:
-    """Keys or values, with their scales and zero points if they are codes."""
-    paged = request.block_table is not None
-    packed = request.packing is not None and not paged
-    if quantization is None:
-        return _as_operand(data, packed), None
-
-    def as_factors(tensor: Tensor | None) -> Value:
-        if tensor is None:
-            return None
-        slot_stride, head_stride, row_stride, group_stride = _slot_strides(tensor, packed)
-        per_key = row_stride or (paged and slot_stride)
-        return Factors(
-            tensor, slot_stride or None, head_stride, row_stride if per_key else None, group_stride
-        )
-
-    codes = data.view(torch.uint8) if code_format.kind == "fp8_e4m3_bits" else data
-    coding = Coding(as_factors(quantization.scales), as_factors(quantization.zero_points))
-    return _as_operand(codes, packed), coding
-
-
-def _contiguous(tensor: Tensor | None) -> Tensor | None:
-    return None if tensor is None else tensor.contiguous()

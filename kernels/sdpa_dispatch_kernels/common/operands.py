@@ -4,9 +4,9 @@ import triton
 import triton.language as tl
 
 from .arguments import Coding, Operand, Problem
-from .codes import load_dequantised
+from .coordinates import KeyRows, Sequence, clamped
+from .dequantize import load_dequantized
 from .memory import load_rows, offset, row_pointers
-from .places import KeyRows, Sequence, clamped
 
 
 @triton.jit
@@ -37,6 +37,11 @@ def load_keys_and_values(
     if inputs.block_table is None:
         place = KeyRows(sequence.key_slot, kv_head, keys, present)
     else:
+        # Nor are those that no row sees, whose pages may have been freed. A full tile has none.
+        if BOUNDARY and config.has_left:
+            present = present & (keys >= sequence.shift - problem.sizes.left)
+        if BOUNDARY and config.has_right:
+            present = present & (keys < sequence.queries + sequence.shift + problem.sizes.right)
         entries = inputs.block_table + offset(sequence.batch, problem.sizes.keys // config.page_size, 1, True)
         pages = tl.load(entries + keys // config.page_size, mask=present, other=0)
         place = KeyRows(
@@ -74,5 +79,5 @@ def load_cached(
     if FORMAT.kind == "":
         tile = load_rows(pointers, place.present, DIM, PADDED, BOUNDARY)
     else:
-        tile = load_dequantised(pointers, coding, FORMAT, place, DIM, PADDED, BOUNDARY)
+        tile = load_dequantized(pointers, coding, FORMAT, place, DIM, PADDED, BOUNDARY)
     return tile

@@ -1,167 +1,194 @@
 """Buffers and grids of the forward and backward passes. The caller names the kernels that fill them."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..request import Gradients, Request, Result, Wanted, empty_output
+from ..call import Call, Gradients, Result, Wanted
 from ..tiles import (
     FEW_ROWS,
     MAX_SPLITS,
-    Gpu,
     Table,
     Tile,
-    Tiles,
     for_codes,
     for_few_rows,
     for_pages,
     holds_both_key_grads,
     key_splits,
-    lookup,
 )
-from .arguments import Coding, Format, Outputs, Upstream
+from .arguments import Inputs, Operand, Outputs, Upstream
 from .backward import gather_row_terms
-from .forward import merge_splits
-from .launcher import Launcher, ceil_div
+from .forward import MERGED_DIMS, merge_splits
+from .launcher import Launcher, Plan, Settings, Storage, Strides, ceil_div
+from .layout import layout
 
-_NARROWEST_DOT = 16
-# A narrower head block has been reported to fault in backward on Hopper (triton-lang/triton#10573).
-_NARROWEST_BACKWARD_DOT = 64
-_MERGED_DIMS = 64
 _SMALL_KERNEL = Tile(rows=32, keys=16, warps=4, stages=1)
 
 
-def _tiles(request: Request, gpu: Gpu, table: Table) -> Tiles:
-    return gpu.tiles or lookup(table, gpu.family, max(request.query.shape[3], request.value_dim))
+class _Buffer(NamedTuple):
+    """An output or a gradient, laid out as `empty_output` does."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    operand_strides: Strides
+    packed: bool
+
+    def allocate(self, like: Tensor) -> Operand:
+        tensor = like.new_empty_strided(self.shape, self.strides)
+        # No program writes a token that belongs to no sequence.
+        return Operand(tensor.zero_() if self.packed else tensor, *self.operand_strides)
 
 
-def _finely_scaled(coding: Coding | None, code_format: Format, dim: int) -> bool:
+def _buffer(launcher: Launcher, like: Tensor, dim: int) -> _Buffer:
+    (batches, heads, rows, _), (_, head_stride, row_stride, _) = like.shape, like.stride()
+    inner = (dim, heads * dim) if 0 < head_stride < row_stride else (rows * dim, dim)
+    shape, strides = (batches, heads, rows, dim), (heads * rows * dim, *inner, 1)
+    found = layout(shape, strides, launcher.packed)
+    launcher.operands.append(found)
+    launcher.kind.append(found.kind)
+    return _Buffer(shape, strides, found.strides[:3], launcher.packed)
+
+
+def _finely_scaled(storage: Storage, dim: int) -> bool:
     """Whether a tile's scales or zero points could outweigh its codes."""
-    groups = (code_format.scale_group, code_format.zero_point_group)
-    return coding is not None and any(
-        factors is not None and factors.row_stride is not None and group < dim and group % 16
-        for factors, group in zip(coding, groups, strict=True)
+    _, scale_group, zero_point_group = storage.code_format
+    return any(
+        strides and strides[2] is not None and group < dim and group % 16
+        for strides, group in ((storage.scales, scale_group), (storage.zero_points, zero_point_group))
     )
 
 
-def _output(request: Request, like: Tensor, dim: int) -> Tensor:
-    buffer = empty_output(like, dim)
-    # No program writes a token that belongs to no sequence.
-    return buffer if request.packing is None else buffer.zero_()
-
-
 class ForwardPass(Launcher):
-    def __init__(self, request: Request, gpu: Gpu, table: Table, keep_stats: bool) -> None:
-        out = _output(request, request.query, request.value_dim)
-        super().__init__(request, gpu, [out], _NARROWEST_DOT)
-        self.result = Result(out, None, None)
-        if keep_stats:
-            lse = self._for_each_row()
-            self.result = Result(out, lse.fill_(-torch.inf) if self.packed else lse, self._for_each_row(2))
-
-        self.tile = _tiles(request, gpu, table).forward
-        inputs, config = self.inputs, self.config
-        if inputs.k_coding or inputs.v_coding:
-            fine_keys = _finely_scaled(inputs.k_coding, config.k_format, config.dim)
-            fine_values = _finely_scaled(inputs.v_coding, config.v_format, config.value_dim)
-            self.tile = for_codes(self.tile, fine_keys or fine_values)
+    def __init__(self, table: Table, function: Any, settings: Settings, call: Call, keep_stats: bool) -> None:
+        super().__init__(settings, call)
+        self.out, self.keep_stats = _buffer(self, call.query, self.value_dim), keep_stats
+        num_splits, heads, self.rows = settings.options.num_splits, self.heads, self.queries
         # A tile chosen by the longest packed sequence would make one's rounding depend on the others.
-        if self.queries <= FEW_ROWS and not (self.packed and request.num_splits == 1):
-            self._pack_heads()
+        self.packs_heads = self.queries <= FEW_ROWS and not (self.packed and num_splits == 1)
+        if self.packs_heads:
+            heads, self.rows = self.kv_heads, self.queries * self.heads // self.kv_heads
+        few_rows = (self.rows - 1).bit_length() if self.packs_heads else None
+        tile = self.find_plan(table, "forward", keep_stats, few_rows).tiles.forward
+
+        programs = self.batches * heads * ceil_div(self.rows, tile.rows)
+        if num_splits is not None:
+            self.splits = min(num_splits, MAX_SPLITS, ceil_div(self.keys, tile.keys))
         else:
-            self.programs = self.batches * self.heads * ceil_div(self.queries, self.tile.rows)
-
-        if request.num_splits is not None:
-            self.splits = min(request.num_splits, MAX_SPLITS, ceil_div(self.keys, self.tile.keys))
-        else:
-            self.splits = key_splits(self.programs, self.keys, gpu) if self.config.packs_heads else 1
+            self.splits = key_splits(programs, self.keys, settings.gpu) if self.packs_heads else 1
+        self.sizes, self.grid = self.make_sizes(self.splits), (programs, self.splits, 1)
+        self.attend = self.kernel(function, tile, splits_keys=self.splits > 1)
         if self.splits > 1:
-            self.config = self.config._replace(splits_keys=True)
+            self.merge = self.kernel(merge_splits, _SMALL_KERNEL)
+            self.merge_grid = (
+                self.batches * self.heads * self.queries,
+                ceil_div(self.value_dim, MERGED_DIMS.value),
+                1,
+            )
 
-    def _pack_heads(self) -> None:
-        rows = self.queries * self.group
-        self.tile = for_few_rows(self.tile, rows)
-        if self.config.page_size:
-            self.tile = for_pages(self.tile)
-        self.programs = self.batches * self.kv_heads * ceil_div(rows, self.tile.rows)
-        self.config = self.config._replace(
-            packs_heads=True, mask_per_key=self.config.mask_per_key and self.inputs.mask.head_stride == 0
-        )
+    def make_plan(self, table: Table) -> Plan:
+        config, tiles, kernels = super().make_plan(table)
+        tile, keys, values = tiles.forward, self.k_storage, self.v_storage
+        if keys.scales or values.scales:
+            tile = for_codes(tile, _finely_scaled(keys, self.dim) or _finely_scaled(values, self.value_dim))
+        if self.packs_heads:
+            tile = for_few_rows(tile, self.rows)
+            if self.page_size:
+                tile = for_pages(tile)
+            mask_per_key = self.mask is not None and self.mask.strides[1:3] == (0, 0)
+            config = config._replace(packs_heads=True, mask_per_key=mask_per_key)
+        return Plan(config, tiles._replace(forward=tile), kernels)
 
-    def run(self, kernel: Any, *extra: Any) -> Result:
-        out, lse, stats = self.result
-        value_dim = out.shape[3]
-        partial_out = partial_stats = None
-        if self.splits > 1:
-            partial_out = self._for_each_row(self.splits, value_dim)
-            partial_stats = self._for_each_row(self.splits, 2)
-        outputs = Outputs(self.operand(out), lse, stats, partial_out, partial_stats)
-        arguments = (self.inputs, self.sizes(self.splits), outputs)
-        self.launch(kernel, (self.programs, self.splits), self.tile, *arguments, *extra)
-        if self.splits > 1:
-            grid = (self.batches * self.heads * self.queries, ceil_div(value_dim, _MERGED_DIMS))
-            self.launch(merge_splits, grid, _SMALL_KERNEL, *arguments, SPLITS=MAX_SPLITS, DIMS=_MERGED_DIMS)
-        return self.result
+    def further_arguments(self, device: int, inputs: Inputs) -> tuple[Any, ...]:
+        return ()
 
-    def _for_each_row(self, *trailing: int) -> Tensor:
-        shape = (*self.request.query.shape[:3], *trailing)
-        return self.request.query.new_empty(shape, dtype=torch.float32)
+    def run(self, call: Call) -> Result:
+        query, splits = call.query, self.splits
+        device, inputs, out = query.get_device(), self.inputs(call), self.out.allocate(query)
+        lse = stats = partial_out = partial_stats = None
+        if self.keep_stats:
+            lse = query.new_empty(*self.each_row, dtype=torch.float32)
+            stats = lse.new_empty(*self.each_row, 2)
+            if self.packed:
+                lse.fill_(-torch.inf)
+        if splits > 1:
+            partial_out = query.new_empty(*self.each_row, splits, self.value_dim, dtype=torch.float32)
+            partial_stats = partial_out.new_empty(*self.each_row, splits, 2)
+        outputs = Outputs(out, lse, stats, partial_out, partial_stats)
+        self.attend(device, self.grid, inputs, self.sizes, outputs, *self.further_arguments(device, inputs))
+        if splits > 1:
+            self.merge(device, self.merge_grid, inputs, self.sizes, outputs)
+        return Result(out.ptr, lse, stats)
 
 
 class BackwardPass(Launcher):
+    # A narrower head block has been reported to fault in backward on Hopper (triton-lang/triton#10573).
+    least_padding = 64
+
     def __init__(
         self,
-        request: Request,
-        gpu: Gpu,
         table: Table,
+        query_grad: Any,
+        key_grad: Any,
+        settings: Settings,
+        call: Call,
         result: Result,
         grad_out: Tensor,
         grad_lse: Tensor | None,
         wanted: Wanted,
     ) -> None:
-        if grad_out.stride(3) != 1:
-            grad_out = grad_out.contiguous()
-        grad_q, grad_k, grad_v = (
-            _output(request, tensor, tensor.shape[3]) if is_wanted else None
-            for tensor, is_wanted in zip(request[:3], wanted[:3], strict=True)
-        )
-        self.gradients = Gradients(grad_q, grad_k, grad_v, None)
-        written = [gradient for gradient in self.gradients if gradient is not None]
-        super().__init__(request, gpu, [result.out, grad_out, *written], _NARROWEST_BACKWARD_DOT)
-        self.tiles = _tiles(request, gpu, table)
+        super().__init__(settings, call)
+        self.buffers = [
+            _buffer(self, tensor, tensor.shape[3]) if is_wanted else None
+            for tensor, is_wanted in zip(call[:3], wanted[:3], strict=True)
+        ]
+        self.out_strides = self.operand(result.out, self.packed)
+        self.grad_out_strides = self.operand(grad_out, self.packed)
+        self.pointers(result.stats, grad_lse)
+        config, (_, query_tile, key_tile), _ = self.find_plan(table, "backward", wanted[:3])
 
-        self.row_terms = grad_out.new_empty((*grad_out.shape[:3], 4), dtype=torch.float32)
-        upstream = Upstream(self.operand(grad_out), self.row_terms)
-        self.arguments = (self.inputs, self.sizes(), upstream)
-        self.launch(
-            gather_row_terms,
+        self.sizes = self.make_sizes()
+        self.gather, self.gather_grid = (
+            self.kernel(gather_row_terms, _SMALL_KERNEL),
             self._row_grid(_SMALL_KERNEL),
-            _SMALL_KERNEL,
-            *self.arguments,
-            self.operand(result.out),
-            result.stats,
-            None if grad_lse is None else grad_lse.contiguous(),
         )
+        self.query_grad, self.query_grid = self.kernel(query_grad, query_tile), self._row_grid(query_tile)
+        self.key_grid = self.batches * self.kv_heads * ceil_div(self.keys, key_tile.keys), 1, 1
+        launches = [(wanted.key, wanted.value)]
+        if not holds_both_key_grads(key_tile, config.padded_dim + config.padded_value_dim):
+            launches = [(wanted.key, False), (False, wanted.value)]
+        self.key_grads = [
+            (self.kernel(key_grad, key_tile, wants_key_grad=key, wants_value_grad=value), key, value)
+            for key, value in launches
+            if key or value
+        ]
 
-    def run_query_grad(self, kernel: Any, *extra: Any) -> None:
-        tile = self.tiles.query_grad
-        self.launch(
-            kernel, self._row_grid(tile), tile, *self.arguments, self.operand(self.gradients.query), *extra
+    def _row_grid(self, tile: Tile) -> tuple[int, int, int]:
+        return self.batches * self.heads * ceil_div(self.queries, tile.rows), 1, 1
+
+    def run(self, call: Call, result: Result, grad_out: Tensor, grad_lse: Tensor | None) -> Gradients:
+        return self.input_grads(call, self.start(call, result, grad_out, grad_lse), (), ())
+
+    def start(self, call: Call, result: Any, grad_out: Tensor, grad_lse: Tensor | None) -> tuple[Any, ...]:
+        """Gathers each row's terms, and returns the first three arguments of every kernel."""
+        row_terms = grad_out.new_empty(*self.each_row, 4, dtype=torch.float32)
+        arguments = (
+            self.inputs(call),
+            self.sizes,
+            Upstream(Operand(grad_out, *self.grad_out_strides), row_terms),
         )
+        saved = Operand(result.out, *self.out_strides), result.stats.contiguous()
+        grad_lse = None if grad_lse is None else grad_lse.contiguous()
+        self.gather(grad_out.get_device(), self.gather_grid, *arguments, *saved, grad_lse)
+        return arguments
 
-    def run_key_grad(self, kernel: Any, *extra: Any) -> None:
-        tile, grad_k, grad_v = self.tiles.key_grad, self.gradients.key, self.gradients.value
-        grid = (self.batches * self.kv_heads * ceil_div(self.keys, tile.keys),)
-        launches = [(grad_k, grad_v)]
-        padded_dims = self.config.padded_dim + self.config.padded_value_dim
-        if grad_k is not None and grad_v is not None and not holds_both_key_grads(tile, padded_dims):
-            launches = [(grad_k, None), (None, grad_v)]
-        for key, value in launches:
-            self.config = self.config._replace(
-                wants_key_grad=key is not None, wants_value_grad=value is not None
-            )
-            self.launch(kernel, grid, tile, *self.arguments, self.operand(key), self.operand(value), *extra)
-
-    def _row_grid(self, tile: Tile) -> tuple[int]:
-        return (self.batches * self.heads * ceil_div(self.queries, tile.rows),)
+    def input_grads(
+        self, call: Call, arguments: tuple[Any, ...], for_queries: tuple[Any, ...], for_keys: tuple[Any, ...]
+    ) -> Gradients:
+        device = call.query.get_device()
+        q, k, v = [buffer.allocate(call.query) if buffer else None for buffer in self.buffers]
+        if q is not None:
+            self.query_grad(device, self.query_grid, *arguments, q, *for_queries)
+        for kernel, key, value in self.key_grads:
+            kernel(device, self.key_grid, *arguments, k if key else None, v if value else None, *for_keys)
+        return Gradients(q.ptr if q else None, k.ptr if k else None, v.ptr if v else None, None)

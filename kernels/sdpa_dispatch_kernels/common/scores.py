@@ -8,9 +8,9 @@ import triton
 import triton.language as tl
 
 from .arguments import Problem
+from .coordinates import Head, Sequence
 from .dropout import is_kept
 from .memory import load_mask
-from .places import Head, Sequence
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 LN_2 = tl.constexpr(0.6931471805599453)

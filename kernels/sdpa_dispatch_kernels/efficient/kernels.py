@@ -1,5 +1,5 @@
-"""The efficient kernels. Each program walks the tiles that the survey listed for it. With no survey it walks
-the whole band, and reads the mask, if there is one, in every tile."""
+"""The efficient kernels. Each program walks the tiles that the block mask lists for it. With no lists it
+walks the whole band, and reads the mask, if there is one, in every tile."""
 
 from typing import NamedTuple
 
@@ -26,10 +26,19 @@ from ..common.backward import (
     store_key_grads,
     zero_key_grads,
 )
+from ..common.coordinates import QueryTile, own_query_tile, query_tile_at
 from ..common.forward import attend
-from ..common.places import QueryTile, own_query_tile, query_tile_at
-from ..common.walks import band_tile, keys_in_band, rows_in_band
-from .survey import ListWalk, Survey, classify, listed_tile, listed_walk, slice_number
+from ..common.tile_ranges import band_tile, keys_in_band, rows_in_band
+from .block_mask import (
+    ListedRange,
+    MaskSummary,
+    classify,
+    listed_range,
+    listed_tile,
+    slice_number,
+    widest_closable_gap,
+)
+from .score_bound import INFINITY
 
 
 class MaskGrad(NamedTuple):
@@ -42,22 +51,31 @@ class MaskGrad(NamedTuple):
 
 @triton.jit
 def listed_keys(
-    problem: Problem, survey: Survey, lists: tl.tensor, tile: QueryTile, config: tl.constexpr
-) -> ListWalk:
-    line = tile.first_row // config.tile_rows
-    return listed_walk(problem, survey, lists, tile.sequence.batch, tile.head.number, line, config, False)
+    problem: Problem, summary: MaskSummary, lists: tl.tensor, tile: QueryTile, config: tl.constexpr
+) -> ListedRange:
+    own, spread = tile.first_row // config.tile_rows, widest_closable_gap(problem, summary, config)
+    return listed_range(
+        problem, summary, lists, tile.sequence.batch, tile.head.number, own, spread, config, False
+    )
 
 
 @triton.jit
 def efficient_forward(
-    inputs: Inputs, sizes: Sizes, outputs: Outputs, survey: Survey, lists: tl.tensor, config: tl.constexpr
+    inputs: Inputs,
+    sizes: Sizes,
+    outputs: Outputs,
+    summary: MaskSummary,
+    lists: tl.tensor,
+    config: tl.constexpr,
 ) -> None:
     problem = Problem(inputs, reveal_sizes(sizes), None)
     tile = own_query_tile(problem, config)
     if lists is None:
         attend(problem, outputs, tile, keys_in_band(problem, tile, config), band_tile, config)
     else:
-        attend(problem, outputs, tile, listed_keys(problem, survey, lists, tile, config), listed_tile, config)
+        attend(
+            problem, outputs, tile, listed_keys(problem, summary, lists, tile, config), listed_tile, config
+        )
 
 
 @triton.jit
@@ -66,7 +84,7 @@ def efficient_query_grad(
     sizes: Sizes,
     upstream: Upstream,
     grad_q: Operand,
-    survey: Survey,
+    summary: MaskSummary,
     lists: tl.tensor,
     config: tl.constexpr,
 ) -> None:
@@ -75,7 +93,7 @@ def efficient_query_grad(
     if lists is None:
         gather_query_grad(problem, grad_q, tile, keys_in_band(problem, tile, config), band_tile, config)
     else:
-        walk = listed_keys(problem, survey, lists, tile, config)
+        walk = listed_keys(problem, summary, lists, tile, config)
         gather_query_grad(problem, grad_q, tile, walk, listed_tile, config)
 
 
@@ -86,12 +104,13 @@ def efficient_key_grad(
     upstream: Upstream,
     grad_k: Operand,
     grad_v: Operand,
-    survey: Survey,
+    summary: MaskSummary,
     lists: tl.tensor,
     config: tl.constexpr,
 ) -> None:
     problem = Problem(inputs, reveal_sizes(sizes), upstream)
     tile = own_key_tile(problem, config)
+    spread = widest_closable_gap(problem, summary, config)
     grads = zero_key_grads(config)
     # What the compiler would hoist out of this loop stays in registers throughout, and spills.
     for member in tl.range(problem.sizes.group, disable_licm=True):
@@ -100,8 +119,8 @@ def efficient_key_grad(
             band = rows_in_band(problem, tile.sequence, tile.first_key, config)
             grads = add_key_grads(grads, problem, tile, head, band, band_tile, config)
         else:
-            line = tile.first_key // config.tile_keys
-            walk = listed_walk(problem, survey, lists, tile.sequence.batch, head, line, config, True)
+            own = tile.first_key // config.tile_keys
+            walk = listed_range(problem, summary, lists, tile.sequence.batch, head, own, spread, config, True)
             grads = add_key_grads(grads, problem, tile, head, walk, listed_tile, config)
     store_key_grads(problem, grad_k, grad_v, tile, grads, config)
 
@@ -112,7 +131,7 @@ def efficient_mask_grad(
     sizes: Sizes,
     upstream: Upstream,
     grad: MaskGrad,
-    survey: Survey,
+    summary: MaskSummary,
     config: tl.constexpr,
     CELL_ROWS: tl.constexpr,
     CELL_KEYS: tl.constexpr,
@@ -131,12 +150,13 @@ def efficient_mask_grad(
     # Along each axis the gradient has either every index or just 0, so adding the two indices names the tile.
     head_turns = problem.sizes.heads // own_heads
     row_turns = tl.cdiv(queries, config.tile_rows) // row_tiles
+    spread = widest_closable_gap(problem, summary, config)
     total = tl.zeros((config.tile_rows, config.tile_keys), tl.float32)
     for turn in range(problem.sizes.batches // own_batches * head_turns * row_turns):
         row_tile = own_row_tile + turn % row_turns
         head = part % own_heads + turn // row_turns % head_turns
         batch = part // own_heads + turn // row_turns // head_turns
-        if is_live(problem, survey, batch, head, row_tile, key_tile, config, CELL_ROWS, CELL_KEYS):
+        if is_live(problem, summary, batch, head, row_tile, key_tile, spread, config, CELL_ROWS, CELL_KEYS):
             held = hold_rows(problem, query_tile_at(problem, batch, head, row_tile, config), config)
             total += score_grads(held, key_tile, problem, config, True)[0]
 
@@ -151,21 +171,32 @@ def efficient_mask_grad(
 @triton.jit
 def is_live(
     problem: Problem,
-    survey: Survey,
+    summary: MaskSummary,
     batch: tl.tensor,
     head: tl.tensor,
     row_tile: tl.tensor,
     key_tile: tl.tensor,
+    spread: tl.tensor,
     config: tl.constexpr,
     CELL_ROWS: tl.constexpr,
     CELL_KEYS: tl.constexpr,
 ) -> tl.tensor:
     live = True
-    if survey is not None:
+    if config.lists_tiles:
         one = tl.zeros((1,), tl.int32)
-        part = slice_number(survey, batch, head)
-        tiles, _ = classify(
-            problem, survey, part, row_tile + one, key_tile + one, config, CELL_ROWS, CELL_KEYS
+        part = slice_number(summary, batch, head)
+        gaps, _ = classify(
+            problem,
+            summary,
+            part,
+            row_tile + one,
+            key_tile + one,
+            config.tile_rows,
+            config.tile_keys,
+            CELL_ROWS,
+            CELL_KEYS,
         )
-        live = tl.max(tiles.to(tl.int32), 0) != 0
+        gap = tl.min(gaps, 0)
+        # Negated, so that a bound that is NaN skips only what is empty.
+        live = (gap != INFINITY) & ~(spread < gap)
     return live

@@ -1,14 +1,19 @@
 """Host side of the efficient kernels."""
 
+import math
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from ..common.arguments import disguised
+from ..call import Call, Gradients, Options, Passes, Result, Wanted
+from ..common.arguments import Inputs, disguised
 from ..common.backward import RowTerms
-from ..common.launcher import ceil_div
+from ..common.launcher import Settings, ceil_div
 from ..common.passes import BackwardPass, ForwardPass
-from ..request import Gradients, Request, Result, Wanted
+from ..common.prepared import PreparedPasses
 from ..tiles import Gpu, efficient_table
+from .block_mask import MaskSummary
 from .kernels import (
     MaskGrad,
     efficient_forward,
@@ -16,63 +21,77 @@ from .kernels import (
     efficient_mask_grad,
     efficient_query_grad,
 )
-from .prepass import Prepass
+from .mask_scan import MaskScan
 
 
-def forward(request: Request, gpu: Gpu, keep_stats: bool) -> Result:
-    launcher = ForwardPass(request, gpu, efficient_table(request.query.element_size()), keep_stats)
-    prepass = Prepass(launcher, launcher.tile)
-    return launcher.run(efficient_forward, prepass.survey, prepass.lists(launcher.tile))
+def prepare(options: Options, gpu: Gpu) -> Passes:
+    return PreparedPasses(options, gpu, _MaskedForward, _MaskedBackward)
 
 
-def backward(
-    request: Request, gpu: Gpu, result: Result, grad_out: Tensor, grad_lse: Tensor | None, wanted: Wanted
-) -> Gradients:
-    table = efficient_table(request.query.element_size())
-    passes = BackwardPass(request, gpu, table, result, grad_out, grad_lse, wanted)
-    query_tile, key_tile = passes.tiles.query_grad, passes.tiles.key_grad
-    prepass = Prepass(passes, query_tile, key_tile)
-    if wanted.query:
-        passes.run_query_grad(efficient_query_grad, prepass.survey, prepass.lists(query_tile))
-    if wanted.key or wanted.value:
-        passes.run_key_grad(efficient_key_grad, prepass.survey, prepass.lists(key_tile, by_keys=True))
-    mask = request.mask
-    if mask is None or not wanted.mask:
-        return passes.gradients
-    if mask.shape[3] == 1:
-        grad = _row_bias_grad(request, result, -RowTerms(*passes.row_terms.unbind(3)).minus_delta, grad_lse)
-    else:
-        grad = _mask_grad(passes, prepass, mask)
-    return passes.gradients._replace(mask=grad.sum_to_size(mask.shape).to(mask.dtype))
+class _MaskedForward(ForwardPass):
+    def __init__(self, settings: Settings, call: Call, keep_stats: bool) -> None:
+        super().__init__(
+            efficient_table(call.query.element_size()), efficient_forward, settings, call, keep_stats
+        )
+        self.scan = MaskScan(self, call, self.plan.tiles.forward) if self.lists_tiles else None
+
+    def further_arguments(self, device: int, inputs: Inputs) -> tuple[Any, ...]:
+        return (None, None) if self.scan is None else self.scan.for_forward(device, inputs)
 
 
-def _row_bias_grad(request: Request, result: Result, delta: Tensor, grad_lse: Tensor | None) -> Tensor:
+class _MaskedBackward(BackwardPass):
+    def __init__(
+        self,
+        settings: Settings,
+        call: Call,
+        result: Result,
+        grad_out: Tensor,
+        grad_lse: Tensor | None,
+        wanted: Wanted,
+    ) -> None:
+        kernels = efficient_table(call.query.element_size()), efficient_query_grad, efficient_key_grad
+        super().__init__(*kernels, settings, call, result, grad_out, grad_lse, wanted)
+        self.scan = MaskScan(self, call, *self.plan.tiles[1:]) if self.lists_tiles else None
+        self.wants_mask_grad = wanted.attn_mask
+
+    def run(self, call: Call, result: Result, grad_out: Tensor, grad_lse: Tensor | None) -> Gradients:
+        mask, arguments = call.attn_mask, self.start(call, result, grad_out, grad_lse)
+        summary = by_rows = by_keys = None
+        if self.scan is not None:
+            summary, by_rows, by_keys = self.scan.for_backward(grad_out.get_device(), arguments[0])
+        gradients = self.input_grads(call, arguments, (summary, by_rows), (summary, by_keys))
+        if mask is None or not self.wants_mask_grad:
+            return gradients
+        if mask.shape[3] == 1:
+            grad = _row_bias_grad(call, result, RowTerms(*arguments[2].row_terms.unbind(3)), grad_lse)
+        else:
+            grad = self._mask_grad(mask, arguments, summary)
+        return gradients._replace(attn_mask=grad.sum_to_size(mask.shape).to(mask.dtype))
+
+    def _mask_grad(self, mask: Tensor, arguments: tuple[Any, ...], summary: MaskSummary | None) -> Tensor:
+        rows, keys = mask.shape[2:]
+        if rows == 1:
+            # So small a gradient would give the kernel few programs. One for each head is still linear.
+            grad = mask.new_empty((self.batches, self.heads, rows, keys), dtype=torch.float32)
+        else:
+            grad = mask.new_empty(mask.shape)
+        tile = self.plan.tiles.query_grad._replace(stages=1)
+        cell = tile if self.scan is None else self.scan.cell
+        kernel = self.kernel(
+            efficient_mask_grad, tile, CELL_ROWS=cell.rows, CELL_KEYS=cell.keys, SUMS_ROWS=rows == 1
+        )
+        grid = grad.shape[0] * grad.shape[1] * ceil_div(rows, tile.rows) * ceil_div(keys, tile.keys), 1, 1
+        kernel(mask.get_device(), grid, *arguments, MaskGrad(grad, *disguised(*grad.shape[:2])), summary)
+        return grad
+
+
+def _row_bias_grad(call: Call, result: Result, terms: RowTerms, grad_lse: Tensor | None) -> Tensor:
     """What is added to a whole row moves only its lse and its sink's share. Summing the gradients of the
     row's scores would give the same, plus rounding errors that do not cancel."""
     assert result.lse is not None
-    grad = torch.zeros_like(delta) if grad_lse is None else grad_lse
-    if request.sinks is not None:
-        grad = grad + delta * torch.exp(request.sinks[:, None] - result.lse)
+    grad = torch.zeros_like(result.lse) if grad_lse is None else grad_lse
+    if call.sinks is not None:
+        # Not from the lse, which loses the sum beside a maximum such as finfo.min.
+        share = torch.exp(call.sinks[:, None] - terms.top + terms.minus_log_total * math.log(2))
+        grad = grad - terms.minus_delta * share
     return grad.masked_fill(result.lse == -torch.inf, 0).unsqueeze(3)
-
-
-def _mask_grad(passes: BackwardPass, prepass: Prepass, mask: Tensor) -> Tensor:
-    rows, keys = mask.shape[2:]
-    if rows == 1:
-        # So small a gradient would give the kernel few programs. One for each head is still linear.
-        grad = mask.new_empty((passes.batches, passes.heads, rows, keys), dtype=torch.float32)
-    else:
-        grad = mask.new_empty(mask.shape)
-    tile = passes.tiles.query_grad._replace(stages=1)
-    passes.launch(
-        efficient_mask_grad,
-        (grad.shape[0] * grad.shape[1] * ceil_div(rows, tile.rows) * ceil_div(keys, tile.keys),),
-        tile,
-        *passes.arguments,
-        MaskGrad(grad, *disguised(*grad.shape[:2])),
-        prepass.survey,
-        CELL_ROWS=prepass.cell.rows,
-        CELL_KEYS=prepass.cell.keys,
-        SUMS_ROWS=rows == 1,
-    )
-    return grad

@@ -5,9 +5,9 @@ import triton.language as tl
 
 from ..common.arguments import Inputs, Operand, Outputs, Problem, Sizes, Upstream, reveal_sizes
 from ..common.backward import add_key_grads, gather_query_grad, own_key_tile, store_key_grads, zero_key_grads
+from ..common.coordinates import own_query_tile
 from ..common.forward import attend
-from ..common.places import own_query_tile
-from ..common.walks import band_tile, keys_in_band, rows_in_band
+from ..common.tile_ranges import band_tile, keys_in_band, rows_in_band
 
 
 @triton.jit

@@ -10,10 +10,10 @@ import triton
 import triton.language as tl
 
 from .arguments import Problem, Value
-from .places import QueryTile, Sequence
+from .coordinates import QueryTile, Sequence
 
 
-class BandWalk(NamedTuple):
+class BandRange(NamedTuple):
     """A run of full tiles, with boundary tiles before and after it."""
 
     full: Value
@@ -54,7 +54,7 @@ def own_share(turns: tl.tensor, problem: Problem, config: tl.constexpr) -> tuple
 
 
 @triton.jit
-def band_tile(walk: BandWalk, turn: tl.tensor, BOUNDARY: tl.constexpr) -> tl.tensor:
+def band_tile(walk: BandRange, turn: tl.tensor, BOUNDARY: tl.constexpr) -> tl.tensor:
     if BOUNDARY:
         tile = walk.first + turn
         tile = tl.where(tile < walk.first_full, tile, tile + walk.full)
@@ -64,7 +64,7 @@ def band_tile(walk: BandWalk, turn: tl.tensor, BOUNDARY: tl.constexpr) -> tl.ten
 
 
 @triton.jit
-def band_walk(
+def band_range(
     problem: Problem,
     nearest: tl.tensor,
     farthest: tl.tensor,
@@ -74,7 +74,7 @@ def band_walk(
     HAS_BEFORE: tl.constexpr,
     HAS_AFTER: tl.constexpr,
     TILE: tl.constexpr,
-) -> BandWalk:
+) -> BandRange:
     """Tiles of [0, length) met by positions `nearest` to `farthest`, each reaching `before` and `after`."""
     any_from = 0
     all_from = 0
@@ -93,13 +93,13 @@ def band_walk(
     full = 0
     if problem.inputs.mask is None:
         full = tl.maximum(all_to // TILE - first_full, 0)
-    return BandWalk(full, tiles - full, first, first_full)
+    return BandRange(full, tiles - full, first, first_full)
 
 
 @triton.jit
-def keys_in_band(problem: Problem, tile: QueryTile, config: tl.constexpr) -> BandWalk:
+def keys_in_band(problem: Problem, tile: QueryTile, config: tl.constexpr) -> BandRange:
     sequence = tile.sequence
-    return band_walk(
+    return band_range(
         problem,
         tile.first_row + sequence.shift,
         tile.last_row + sequence.shift,
@@ -115,9 +115,9 @@ def keys_in_band(problem: Problem, tile: QueryTile, config: tl.constexpr) -> Ban
 @triton.jit
 def rows_in_band(
     problem: Problem, sequence: Sequence, first_key: tl.tensor, config: tl.constexpr
-) -> BandWalk:
+) -> BandRange:
     # Seen from a key the band is mirrored: rows that look left lie after it.
-    return band_walk(
+    return band_range(
         problem,
         first_key - sequence.shift,
         tl.minimum(first_key + config.tile_keys, sequence.keys) - 1 - sequence.shift,

@@ -78,7 +78,7 @@ def locate_sequence(problem: Problem, batch: tl.tensor) -> Sequence:
 
 
 @triton.jit
-def locate_head(problem: Problem, sequence: Sequence, head: tl.tensor) -> Head:
+def locate_head(problem: Problem, sequence: Sequence, head: tl.tensor, config: tl.constexpr) -> Head:
     inputs = problem.inputs
     slope = 0.0
     row_word = 0
@@ -87,7 +87,10 @@ def locate_head(problem: Problem, sequence: Sequence, head: tl.tensor) -> Head:
         slope = tl.load(inputs.alibi_slopes + sequence.batch * inputs.alibi_batch_stride + head)
         slope = slope.to(tl.float32)
     if inputs.seed is not None:
-        row_word, key_word = head_words(inputs.seed, sequence.batch * problem.sizes.heads + head)
+        flat_head = sequence.batch * problem.sizes.heads + head
+        if config.offsets_heads:
+            flat_head = tl.add(flat_head, tl.load(inputs.seed + 2), sanitize_overflow=False)
+        row_word, key_word = head_words(inputs.seed, flat_head)
     return Head(head, slope, row_word, key_word)
 
 
@@ -123,7 +126,9 @@ def query_tile_at(
         kv_head = head // group
         query_head = head
     last_row = tl.minimum(last_row, sequence.queries - 1)
-    return QueryTile(sequence, locate_head(problem, sequence, query_head), kv_head, rows, first_row, last_row)
+    return QueryTile(
+        sequence, locate_head(problem, sequence, query_head, config), kv_head, rows, first_row, last_row
+    )
 
 
 @triton.jit

@@ -4,12 +4,12 @@ import triton
 import triton.language as tl
 
 from .arguments import Coding, Factors
+from .coordinates import KeyRows
 from .memory import RowPointers, load_rows, offset
-from .places import KeyRows
 
 
 @triton.jit
-def load_dequantised(
+def load_dequantized(
     pointers: RowPointers,
     coding: Coding,
     FORMAT: tl.constexpr,

@@ -1,0 +1,86 @@
+"""A kernel's passes for one `Options`: finds the launcher for a call, or makes it."""
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..call import Call, Gradients, Options, Result, Wanted
+from ..tiles import Gpu
+from .launcher import Settings
+from .passes import BackwardPass, ForwardPass
+
+# A growing cache leaves a launcher behind at each step. Making one again compiles nothing.
+_MOST_LAUNCHERS = 256
+
+
+def _describe(tensor: Tensor) -> Hashable:
+    return tensor.shape, tensor.stride(), tensor.dtype, tensor.data_ptr() % 16 == 0
+
+
+def _describe_cache(stored: Any) -> Hashable:
+    if isinstance(stored, Tensor):
+        return _describe(stored)
+    zero_points = stored.zero_points is None or _describe(stored.zero_points)
+    return stored.kind, _describe(stored.data), _describe(stored.scales), zero_points
+
+
+def _signature(call: Call) -> Hashable:
+    """All that a launcher reads of a call when it is made."""
+    query, key, value, mask, _, seqused_k, slopes, sinks, packing, block_table, seed = call
+    return (
+        _describe(query),
+        _describe_cache(key),
+        _describe_cache(value),
+        mask is None or _describe(mask),
+        seqused_k is None or _describe(seqused_k),
+        slopes is None or _describe(slopes),
+        sinks is None or _describe(sinks),
+        block_table is None or _describe(block_table),
+        seed is None or _describe(seed),
+        packing is None or (_describe(packing.cu_seq_q), packing.max_q, packing.max_k),
+        packing is None or packing.cu_seq_k is None or _describe(packing.cu_seq_k),
+        query.dtype is torch.float32 and torch.backends.cuda.matmul.fp32_precision,
+    )
+
+
+class PreparedPasses:
+    """Launchers never change once made, so threads may share them."""
+
+    def __init__(
+        self,
+        options: Options,
+        gpu: Gpu,
+        forward: Callable[..., ForwardPass],
+        backward: Callable[..., BackwardPass],
+    ) -> None:
+        self._settings = Settings(options, gpu)
+        self._make_forward, self._make_backward = forward, backward
+        self._launchers: dict[Hashable, Any] = {}
+
+    def forward(self, call: Call, keep_stats: bool) -> Result:
+        key = _signature(call), keep_stats
+        launcher = self._launchers.get(key) or self._keep(
+            key, self._make_forward(self._settings, call, keep_stats)
+        )
+        return launcher.run(call)
+
+    def backward(
+        self, call: Call, result: Result, grad_out: Tensor, grad_lse: Tensor | None, wanted: Wanted
+    ) -> Gradients:
+        assert result.stats is not None, "forward must keep its statistics"
+        if grad_out.stride(3) != 1:
+            grad_out = grad_out.contiguous()
+        saved = _describe(result.out), _describe(result.stats)
+        key = _signature(call), saved, _describe(grad_out), grad_lse is None or _describe(grad_lse), wanted
+        launcher = self._launchers.get(key) or self._keep(
+            key, self._make_backward(self._settings, call, result, grad_out, grad_lse, wanted)
+        )
+        return launcher.run(call, result, grad_out, grad_lse)
+
+    def _keep(self, key: Hashable, launcher: Any) -> Any:
+        if len(self._launchers) >= _MOST_LAUNCHERS:
+            self._launchers.clear()
+        self._launchers[key] = launcher
+        return launcher

@@ -1,0 +1,71 @@
+"""Host side of the pass over a mask. Nothing here waits for the device or outlives a pass."""
+
+import torch
+from torch import Tensor
+
+from ..call import Call
+from ..common.arguments import Inputs, disguised
+from ..common.launcher import ceil_div
+from ..common.passes import BackwardPass, ForwardPass
+from ..tiles import Tile
+from .block_mask import LIST_HEADER, MaskSummary, list_tiles, summarize_mask
+from .score_bound import MOST_BOUNDING_PROGRAMS
+
+_ROWS_FOR_A_BOUNDING_PROGRAM = 256
+
+
+class MaskScan:
+    """Reads the mask once, in cells that divide `by_rows` and, in backward, `by_keys`."""
+
+    def __init__(
+        self, launcher: ForwardPass | BackwardPass, call: Call, by_rows: Tile, by_keys: Tile | None = None
+    ) -> None:
+        assert launcher.mask is not None and call.attn_mask is not None
+        batch_stride, head_stride, row_stride, _ = launcher.mask.strides
+        config, queries, keys = launcher.plan.config, launcher.queries, launcher.keys
+        batches = launcher.batches if batch_stride or call.seqused_k is not None else 1
+        heads = launcher.heads if head_stride else 1
+        rows = queries if row_stride or config.has_left or config.has_right else 1
+        self._bounding_programs = 0
+        if call.attn_mask.is_floating_point():
+            normed = launcher.batches * max(launcher.heads * queries, launcher.kv_heads * keys)
+            self._bounding_programs = min(
+                ceil_div(normed, _ROWS_FOR_A_BOUNDING_PROGRAM), MOST_BOUNDING_PROGRAMS.value
+            )
+        self._sizes, self._counts = launcher.sizes, disguised(batches, heads, rows, self._bounding_programs)
+
+        cell = Tile(*map(min, by_rows, by_keys or by_rows))
+        self.cell, slices, header = cell._replace(warps=4, stages=1), batches * heads, LIST_HEADER.value
+        self._cells = slices * ceil_div(rows, cell.rows), ceil_div(keys, cell.keys) + 1, 2
+        self._row_lists = slices * ceil_div(rows, by_rows.rows), header + ceil_div(keys, by_rows.keys)
+        self._summarize = launcher.kernel(summarize_mask, self.cell, STAGES=cell.stages)
+        if by_keys is not None:
+            self._key_lists = slices * ceil_div(keys, by_keys.keys), header + ceil_div(queries, by_keys.rows)
+            tiles = {
+                "DQ_ROWS": by_rows.rows,
+                "DQ_KEYS": by_rows.keys,
+                "DK_ROWS": by_keys.rows,
+                "DK_KEYS": by_keys.keys,
+            }
+            self._list = launcher.kernel(list_tiles, self.cell, **tiles)
+
+    def for_forward(self, device: int, inputs: Inputs) -> tuple[MaskSummary, Tensor]:
+        lists = inputs.q.ptr.new_empty(*self._row_lists, dtype=torch.int32)
+        return self._summary(device, inputs, lists), lists
+
+    def for_backward(self, device: int, inputs: Inputs) -> tuple[MaskSummary, Tensor, Tensor]:
+        summary = self._summary(device, inputs, None)
+        by_rows = inputs.q.ptr.new_empty(*self._row_lists, dtype=torch.int32)
+        by_keys = by_rows.new_empty(*self._key_lists)
+        grid = self._row_lists[0] + self._key_lists[0], 1, 1
+        self._list(device, grid, inputs, self._sizes, summary, by_rows, by_keys)
+        return summary, by_rows, by_keys
+
+    def _summary(self, device: int, inputs: Inputs, lists: Tensor | None) -> MaskSummary:
+        cells = inputs.q.ptr.new_empty(*self._cells, dtype=torch.float32)
+        maxima = cells.new_empty(3, self._bounding_programs) if self._bounding_programs else None
+        summary = MaskSummary(cells, maxima, *self._counts)
+        self._summarize(
+            device, (self._cells[0] + self._bounding_programs, 1, 1), inputs, self._sizes, summary, lists
+        )
+        return summary
