@@ -1,16 +1,15 @@
 """What the compiler makes of the real launchers' kernels, for GPUs that need not be present."""
 
-import multiprocessing
+import functools
 import os
 import re
-from concurrent.futures import ProcessPoolExecutor
-from unittest import mock
 
 import pytest
 import torch
 from machine_code import machine_code
 from variants import COMMON, DECODE, Variant, launches_of, multiplies, table_entries
 
+from sdpa_dispatch_kernels.tiles import FEW_ROWS
 from support.stand_in_driver import ARCHITECTURES, TENSOR_MEMORY_COLUMNS
 
 pytestmark = pytest.mark.compiles
@@ -32,14 +31,11 @@ GRID_LIMITS = (2**31 - 1, 65535, 65535)
 
 
 @pytest.fixture(scope="module")
-def compiled():
-    """Compiles in another process, since Triton chooses between interpreting and compiling on import."""
-    with ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn")) as process:
-        with mock.patch.dict(os.environ, TRITON_INTERPRET="0"):
-            process.submit(os.getpid).result()
-        yield lambda variant, architecture="sm_90", to_binary=True: process.submit(
-            launches_of, variant, architecture, to_binary
-        ).result()
+def compiled(with_compiler):
+    launches = functools.cache(functools.partial(with_compiler, launches_of))
+    return lambda variant, architecture="sm_90", to_binary=True: list(
+        launches(variant, architecture, to_binary)
+    )
 
 
 def assert_fits(launches, architecture):
@@ -92,6 +88,28 @@ def test_a_paged_fp8_cache_compiles_with_or_without_the_type(compiled, architect
     assert_fits(
         compiled(DECODE._replace(kind="fp8_e4m3", page_size=7, packed=True), architecture), architecture
     )
+
+
+@pytest.mark.parametrize("architecture", ["sm_86", "sm_90"])
+def test_packed_and_paged_float32_fits(compiled, architecture):
+    packed = Variant(
+        "efficient", 64, torch.float32, packed=True, dropout=True, backward=architecture == "sm_90"
+    )
+    for variant in (packed, packed._replace(queries=FEW_ROWS, page_size=16, backward=False)):
+        assert_fits(compiled(variant, architecture, to_binary=False), architecture)
+
+
+@pytest.mark.parametrize("architecture", ["sm_90", "gfx942"])
+def test_the_pass_over_a_float_mask_is_one_launch_and_backward_adds_one(compiled, architecture):
+    launches = compiled(COMMON["efficient, E=64, float mask"], architecture)
+    assert_fits(launches, architecture)
+    assert [launch.name for launch in launches[:5]] == [
+        "summarize_mask",
+        "efficient_forward",
+        "gather_row_terms",
+        "summarize_mask",
+        "list_tiles",
+    ]
 
 
 @pytest.mark.parametrize("name", COMMON)

@@ -179,3 +179,28 @@ def test_dropout_gives_a_row_with_one_key_no_gradient_of_its_score(launcher):
     assert not gradients.query.any()
     assert not gradients.key.any()
     check(launcher, call)
+
+
+@both_launchers
+@pytest.mark.parametrize("queries", [2, 40])
+def test_a_third_word_of_the_seed_counts_the_heads_of_a_larger_call(launcher, queries):
+    whole = random_call(queries, 50, batches=2, heads=2, kv_heads=1, dropout_p=0.4)
+    last = whole._replace(
+        query=whole.query[1:],
+        key=whole.key[1:],
+        value=whole.value[1:],
+        seed=torch.cat([whole.seed, integers(2)]),
+    )
+    assert torch.equal(check(launcher, last)["out"], check(launcher, whole, FORWARD_ONLY)["out"][1:])
+
+
+@pytest.mark.parametrize("sink", [-torch.inf, torch.finfo(torch.float32).min])
+@pytest.mark.parametrize(
+    ("queries", "mask_keys", "num_splits"), [(3, 130, 2), (130, 130, None), (3, 1, None)]
+)
+def test_the_lowest_sink_beside_a_row_of_the_lowest_value(sink, queries, mask_keys, num_splits):
+    mask, sinks = randn(1, 1, queries, mask_keys), torch.full((1,), sink, device=DEVICE)
+    mask[:, :, 1] = torch.finfo(torch.float32).min
+    call = random_call(queries, 130, dtype=torch.float32, attn_mask=mask, sinks=sinks, num_splits=num_splits)
+    mean = call.value.sum(2) / (130 if sink == -torch.inf else 131)
+    torch.testing.assert_close(check(efficient, call)["out"][:, :, 1], mean)

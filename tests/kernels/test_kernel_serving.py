@@ -20,7 +20,8 @@ from harness import (
     traffic,
 )
 
-from sdpa_dispatch_kernels.call import Packing
+from sdpa_dispatch_kernels.call import Options, Packing
+from sdpa_dispatch_kernels.efficient import launch as efficient
 from sdpa_dispatch_kernels.flash import launch as flash
 
 CAUSAL = {"right": 0, "bottom_right": True}
@@ -185,6 +186,69 @@ def test_packed_queries_over_a_paged_cache(queries):
     query = tokens_outermost(randn(1, 2, sum(queries), 32, dtype=torch.float16))
     packing = Packing(offsets(queries), None, max(queries), 1100)
     check_forward(paged(cache, 16)._replace(query=query, packing=packing))
+
+
+@pytest.mark.parametrize("launcher", [flash, efficient], ids=["flash", "efficient"])
+@pytest.mark.parametrize("kind", [None, "uint8"])
+@pytest.mark.parametrize(
+    ("queries", "band", "seen"),
+    [
+        (1, {"left": 20, **CAUSAL}, [12, 13, 14]),
+        (40, {"left": 8, **CAUSAL}, range(9, 15)),
+        (5, {"right": 3}, [0]),
+    ],
+    ids=["decode in a window", "prefill in a window", "past the edge"],
+)
+def test_pages_that_no_row_sees_may_hold_anything(launcher, kind, queries, band, seen):
+    call = paged(random_call(queries, 120, seqused_k=integers(120), **band), 8)
+    if kind is not None:
+        for side in ("key", "value"):
+            call = quantised(call, side, kind, (*call.key.shape[:3], 1))
+    clean = check(launcher, call, FORWARD_ONLY, by_sequence)
+    unseen = [entry for entry in range(15) if entry not in seen]
+    for stored in (call.key, call.value):
+        for floats in [stored] if kind is None else stored[2:]:
+            floats[call.block_table[0, unseen].long()] = torch.nan
+    call.block_table[0, unseen[::2]] = -1
+    with checking():
+        result = launcher.prepare(call.options, GPU).forward(call, True)
+    assert torch.equal(result.out, clean["out"])
+    assert torch.equal(result.lse, clean["lse"])
+
+
+@interpreted_only
+def test_pages_behind_a_window_are_not_looked_up():
+    call = paged(random_call(1, 120, seqused_k=integers(120), left=20, **CAUSAL), 1)
+    with traffic(call.block_table) as loaded:
+        check_forward(call)
+    assert loaded == {"flash_forward": 21}
+
+
+@pytest.mark.parametrize(("dtype", "dim"), [(torch.float32, 32), (torch.float16, 320)])
+def test_efficient_takes_packed_and_paged_calls(dtype, dim):
+    fields = {"heads": 2, "kv_heads": 1, "dim": dim, "dtype": dtype, **CAUSAL}
+    check(efficient, packed_call([40, 0, 3], [50, 5, 33], spare=2, **fields), definition=by_sequence)
+    for queries in (1, 40):
+        call = random_call(queries, 70, batches=2, seqused_k=integers(70, 9), num_splits=2, **fields)
+        check(efficient, paged(call, 16), FORWARD_ONLY, by_sequence)
+
+
+@pytest.mark.parametrize("launcher", [flash, efficient], ids=["flash", "efficient"])
+@pytest.mark.parametrize("queries", [[40, 0, 7], [2, 0, 1]], ids=["prefill", "decode"])
+def test_packed_dropout_draws_as_a_dense_batch_does(launcher, queries):
+    call = packed_call(queries, [70, 5, 33], spare=2, heads=2, kv_heads=1, dropout_p=0.4)
+    check(launcher, call, definition=by_sequence)
+
+
+@pytest.mark.parametrize("huge", [2**31 - 1, 2**31, 2**64, 10**40])
+def test_huge_counts_mean_no_limit(huge):
+    call = packed_call([40, 3], [70, 9], left=huge, right=huge, bottom_right=True, num_splits=huge)
+    call = call._replace(packing=call.packing._replace(max_q=huge, max_k=huge))
+
+    def unlimited(call, dtype):
+        return by_sequence(call._replace(options=Options()), dtype)
+
+    check(flash, call, definition=unlimited)
 
 
 def test_pages_outside_the_pool_and_lengths_past_the_table_stay_in_bounds():

@@ -112,8 +112,9 @@ def test_the_pass_over_a_mask_reads_each_distinct_entry_once(shape):
     assert loaded["summarize_mask"] == mask.numel()
 
 
-def test_a_small_mask_is_not_surveyed():
-    call = random_call(4, 512, attn_mask=band(4, 512, 9, 9))
+@pytest.mark.parametrize(("queries", "keys"), [(4, 8192), (128, 128)], ids=["few rows", "few scores"])
+def test_a_small_mask_gets_no_pass(queries, keys):
+    call = random_call(queries, keys, attn_mask=band(queries, keys, 9, 9), num_splits=1)
     with traffic(call.attn_mask) as loaded:
         check(efficient, call, FORWARD_ONLY)
     assert list(loaded) == ["efficient_forward"]
@@ -161,3 +162,29 @@ def test_a_low_tile_is_kept_when_a_score_can_lift_it(lifted_by):
     else:
         call.query[0, 0, 5] = call.key[0, 0, 200] = 14
     assert forward_tiles(call) == 8
+
+
+@pytest.mark.parametrize("lifted", [False, True])
+def test_backward_walks_deep_tiles_exactly_when_forward_does(lifted):
+    live = band(256, 256, 256, 256) & (torch.arange(256) < 128)
+    call = random_call(256, 256, dtype=torch.float32, attn_mask=additive(live, -1000))
+    if lifted:
+        call.query[0, 0, 255] = call.key[0, 0, 255] = 13.3
+    assert visited_tiles(efficient, call, EFFICIENT_TILES) == live_tiles(live | lifted, EFFICIENT_TILES)
+
+
+def test_a_list_longer_than_one_round_of_its_writer():
+    tuned, kinds = Tiles(*[Tile(64, 16, 4, 2)] * 3), torch.arange(140) % 10
+    entries = torch.tensor([0, 0.5, LOWEST, *[-torch.inf] * 7])[kinds].repeat_interleave(16)
+    call = random_call(64, 140 * 16, attn_mask=entries.view(1, 1, 1, -1))
+    with traffic(call.key) as loaded:
+        check(efficient, call, FORWARD_ONLY, gpu=GPU._replace(tiles=tuned))
+    assert loaded["efficient_forward"] == (kinds < 2).sum() * 16 * DIM
+
+
+def test_the_pass_over_a_mask_reads_only_the_band():
+    live, tile = band(256, 512, 256, 0), EFFICIENT_TILES.forward
+    mask = torch.ones(1, 1, 256, 512, dtype=torch.bool)
+    with traffic(mask) as loaded:
+        check(efficient, random_call(256, 512, attn_mask=mask, right=0), FORWARD_ONLY)
+    assert [loaded["summarize_mask"] / (tile.rows * tile.keys)] == live_tiles(live, [tile])

@@ -23,7 +23,7 @@ class Variant(NamedTuple):
     queries: int = 4096
     keys: int = 4096
     causal: bool = False
-    mask: torch.dtype | None = None
+    mask: torch.dtype | None = None  # a float32 one gets a gradient
     every_option: bool = False
     backward: bool = True
     packed: bool = False
@@ -92,7 +92,7 @@ def launches_of(variant, architecture, to_binary=True):
         passes = launcher.prepare(call.options, gpu)
         result = passes.forward(call, variant.backward)
         if variant.backward:
-            wanted = Wanted(True, True, True, variant.mask not in (None, torch.bool))
+            wanted = Wanted(True, True, True, variant.mask == torch.float32)
             passes.backward(call, result, result.out, result.lse, wanted)
     return launches
 
@@ -109,6 +109,7 @@ COMMON = {
         for causal in (False, True)
     },
     **{f"efficient, E={dim}, bool mask": Variant("efficient", dim, mask=torch.bool) for dim in (64, 128)},
+    "efficient, E=64, float mask": Variant("efficient", 64, mask=torch.bfloat16),
     "flash, E=128, packed": Variant("flash", 128, causal=True, packed=True),
     "flash, E=128, decode": DECODE,
     "flash, E=128, paged decode": DECODE._replace(page_size=16, packed=True),
@@ -133,6 +134,8 @@ def table_entries(architecture):
             largest = Variant("efficient", dim, dtype, mask=torch.float32, every_option=True)
             yield largest._replace(queries=FEW_ROWS, backward=False)
             yield largest
+            yield largest._replace(mask=None, packed=True, queries=FEW_ROWS, backward=False, page_size=16)
+            yield largest._replace(mask=None, packed=True, backward=False, page_size=16)
 
 
 def print_figures(variants):

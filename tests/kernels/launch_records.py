@@ -1,0 +1,234 @@
+"""What reaches the driver's launcher, directly and through `JITFunction.run`. Needs Triton's compiler."""
+
+import contextlib
+import random
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
+import torch
+import triton
+import triton.language as tl
+from codes import Codes
+from triton.runtime.jit import JITFunction
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from sdpa_dispatch_kernels.call import Call, Options, Packing, Wanted
+from sdpa_dispatch_kernels.common.compiled import CompiledLaunch
+from sdpa_dispatch_kernels.efficient import launch as efficient
+from sdpa_dispatch_kernels.flash import launch as flash
+from sdpa_dispatch_kernels.tiles import Gpu
+from support.stand_in_driver import ARCHITECTURES, standing_in_for
+
+
+def _comparable(argument):
+    if isinstance(argument, torch.Tensor):
+        return argument.shape, argument.stride(), argument.dtype, argument.data_ptr()
+    return tuple(map(_comparable, argument)) if isinstance(argument, tuple) else repr(argument)
+
+
+class _Uncompiled:
+    """Stands for a compiled kernel. Its handle is Triton's own key for it."""
+
+    packed_metadata = None
+
+    def __init__(self, function, launches):
+        self.function, self._launches = function, launches
+
+    def launch_metadata(self, grid, stream, *arguments):
+        return grid, stream, len(arguments)
+
+    def run(self, *arguments):
+        self._launches.append(_comparable(arguments))
+
+
+@contextlib.contextmanager
+def _without_compiling(architecture):
+    """Yields the list of all launches, and the list of those that went through Triton."""
+    launches, ordinary = [], []
+
+    def stand_in(function, key, *_):
+        ordinary.append(function.__name__)
+        return _Uncompiled((function.__name__, key), launches)
+
+    with (
+        standing_in_for(architecture),
+        mock.patch.object(JITFunction, "_do_compile", stand_in),
+        # Kernels that other tests compiled would be found in Triton's cache.
+        mock.patch.object(
+            triton.runtime.driver.active, "get_current_device", lambda: "uncompiled " + architecture
+        ),
+    ):
+        yield launches, ordinary
+
+
+class _Draw:
+    """Each choice follows from `family`, but for a few that follow from `member`. So calls of one family differ
+    in little, which is where a key that misses something shows."""
+
+    def __init__(self, family, member):
+        self._family, self._member = family, random.Random(f"{family} {member}")
+
+    def __call__(self, name, *choices):
+        if self._member.random() < 0.02:
+            return self._member.choice(choices)
+        usual = random.Random(f"{self._family} {name}")
+        return usual.choice(choices) if usual.random() < 0.5 else choices[0]
+
+    def tensor(self, name, shape, dtype):
+        strides, step = [], 1
+        for axis, size in reversed(list(enumerate(shape))):
+            strides.insert(0, step)
+            step = step * size + self(f"{name} gap {axis}", 0, 0, 1, 8, 16, 2**24, 2**31)
+            step = min(step, 2**33)
+        offset = self(f"{name} offset", 0, 1, 16)
+        reach = offset + 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+        storage = torch.empty(reach + self(f"{name} spare", 0, 2**31), dtype=dtype, device="meta")
+        return storage.as_strided(shape, strides, offset)
+
+    def optional(self, name, shape, *dtypes):
+        dtype = self(name, None, *dtypes)
+        return dtype and self.tensor(name, shape, dtype)
+
+
+def _random_cache(draw, name, shape, dtype, may_quantise):
+    kind = draw(name, None, "uint8", "fp8_e4m3") if may_quantise else None
+    if kind is None:
+        return draw.tensor(name, shape, dtype)
+    scales = [draw(f"{name} scales {axis}", size, 1) for axis, size in enumerate(shape[:3])]
+    scales.append(draw(f"{name} groups", 1, 2))
+    return Codes(
+        kind,
+        draw.tensor(name, shape, torch.uint8 if kind == "uint8" else torch.float8_e4m3fn),
+        draw.tensor(f"{name} scales", scales, draw(f"{name} scale type", torch.float32, dtype)),
+        draw.optional(f"{name} zero points", scales, torch.float32, torch.uint8),
+    )
+
+
+def _random_call(draw, options, masked, trains):
+    batches, heads, kv_heads = draw("batches", 2, 1, 16), draw("heads", 4, 2, 16), draw("kv heads", 2, 1)
+    queries, keys = draw("queries", 512, 1, 5, 33, 600), draw("keys", 1024, 1, 16, 1025, 4096)
+    dim, value_dim = draw("dim", 64, 72, 256), draw("value dim", 64, 16, 256)
+    dtype = draw("dtype", torch.float16, torch.bfloat16, torch.float32 if masked else torch.float16)
+    indices, floats = (torch.int32, torch.int64), (torch.float32, torch.float16)
+    slots, packing, table, mask = batches, None, None, None
+    if masked and draw("has a mask", True, True, False):
+        shape = [draw(f"mask {axis}", size, 1) for axis, size in enumerate((batches, heads, queries, keys))]
+        mask = draw.tensor("mask", shape, draw("mask type", torch.bool, *floats))
+    else:
+        table = None if trains else draw.optional("table", (batches, draw("pages", 4, 1)), *indices)
+        if (offsets := draw.optional("offsets", (batches + 1,), *indices)) is not None:
+            key_offsets = draw.tensor("key offsets", (batches + 1,), draw("key offset type", *indices))
+            longest = draw("max_q", 512, 1, 2**70), draw("max_k", 1024, 1, 2**70)
+            slots, packing = 1, Packing(offsets, key_offsets if table is None else None, *longest)
+    return Call(
+        draw.tensor("query", (slots, heads, queries, dim), dtype),
+        _random_cache(draw, "key", (slots, kv_heads, keys, dim), dtype, not trains),
+        _random_cache(draw, "value", (slots, kv_heads, keys, value_dim), dtype, not trains),
+        mask,
+        options,
+        draw.optional("seqused_k", (batches,), *indices),
+        draw.optional("slopes", draw("slope shape", (heads,), (batches, heads)), *floats),
+        draw.optional("sinks", (heads,), *floats),
+        packing,
+        table,
+        draw.tensor("seed", (draw("seed words", 2, 3),), torch.int32) if options.dropout_p else None,
+    )
+
+
+def _run(passes, draw, options, masked, trains):
+    call = _random_call(draw, options, masked, trains)
+    torch.backends.cuda.matmul.fp32_precision = draw("precision", "ieee", "tf32")
+    result = passes.forward(call, trains or draw("keeps stats", False, True))
+    if trains:
+        out, grad_out = (
+            draw.tensor(name, result.out.shape, result.out.dtype) for name in ("out", "grad_out")
+        )
+        float_mask = call.attn_mask is not None and call.attn_mask.is_floating_point()
+        flags = [draw(f"wants {name}", True, False) for name in Wanted._fields]
+        # A mask of one key has no kernel for its gradient.
+        wanted = Wanted(*flags[:3], flags[3] and float_mask and call.attn_mask.shape[3] > 1)
+        grad_lse = draw.optional("grad_lse", result.lse.shape, torch.float32)
+        passes.backward(call, result._replace(out=out), grad_out, grad_lse, wanted)
+
+
+def disagreements(architecture, families, members):
+    """The random calls whose launches differ between passes that have seen their like and fresh ones, which
+    leave everything to Triton. Also the share of the former's launches that were direct."""
+    gpu, wrong, total, indirect = Gpu(ARCHITECTURES[architecture].family, 132), [], 0, 0
+    with _without_compiling(architecture) as (launches, ordinary):
+        for family in range(families):
+            masked, trains, choose = family % 2, family // 2 % 2, random.Random(family).choice
+            options = Options(
+                choose([0.0, 0.5]), left=choose([None, 1, 2**70]), num_splits=choose([None, 1, 16])
+            )
+            launcher = efficient if masked else flash
+            warm = launcher.prepare(options, gpu)
+            for member in range(members):
+                launches.clear()
+                _run(launcher.prepare(options, gpu), _Draw(family, member), options, masked, trains)
+                expected, launches[:], ordinary[:] = list(launches), [], []
+                _run(warm, _Draw(family, member), options, masked, trains)
+                total, indirect = total + len(launches), indirect + len(ordinary)
+                if launches != expected:
+                    wrong.append((family, member))
+    return wrong, 1 - indirect / total
+
+
+def _decode_step(keys, masked):
+    query, cache = (torch.empty(1, 2, rows, 64, dtype=torch.float16, device="meta") for rows in (1, keys))
+    mask = torch.empty(1, 1, 1, keys, dtype=torch.bool, device="meta") if masked else None
+    return Call(query, cache, cache, mask)
+
+
+def launches_of_a_growing_cache(masked, warm_up, lengths, threads):
+    """After `warm_up`: how many launches there were, and how many went through Triton."""
+    passes = (efficient if masked else flash).prepare(Options(), Gpu("hopper", 132))
+    with _without_compiling("sm_90") as (launches, ordinary):
+        for keys in warm_up:
+            passes.forward(_decode_step(keys, masked), False)
+        launches[:], ordinary[:] = [], []
+        with ThreadPoolExecutor(threads) as pool:
+            list(pool.map(lambda keys: passes.forward(_decode_step(keys, masked), False), lengths))
+    return len(launches), len(ordinary)
+
+
+@triton.jit
+def _copy_block(source, target, ROWS: tl.constexpr):
+    tl.store(target[0] + tl.arange(0, ROWS)[:, None] * target[1] + tl.arange(0, 16), source.load([0, 0]))
+
+
+def ordinary_and_direct_launch():
+    """Of a kernel that is really compiled, for device 1 while 0 is current: what the driver's launcher got each
+    time, and how often Triton's own launch ran."""
+    received, current = [], [0]
+
+    @contextlib.contextmanager
+    def on_device(index):
+        current.append(index)
+        yield
+        current.pop()
+
+    def launcher(*arguments):
+        metadata, enter_hook, exit_hook = arguments[6:9]
+        hooks = (
+            enter_hook is triton.knobs.runtime.launch_enter_hook,
+            exit_hook is triton.knobs.runtime.launch_exit_hook,
+        )
+        received.append((arguments[:6], metadata.get(), hooks, tuple(map(id, arguments[9:]))))
+
+    block = torch.zeros(16, 16)
+    arguments = TensorDescriptor.from_tensor(block, [16, 16]), (block, 16)
+    with (
+        standing_in_for("sm_90") as driver,
+        mock.patch.object(torch.cuda, "device", on_device),
+        mock.patch.object(JITFunction, "run", autospec=True, side_effect=JITFunction.run) as run,
+    ):
+        driver.launcher_cls = lambda source, metadata: launcher
+        driver.get_current_device, driver.get_current_stream = (
+            lambda: current[-1],
+            lambda device: 100 + device,
+        )
+        launch = CompiledLaunch(_copy_block, {"ROWS": 16}, num_warps=2)
+        for _ in range(2):
+            launch(1, (3, 2, 1), *arguments)
+    return received, run.call_count
