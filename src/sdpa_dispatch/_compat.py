@@ -84,10 +84,6 @@ def requires_grad(tensor: Any) -> bool:
     return tensor is not None and tensor.requires_grad
 
 
-def is_view(tensor: Tensor) -> bool:
-    return tensor._is_view()
-
-
 def writes_in_place(operator: Any) -> bool:
     return operator._schema.is_mutable
 

@@ -7,7 +7,16 @@ from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 
 import sdpa_dispatch as sd
 from support import reference
-from support.conformance import OURS, RUNNABLE, conform, device_of, operands, prepared, usual_dtype
+from support.conformance import (
+    OURS,
+    RUNNABLE,
+    assert_close,
+    conform,
+    device_of,
+    operands,
+    prepared,
+    usual_dtype,
+)
 
 attention = sd.scaled_dot_product_attention
 MASKED = [backend for backend in RUNNABLE if backend != "flash"]
@@ -157,8 +166,11 @@ def test_causal_bias_objects(backend, bias, align, rows, keys):
     arguments = prepared(operands(rows=rows, keys=keys), backend, torch.float16)
     with sd.sdpa_kernel(backend):
         got = attention(**arguments, attn_mask=bias(rows, keys))
-    expected, _ = reference.attention(**arguments, is_causal=True, align=align)
-    torch.testing.assert_close(got.double(), expected, atol=4e-3, rtol=0)
+    exact, plain = (
+        reference.attention(**arguments, is_causal=True, align=align, dtype=dtype)[0]
+        for dtype in (torch.float64, torch.float16)
+    )
+    assert_close("out", got, exact, plain, torch.float16)
 
 
 @pytest.mark.parametrize("backend", RUNNABLE)

@@ -1,5 +1,6 @@
 """Inputs on which other implementations go wrong."""
 
+import numpy
 import pytest
 import torch
 
@@ -27,6 +28,31 @@ def test_a_row_of_finfo_min_is_the_mean_of_v(backend, dtype):
     }
     got = conform(backend, dtype, arguments, grad_out=torch.ones(1, 1, 1, 8))
     torch.testing.assert_close(got["dvalue"], torch.full_like(got["dvalue"], 1 / 64))
+
+
+@pytest.mark.parametrize("sink", [-torch.inf, torch.finfo(torch.float32).min, 0.0, 1e30])
+@pytest.mark.parametrize("backend", MASKED)
+def test_a_sink_beside_a_row_of_finfo_min(backend, sink):
+    mask = torch.zeros(3, 20).index_fill(0, torch.tensor(1), torch.finfo(torch.float32).min)
+    conform(
+        backend, torch.float32, {**operands(1, 1, 3, 20, 8), "attn_mask": mask, "sinks": torch.tensor([sink])}
+    )
+
+
+@pytest.mark.parametrize(
+    "keywords",
+    [
+        {"softcap": 1e30},
+        {"softcap": 1e-30},
+        {"scale": 1e-44},
+        {"window_size": (2**62, 2**31), "align": "bottom_right"},
+        {"is_causal": numpy.True_, "scale": numpy.float32(0.5), "window_size": (numpy.int8(3), 0)},
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("backend", OURS)
+def test_numbers_at_the_edge_of_their_type(backend, keywords):
+    conform(backend, usual_dtype(backend), {**operands(1, 1), **keywords})
 
 
 @pytest.mark.parametrize("backend", MASKED)

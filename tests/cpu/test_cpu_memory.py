@@ -1,11 +1,10 @@
 """Peak memory, from the allocator's own record."""
 
-from itertools import accumulate
-
 import pytest
 import torch
-from torch.profiler import ProfilerActivity, profile
 
+import sdpa_dispatch as sd
+from benchmarks import memory
 from sdpa_dispatch.backends.cpu import engine
 from sdpa_dispatch.quantization import KINDS, quantize
 
@@ -24,10 +23,7 @@ def one_thread():
 
 
 def peak_bytes(run):
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as record:
-        run()
-    events = [event for event in record.profiler.kineto_results.events() if event.name() == "[memory]"]
-    return max(accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))
+    return memory.peak_bytes(run, "cpu")
 
 
 def training_peak(tokens, case):
@@ -69,3 +65,11 @@ def test_quantised_decode_never_holds_a_quarter_of_the_cache(kind, dtype, kv_hea
     plain = make_call(1, 4 * kv_heads, 1, keys, 64, kv_heads=kv_heads, dtype=dtype)
     call = plain._replace(key=quantize(plain.key, kind), value=quantize(plain.value, kind))
     assert peak_bytes(lambda: engine.forward(call, False)) < (plain.key.nbytes + plain.value.nbytes) / 4
+
+
+@pytest.mark.parametrize("keywords", [{}, {"softcap": 5.0}], ids=str)
+@pytest.mark.parametrize("rows", [1, 17, 130])
+def test_keys_that_batches_share_are_converted_once(rows, keywords):
+    query, key = torch.randn(16, 2, rows, 32).half(), torch.randn(1, 2, 4000, 32).half()
+    peak = peak_bytes(lambda: sd.scaled_dot_product_attention(query, key, key, **keywords))
+    assert peak < 4 * MIB + 6 * key.nbytes

@@ -79,7 +79,7 @@ def test_any_mask_with_any_keywords(call, small_pieces, mask_grad):
             patch.setattr(budgets, "BIAS_ENTRIES", 3000)
             patch.setattr(budgets, "TALL", 40)
             patch.setattr(budgets, "CHUNK_PER_THREAD", 500)
-        check(call, mask_grad=mask_grad and call.mask is not None and call.mask.is_floating_point())
+        check(call, mask_grad=mask_grad and call.attn_mask is not None and call.attn_mask.is_floating_point())
 
 
 @pytest.mark.parametrize("pattern", PATTERNS)

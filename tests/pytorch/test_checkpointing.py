@@ -1,6 +1,7 @@
 """Activation checkpointing, and the FLOP counter."""
 
 import functools
+import itertools
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import sdpa_dispatch as sd
 from sdpa_dispatch.runtime import replay
-from support.conformance import OURS, operands, prepared, usual_dtype
+from support.conformance import OURS, device_of, operands, prepared, usual_dtype
 
 FUSED = ("cpu", "flash", "efficient")
 
@@ -55,11 +56,24 @@ def test_a_recomputation_after_the_block_is_right_or_refused(backend, reentrant)
     with sd.sdpa_kernel(backend):
         expected = gradients(seeded(dropping, *leaves), leaves)
         out = seeded(checkpoint, dropping, *leaves, use_reentrant=reentrant)
-    if reentrant or sd.explain(*leaves, dropout_p=0.3).backend.value == backend:
+    if reentrant or backend in FUSED:
         torch.testing.assert_close(gradients(out, leaves), expected)
     else:
         with pytest.raises((CheckpointError, RuntimeError), match="recomput"):
             gradients(out, leaves)
+
+
+@pytest.mark.parametrize(("first", "again"), itertools.permutations(FUSED, 2))
+def test_fused_backends_recompute_each_other(first, again):
+    if device_of(first) != device_of(again):
+        pytest.skip("they run on different devices")
+    leaves = leaves_for(first, torch.float16)
+    with sd.sdpa_kernel(first):
+        expected = gradients(seeded(dropping, *leaves), leaves)
+        out = seeded(checkpoint, dropping, *leaves, use_reentrant=False)
+    with sd.sdpa_kernel(again):
+        # The sine's derivative is taken at the other backend's output.
+        torch.testing.assert_close(gradients(out, leaves), expected, atol=2**-7, rtol=2**-7)
 
 
 def test_a_recomputation_with_another_dropout_pattern_is_refused():

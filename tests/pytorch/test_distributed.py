@@ -197,3 +197,26 @@ def check_compiled_dtensors():
 
 def test_compiled_dtensors(ranks):
     ranks.check(check_compiled_dtensors)
+
+
+def check_context_parallel(is_causal, patch_first):
+    from torch.distributed.tensor.experimental import context_parallel
+    from torch.distributed.tensor.experimental._attention import context_parallel_unshard
+
+    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+    whole = whole_inputs(kv_heads=4)
+    expected, _ = reference.attention(*whole, is_causal=is_causal)
+    gradients = torch.autograd.grad(expected.sin().sum(), whole)
+    shards = [each.detach().clone() for each in whole]
+    blocks = [sd.patch, lambda: context_parallel(mesh, buffers=shards, buffer_seq_dims=[2] * 3)]
+    with blocks[not patch_first](), blocks[patch_first]():
+        leaves = [each.clone().requires_grad_() for each in shards]
+        out = torch.nn.functional.scaled_dot_product_attention(*leaves, is_causal=is_causal)
+        got = [out.detach(), *torch.autograd.grad(out.sin().sum(), leaves)]
+        torch.testing.assert_close(context_parallel_unshard(mesh, got, [2] * 4), [expected, *gradients])
+
+
+@pytest.mark.parametrize("patch_first", [True, False])
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_torchs_context_parallel(ranks, is_causal, patch_first):
+    ranks.check(check_context_parallel, is_causal, patch_first)

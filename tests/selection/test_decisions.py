@@ -1,6 +1,7 @@
 """What the selector decides for named devices, and how it says why."""
 
 import dataclasses
+from unittest import mock
 
 import pytest
 import torch
@@ -18,6 +19,9 @@ CHECK_ORDER = [
 
 def meta(*shape, dtype=torch.float16, grad=False):
     return torch.empty(shape, dtype=dtype, device="meta", requires_grad=grad)
+
+
+NARROW = meta(2, 8, 256, 24)[..., :20]
 
 
 def decide(device="h100", rows=256, keys=256, dim=64, batch=2, dtype=torch.float16, grad=False, **arguments):
@@ -78,7 +82,7 @@ def test_default_choice(arguments, backend):
         ("cpu", {}, "device", ["cuda", "cpu"]),
         ("cudnn", {"device": "mi300x"}, "device", ["gfx942", "NVIDIA"]),
         ("cudnn", {"batch": 65_536}, "batch_and_heads", ["65536", "65535"]),
-        ("cudnn", {"dim": 20}, "head_dim", ["20", "multiple of 8"]),
+        ("cudnn", {"query": NARROW, "key": NARROW, "value": NARROW}, "head_dim", ["20", "multiple of 8"]),
         ("cudnn", {"dim": 136}, "head_dim", ["136", "128"]),
         ("cudnn", {"dropout_p": 0.1}, "dropout", ["0.1", "1/16"]),
         ("cudnn", {"dropout_p": 0.25, "rows": 1}, "backward_lengths", ["query length 1"]),
@@ -171,6 +175,51 @@ def test_without_a_usable_triton_native_runs(monkeypatch, triton, words):
     )
     decision = decide("t4")
     assert decision.backend is B.NATIVE and words in decision.rejections[B.FLASH_ATTENTION][0].message
+
+
+def decide_on(monkeypatch, like, facts, **arguments):
+    monkeypatch.setitem(devices.PROFILES, "t4", dataclasses.replace(devices.PROFILES[like], **facts))
+    return decide("t4", **arguments)
+
+
+@pytest.mark.parametrize(
+    ("facts", "backend", "words"),
+    [
+        ({"cudnn_error": "too new for this card"}, "cudnn", "too new for this card"),
+        ({"missing_build_tool": "a C compiler"}, "flash", "a C compiler"),
+        ({"capability": (11, 0)}, "efficient", "3.8 or later"),
+    ],
+)
+def test_what_a_machine_lacks_is_a_rejection(monkeypatch, facts, backend, words):
+    decision = decide_on(monkeypatch, "h100", facts)
+    assert words in decision.rejections[B(backend)][0].message and decision.backend is not B.MATH
+
+
+@pytest.mark.parametrize(
+    ("facts", "arguments", "words"),
+    [
+        ({"cudnn": 91002}, {}, "91002"),
+        ({"capability": (12, 0)}, {}, "9.x and 10.x only"),
+        ({"capability": (11, 0), "triton": (3, 8)}, {}, "9.x and 10.x only"),
+        ({}, {"rows": 777, "keys": 777}, "a plan for each new shape"),
+    ],
+)
+def test_cudnn_leads_only_where_it_should(monkeypatch, facts, arguments, words):
+    decision = decide_on(monkeypatch, "h100", facts, **arguments)
+    assert decision.backend is B.FLASH_ATTENTION and words in str(decision)
+
+
+def test_torchs_variable_demotes_cudnn(monkeypatch):
+    monkeypatch.setenv("TORCH_CUDNN_SDPA_DEPRIORITIZED", "1")
+    assert decide().backend is B.FLASH_ATTENTION
+
+
+def test_a_cudnn_that_cannot_load_leaves_the_device_usable(monkeypatch):
+    card = mock.Mock(major=7, minor=0, multi_processor_count=80, shared_memory_per_block_optin=98_304)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: card)
+    monkeypatch.setattr(torch.backends.cudnn, "version", mock.Mock(side_effect=RuntimeError("not for sm_70")))
+    assert devices.read_device.__wrapped__(torch.device("cuda", 0)).cudnn_error == "not for sm_70"
 
 
 def test_the_text_has_a_line_for_every_backend():

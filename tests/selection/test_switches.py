@@ -139,6 +139,36 @@ def test_other_threads_see_a_block_and_blocks_may_end_in_any_order():
     assert routed() == "cpu"
 
 
+def test_a_switch_outlives_another_threads_block():
+    entered, may_leave = threading.Event(), threading.Event()
+
+    def hold():
+        with sd.sdpa_kernel(["cpu", "math"]):
+            sd.enable_backend("math", False)
+            entered.set()
+            may_leave.wait(10)
+
+    thread = threading.Thread(target=hold)
+    thread.start()
+    entered.wait(10)
+    sd.enable_backend("cpu", False)
+    try:
+        may_leave.set()
+        thread.join()
+        rejections = sd.explain(X, X, X).rejections
+        assert rejections[sd.SDPBackend.CPU_ATTENTION] and not rejections[sd.SDPBackend.MATH]
+    finally:
+        sd.enable_backend("cpu", True)
+
+
+def test_a_priority_that_equals_torchs_default_order_counts():
+    with torch_kernel(
+        [Torch.FLASH_ATTENTION, Torch.EFFICIENT_ATTENTION, Torch.MATH, Torch.CUDNN_ATTENTION],
+        set_priority=True,
+    ):
+        assert on_h100() == "flash"
+
+
 def test_a_growing_cache_selects_only_when_its_length_doubles():
     plans.clear()
     with mock.patch.object(plans, "Selection", wraps=plans.Selection) as route:

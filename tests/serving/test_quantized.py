@@ -88,6 +88,31 @@ def test_writing_keeps_shared_scales_and_saturates():
     assert cache.dequantize().tolist() == [[0, 0], [1, 63.5], [0, 0]]
 
 
+@pytest.mark.parametrize(
+    "part",
+    [
+        lambda x: x[:, :, 3],
+        lambda x: x[:, :, 3:4],
+        lambda x: x.transpose(0, 2)[3],
+        lambda x: x[0][:, 3].to("cpu"),
+    ],
+)
+def test_writing_through_a_view_leaves_the_other_tokens(part):
+    codes = torch.randint(-127, 127, (1, 2, 8, 16), dtype=torch.int8)
+    cache = sd.QuantizedTensor(codes, torch.full((1, 2, 1, 1), 0.5), kind="int8")
+    expected = cache.dequantize().index_fill(2, torch.tensor(3), 2.0)
+    slot = part(cache)
+    slot[:] = torch.full(slot.shape, 2.0)
+    assert torch.equal(cache.dequantize(), expected)
+
+
+def test_to_a_dtype_changes_what_it_stands_for():
+    cache = sd.quantize(torch.randn(4, 8), "int8")
+    assert torch.equal(cache.to(torch.float16).dequantize(), cache.dequantize(torch.float16))
+    with pytest.raises(ValueError, match="floating-point values, got int32"):
+        cache.to(torch.int32)
+
+
 def test_gradients_are_given_by_math_or_refused_by_name():
     arguments = operands()
     arguments["value"] = sd.quantize(arguments["value"], "int8")

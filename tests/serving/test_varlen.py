@@ -8,6 +8,7 @@ import torch
 from torch.nn.attention import varlen as torch_varlen
 
 import sdpa_dispatch as sd
+from benchmarks.memory import peak_bytes
 from support import reference
 from support.conformance import assert_close, checked, device_of, results, usual_dtype
 
@@ -102,7 +103,8 @@ def test_seqused_k_and_tokens_of_no_sequence(backend):
             query, key, key, offsets([3, 4], device), offsets(keys, device), 4, 20, seqused_k=used
         )
     expected, _ = each_alone(torch.float64, [3, 4], keys, query[:7], key, key, used)
-    torch.testing.assert_close(out[:7].double(), expected, atol=3e-3, rtol=0)
+    plain, _ = each_alone(query.dtype, [3, 4], keys, query[:7], key, key, used)
+    assert_close("out", out[:7], expected, plain, query.dtype)
     assert not out[7:].any()
 
 
@@ -187,7 +189,7 @@ def test_decisions_describe_packed_and_paged_calls():
     )
     assert decision.backend is sd.SDPBackend.FLASH_ATTENTION and decision.output_shape == (6, 2, 8)
     checks = [check for check, _ in decision.rejections[sd.SDPBackend.EFFICIENT_ATTENTION]]
-    assert checks == ["packed", "block_table", "quantized"]
+    assert checks == ["quantized"]
 
 
 @pytest.mark.parametrize("lengths", [([0, 0], [2, 4]), ([2, 4], [0, 0]), ([], [])], ids=str)
@@ -227,3 +229,57 @@ def test_no_tokens(lengths):
 def test_refused(change, message):
     with pytest.raises(ValueError, match=message):
         sd.varlen_attn(**PACKED | change)
+
+
+@pytest.mark.parametrize("kind", [None, "fp8_e4m3"])
+@pytest.mark.parametrize("rows", [1, 40])
+@pytest.mark.parametrize("backend", SERVING)
+def test_pages_behind_the_window_may_hold_anything(backend, rows, kind):
+    device, dtype = device_of(backend), usual_dtype(backend)
+    query, clean = (torch.randn(shape).to(device, dtype) for shape in ((rows, 2, 16), (15, 8, 2, 16)))
+    table, unseen = torch.arange(15, device=device)[None], (120 - rows - 20) // 8
+    dirty, wild = clean.clone(), table.clone()
+    dirty[:unseen], wild[:, : unseen // 2] = torch.nan, -7
+
+    def attend(pool, table):
+        pool = sd.quantize(pool, kind) if kind else pool
+        paging = {"block_table": table, "seqused_k": torch.tensor([120], device=device)}
+        with sd.sdpa_kernel(backend), checked(backend):
+            return sd.varlen_attn(
+                query, pool, pool, offsets([rows], device), None, rows, 120, window_size=(20, 0), **paging
+            )
+
+    assert torch.equal(attend(dirty, wild), attend(clean, table))
+
+
+def _compiled(function, tokens):
+    torch._dynamo.reset()
+    return torch.compile(function, fullgraph=True, backend="aot_eager")(tokens)
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [
+        lambda f, x: torch.func.jvp(f, (x,), (x,)),
+        lambda f, x: torch.func.vjp(f, x),
+        lambda f, x: torch.func.vmap(f)(x[None]),
+        _compiled,
+    ],
+    ids=["jvp", "vjp", "vmap", "compile"],
+)
+def test_a_broken_bound_is_refused_under_any_transform(transform):
+    starts = offsets([4, 6])
+    with (
+        sd.sdpa_kernel("math"),
+        pytest.raises(ValueError, match="max_q is 4, but the longest sequence has 6"),
+    ):
+        transform(lambda x: sd.varlen_attn(x, x, x, starts, starts, 4, 6), torch.randn(10, 2, 8))
+
+
+@pytest.mark.parametrize("lengths", [[0, 0], [3, 5], [2] * 300], ids=["none", "few", "many short"])
+@pytest.mark.parametrize("backend", ["cpu", "math"])
+def test_cost_follows_the_tokens_and_not_the_bounds(backend, lengths):
+    tokens, starts = torch.randn(sum(lengths), 4, 16), offsets(lengths)
+    with sd.sdpa_kernel([backend, "math"]):
+        peak = peak_bytes(lambda: sd.varlen_attn(tokens, tokens, tokens, starts, starts, 8192, 8192), "cpu")
+    assert peak < 2**16 + 20 * tokens.nbytes

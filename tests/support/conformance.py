@@ -83,10 +83,10 @@ def results(attend, arguments, gradients, upstream):
     return {name: tensor.detach() for name, tensor in found.items()}
 
 
-def assert_close(name, got, exact, plain, dtype):
+def assert_close(name, got, exact, plain, dtype, rows=1):
     """Holds a result to the one bound. `name` is "out", "lse" or a gradient's."""
     assert got.shape == exact.shape, name
-    share = share_of_bound(name, got, exact, plain, dtype)
+    share = share_of_bound(name, got, exact, plain, dtype, rows)
     assert share <= 1, f"{name} has {share:.3g} times the error allowed"
 
 
@@ -151,6 +151,6 @@ def conform(backend, dtype, arguments, gradients=None, grad_out=None, may_reject
 
     exact, plain = defined_in(torch.float64), defined_in(dtype)
     for name in exact:
-        is_narrower = got[name].dtype.itemsize < dtype.itemsize
-        assert_close(name, got[name], exact[name], plain[name], got[name].dtype if is_narrower else dtype)
+        coarser = got[name].dtype if got[name].dtype.itemsize < dtype.itemsize else dtype
+        assert_close(name, got[name], exact[name], plain[name], coarser, got["out"].shape[:-1].numel())
     return got

@@ -1,13 +1,9 @@
 """The library as fresh Python processes meet it, with none of the suite's set-up."""
 
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 
-ROOT = Path(__file__).parent.parent.parent
+from support.programs import ROOT, python
+
 FLASH_AGAINST_TORCH = """
 import torch, sdpa_dispatch as sd
 inputs = torch.randn(3, 1, 2, 40, 16, dtype=torch.float16)
@@ -16,16 +12,6 @@ with sd.sdpa_kernel("flash"):
 expected = torch.nn.functional.scaled_dot_product_attention(*inputs.float(), is_causal=True)
 torch.testing.assert_close(output.float(), expected, atol=2e-3, rtol=2e-3)
 """
-
-
-def python(*arguments, **variables):
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    environment["PYTHONPATH"] = os.pathsep.join([str(ROOT / "src"), str(ROOT / "kernels")])
-    result = subprocess.run(
-        [sys.executable, *map(str, arguments)], env=environment | variables, capture_output=True, text=True
-    )
-    assert result.returncode == 0, result.stdout + result.stderr
-    return result.stdout + result.stderr
 
 
 def test_importing_and_calling_load_nothing_heavy():

@@ -39,6 +39,15 @@ def test_a_version_1_table_opens_whole_and_saves_unchanged(tmp_path):
     assert json.loads((tmp_path / "again.json").read_text()) == json.loads(VERSION_1.read_text())
 
 
+def test_a_rewritten_table_is_read_again(use):
+    for backend in ("math", "native"):
+        use(document({"backend": backend}))
+        assert decide().backend.value == backend
+        with sd.record() as calls:
+            sd.scaled_dot_product_attention(*torch.randn(3, 1, 8, 128, 64))
+        assert calls[0].backend.value == backend
+
+
 def test_a_table_reroutes_its_class_of_calls_and_says_so(use):
     use(document())
     assert [decide(length).backend.value for length in (127, 128, 255, 256)] == ["cpu", "math", "math", "cpu"]

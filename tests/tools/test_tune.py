@@ -1,5 +1,6 @@
 """The clock is scripted, so that no test depends on how fast anything runs."""
 
+import random
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,7 @@ from sdpa_dispatch.cli.candidates import neighbouring_tiles
 from sdpa_dispatch.cli.timing import Timing, time_in_turns
 from sdpa_dispatch.cli.workload import load_calls
 from sdpa_dispatch.selection import tables
+from support.drawn import broadcast_call
 
 VERSION_1 = Path(__file__).parent.parent / "fixtures" / "calls-v1.json"
 STEADY, FAST = Timing(1.0, 0.99, 1.01), Timing(0.5, 0.49, 0.51)
@@ -83,7 +85,17 @@ def test_the_standard_calls_give_a_table_that_loads(tmp_path, capsys):
     )
 
 
-@pytest.mark.parametrize("calls", ["{", '{"version": 2, "calls": []}', '{"version": 1, "calls": [{}]}'])
+@pytest.mark.parametrize(
+    "calls",
+    [
+        "{",
+        "[" * 100_000,
+        '{"version": 2, "calls": []}',
+        '{"version": 1, "calls": [{}]}',
+        VERSION_1.read_text().replace('"is_causal": true', '"is_causal": 1'),
+    ],
+    ids=lambda calls: calls[:30],
+)
 def test_bad_calls_leave_the_old_table(tmp_path, capsys, calls):
     (tmp_path / "calls.json").write_text(calls)
     (tmp_path / "table.json").write_text("old")
@@ -95,6 +107,21 @@ def test_bad_calls_leave_the_old_table(tmp_path, capsys, calls):
 def test_an_unwritable_output_is_refused_before_timing(tmp_path, capsys):
     assert main(["tune", "-o", str(tmp_path / "absent" / "table.json")]) == 2
     assert capsys.readouterr().out == ""
+
+
+def test_every_file_that_record_saves_is_taken(tmp_path):
+    tokens, offsets = torch.randn(6, 2, 8), torch.tensor([0, 2, 6])
+    nested = torch.nested.nested_tensor([torch.randn(2, length, 8) for length in (3, 4)])
+    with sd.record() as calls:
+        for seed in range(60):
+            sd.scaled_dot_product_attention(**broadcast_call(random.Random(seed)))
+        sd.scaled_dot_product_attention(tokens[:, :0], tokens, tokens)
+        sd.scaled_dot_product_attention(nested, nested, nested, dropout_p=0.5)
+        sd.scaled_dot_product_attention(tokens, sd.quantize(tokens, "int8"), tokens)
+        sd.varlen_attn(tokens, tokens, tokens, offsets, offsets, 4, 4)
+    calls.save(tmp_path / "calls.json")
+    workloads, left_out = load_calls(tmp_path / "calls.json")
+    assert len(workloads) > 50 and left_out == 2
 
 
 def test_version_1_calls_open():

@@ -20,11 +20,14 @@ _MOST_SCORES_AT_ONCE = 2**24
 Results = dict[str, Tensor]  # "out", "lse", and "d" before the name of each argument that has a gradient
 
 
-def share_of_bound(name: str, got: Tensor, exact: Tensor, plain: Tensor, dtype: torch.dtype) -> float:
+def share_of_bound(
+    name: str, got: Tensor, exact: Tensor, plain: Tensor, dtype: torch.dtype, rows: int = 1
+) -> float:
     """The error of `got` over what is allowed, so that up to 1 passes.
 
     `exact` is the result in float64, and `plain` the reference's in `dtype`. Each row's error counts relative to
-    that row's size, or to the typical row's if that is larger.
+    that row's size, or to the typical row's if that is larger. A gradient that is smaller than the call's
+    number of `rows`, such as a shared bias's, adds up their roundings.
     """
     got, exact, plain = (each.detach().to(exact.device).double() for each in (got, exact, plain))
     is_finite = exact.isfinite()
@@ -46,7 +49,7 @@ def share_of_bound(name: str, got: Tensor, exact: Tensor, plain: Tensor, dtype: 
     if name not in ("out", "lse"):
         # Softmax's derivative subtracts sums of products of the inputs, which are about 1 in size. They may cancel
         # exactly in the reference, and leave their rounding in another order of summation.
-        allowed += _ROUNDINGS[wide] * torch.finfo(wide).eps
+        allowed += _ROUNDINGS[wide] * torch.finfo(wide).eps * max(rows / exact.numel(), 1) ** 0.5
     return float((by_row(got - exact) / allowed).nan_to_num(math.inf, math.inf).max())
 
 
@@ -80,8 +83,9 @@ class Yardstick:
 
     def share_of_bound(self, got: Results) -> float:
         """The worst of the output and the gradients."""
+        rows = self._exact["out"].shape[:-1].numel()
         return max(
-            share_of_bound(name, got[name], each, self._plain[name], self._dtype)
+            share_of_bound(name, got[name], each, self._plain[name], self._dtype, rows)
             for name, each in self._exact.items()
         )
 

@@ -57,11 +57,11 @@ def attention(
     logits = torch.cat([scores, sink.to(wide).expand(*scores.shape[:-1], 1)], -1)
     top = logits.detach().amax(-1, keepdim=True)
     empty = top == -torch.inf
-    exponentials = torch.exp(logits - torch.where(empty, 0, top))
-    total = torch.where(empty, 1, exponentials.sum(-1, keepdim=True))
-    weights = exponentials[..., :-1] / total
+    shifted = logits - torch.where(empty, 0, top)
+    total = torch.where(empty, 1, shifted.exp().sum(-1, keepdim=True))
+    weights = torch.where(empty, 0, torch.where(empty, 0, shifted).to(dtype).softmax(-1)[..., :-1])
     if dropout_p:
         weights = weights * kept * (0.0 if dropout_p == 1 else 1 / (1 - dropout_p))
-    out = weights.to(dtype) @ v
+    out = weights @ v
     lse = (top + total.log()).squeeze(-1).expand(out.shape[:-1])
     return (out, lse) if rank > 2 else (out[0], lse[0])

@@ -57,10 +57,18 @@ def _placement(call: Call, strides: tuple[tuple[int, ...], ...]) -> tuple[Any, .
 
 
 def _mask(mask: Tensor, keys: int, rank: int) -> tuple[Any, ...]:
-    *front, width = mask.shape or (1,)
+    *front, width = mask.shape or (-1,)
     strides = mask.stride()
     layout = strides if rank > 4 else strides[-1:]
-    return *front, width == keys or -width, layout, mask.dtype, mask.device, mask.requires_grad, type(mask)
+    return (
+        *front,
+        None if width == keys else width,
+        layout,
+        mask.dtype,
+        mask.device,
+        mask.requires_grad,
+        type(mask),
+    )
 
 
 def _keywords(call: Call) -> tuple[Any, ...]:

@@ -61,7 +61,8 @@ class Selection:
         self._order = list(dict.fromkeys((*settings.first, *self._advice.first, *by_rank)))
         self._rejections: dict[str, list[Rejection]] = {}
         self.backend: str | None = None
-        self._spec, self._repairs = spec, Repaired(call, spec).repairs
+        self._spec = spec
+        self._repairs: tuple[str, ...] = ()
         for name in self._order:
             repaired = self._try(name, Repaired(call, spec))
             if not self._rejections[name]:

@@ -68,7 +68,8 @@ def seq_len(spec: Spec) -> str | None:
     """Fewer than 2 ** 28 query rows, keys and pages."""
     for name, size in (
         ("query rows", spec.query.shape[-2]),
-        ("keys", max(spec.keys, spec.key.shape[-2])),
+        ("keys", spec.key.shape[-2]),
+        ("keys", spec.keys * ("block_table" in spec.features)),
         ("pages", spec.key.shape[0] * ("block_table" in spec.features)),
     ):
         if size >= tiles.LONGEST:

@@ -1,0 +1,92 @@
+"""One plan serves a kind of call, and reports what it runs."""
+
+import random
+from collections import namedtuple
+from unittest import mock
+
+import pytest
+import torch
+
+import sdpa_dispatch as sd
+from sdpa_dispatch.backends.aten import cudnn
+from sdpa_dispatch.core.arguments import as_call
+from sdpa_dispatch.core.devices import PROFILES
+from sdpa_dispatch.runtime import plans
+from sdpa_dispatch.runtime.key import key_of
+from sdpa_dispatch.selection import selector
+from sdpa_dispatch_kernels.call import Options, Wanted
+from support.drawn import broadcast_call
+
+X = torch.zeros(1, 2, 4, 8)
+
+
+def outcome(call, device):
+    try:
+        decision = plans.explain(call, device)
+    except sd.InvalidArgumentError:
+        return "invalid"
+    checks = {backend: [check for check, _ in each] for backend, each in decision.rejections.items()}
+    return decision.backend, decision.order, [note.partition(":")[0] for note in decision.repairs], checks
+
+
+def relative(seed, rng):
+    """The same draw, with other lengths, strides, offsets and gradients. Some are invalid."""
+    rows, keys = rng.choice([1, 1, 33]), rng.choice([1, 64, 65, 127])
+    arguments = broadcast_call(random.Random(seed), is_plain=seed % 2, rows=rows, keys=keys)
+    for name in ("query", "key", "value"):
+        *front, dim = arguments[name].shape
+        front[-1] += rng.random() < 0.03
+        start = rng.choice([0] * 8 + [4, 8])
+        arguments[name] = torch.empty(*front, dim + start, dtype=torch.float16, device="meta")[..., start:]
+    arguments["value"].requires_grad_(rng.random() < 0.2)
+    return as_call(
+        **{name: each.to("meta") if torch.is_tensor(each) else each for name, each in arguments.items()}
+    )
+
+
+@pytest.mark.parametrize("device", ["h100", "t4"])
+def test_calls_with_one_key_get_one_decision(device):
+    rng, first, shared = random.Random(0), {}, 0
+    for seed in range(25):
+        for _ in range(25):
+            call = relative(seed, rng)
+            other = first.setdefault(key_of(call), call)
+            if other is not call:
+                shared += other.key.shape != call.key.shape
+                assert outcome(call, PROFILES[device]) == outcome(other, PROFILES[device])
+    assert shared > 10, "the draws must put different calls under one key"
+
+
+def test_record_and_the_log_select_nothing_again(monkeypatch):
+    monkeypatch.setenv("SDPA_DEBUG", "2")
+    keys = [torch.zeros(2, length, 8) for length in (70, 71, 72)]
+    with sd.record() as calls:
+        sd.scaled_dot_product_attention(X, keys[0], keys[0])
+        monkeypatch.setattr(selector, "_failures", mock.Mock(side_effect=AssertionError))
+        for key in keys[1:]:
+            sd.scaled_dot_product_attention(X, key, key)
+    assert [(call.backend.value, call.spec.keys) for call in calls] == [("cpu", 70), ("cpu", 71), ("cpu", 72)]
+
+
+def test_a_new_option_is_rejected_by_every_backend_that_does_not_name_it():
+    fields = namedtuple("Wider", [*Options._fields, "temperature"], defaults=[*Options(), None])
+    wider = type("Wider", (fields,), {"is_causal": Options.is_causal})
+    call = as_call(X, X, X)
+    assert plans.explain(call._replace(options=wider())).backend is sd.SDPBackend.CPU_ATTENTION
+    decision = plans.explain(call._replace(options=wider(temperature=2.0)))
+    assert all("temperature" in dict(decision.rejections[backend]) for backend in sd.SDPBackend)
+    with pytest.raises(sd.NoBackendError, match="temperature"):
+        plans.run(call._replace(options=wider(temperature=2.0)))
+
+
+@pytest.mark.parametrize("mask", [None, torch.ones(2, 1, 1, 70, dtype=torch.bool, device="meta")])
+def test_cudnns_operators_take_our_arguments(mask):
+    query, key = (
+        torch.empty(2, length, 4, 64, dtype=torch.float16, device="meta").transpose(1, 2)
+        for length in (50, 70)
+    )
+    call = as_call(query, key, key, mask, is_causal=True)
+    result = cudnn._Passes.forward(call, True)
+    gradients = cudnn._Passes.backward(call, result, result.out, None, Wanted(True, True, False, False))
+    assert (result.out.stride(), result.lse.shape) == (query.stride(), (2, 4, 50))
+    assert [each is None or each.shape for each in gradients] == [query.shape, key.shape, True, True]

@@ -1,0 +1,115 @@
+"""The source's layers, and the recipe for adding to them."""
+
+import ast
+import graphlib
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+
+from support.programs import ROOT, python
+
+PACKAGE = ROOT / "src" / "sdpa_dispatch"
+# A module may import only from its own part and from those in later groups.
+LAYERS = [
+    ("__main__",),
+    ("cli",),
+    ("integrations", "nn", "distributed", "flash_attn", "profiler"),
+    ("varlen",),
+    ("api", "merge"),
+    ("adapters",),
+    ("runtime",),
+    ("selection",),
+    ("backends",),
+    ("core",),
+    ("quantization",),
+    ("errors", "_compat"),
+]
+DEPTH = {part: depth for depth, parts in enumerate(LAYERS) for part in parts}
+SOURCES = [
+    path.relative_to(PACKAGE) for path in sorted(PACKAGE.rglob("*.py")) if path != PACKAGE / "__init__.py"
+]
+
+
+def imported_by(source):
+    """The parts of each path that it imports from within the package."""
+    for node in ast.walk(ast.parse((PACKAGE / source).read_text("utf-8"))):
+        if isinstance(node, ast.ImportFrom) and node.level:
+            base = (*source.parts[: -node.level], *(node.module or "").split(".")[: 9 if node.module else 0])
+            yield from ((*base, alias.name) for alias in node.names if alias.name != "__version__")
+
+
+def test_imports_point_one_way():
+    for source in SOURCES:
+        own = Path(source.parts[0]).stem
+        for part, *_ in imported_by(source):
+            assert part == own or DEPTH[part] > DEPTH[own], f"{source} imports {part}"
+
+
+def test_no_two_folders_import_each_other():
+    folders = {}
+    for source in SOURCES:
+        for parts in imported_by(source):
+            folder = next(
+                each
+                for size in range(len(parts), -1, -1)
+                if (each := PACKAGE.joinpath(*parts[:size])).is_dir()
+            )
+            if PACKAGE not in (folder, (PACKAGE / source).parent) and folder != (PACKAGE / source).parent:
+                folders.setdefault((PACKAGE / source).parent, set()).add(folder)
+    assert len(list(graphlib.TopologicalSorter(folders).static_order())) > 10
+
+
+def test_the_kernels_stand_alone():
+    for path in (ROOT / "kernels").rglob("*.py"):
+        assert not re.search(r"(from|import) sdpa_dispatch\b", path.read_text("utf-8")), path
+
+
+def test_private_names_of_torch_live_in_one_file():
+    private = re.compile(r"\btorch(\.\w+)*\._[^_]|from torch\S* import _|os\.environ\._|\baten\._")
+    assert [str(each) for each in SOURCES if private.search((PACKAGE / each).read_text("utf-8"))] == [
+        "_compat.py"
+    ]
+
+
+def test_a_backend_added_by_the_recipe_is_selected_explained_and_run(tmp_path):
+    recipe = (ROOT / "CONTRIBUTING.md").read_text("utf-8").partition("## Add a backend")[2]
+    declaration, line = re.findall(r"```py\n(.*?)```", recipe, re.DOTALL)[:2]
+    copy = shutil.copytree(PACKAGE, tmp_path / "sdpa_dispatch")
+    (copy / "backends" / "one_key").mkdir()
+    (copy / "backends" / "one_key" / "__init__.py").write_text(declaration)
+    names = copy / "selection" / "names.py"
+    names.write_text(
+        names.read_text().replace('    MATH = "math"\n', f'    {line.strip()}\n    MATH = "math"\n')
+    )
+    program = """
+import torch, sdpa_dispatch as sd
+query, key = torch.randn(2, 4, 5, 8), torch.randn(2, 4, 1, 8)
+with sd.record() as calls:
+    out = sd.scaled_dot_product_attention(query, key, key)
+torch.testing.assert_close(out, torch.nn.functional.scaled_dot_product_attention(query, key, key))
+print(calls[0], sd.explain(query, query, query, softcap=2.0))
+"""
+    output = python("-c", program, PYTHONPATH=f"{tmp_path}:{ROOT / 'kernels'}")
+    assert re.search(
+        r"one_key +selected.*one_key +rejected +key_length: got 5 keys.*softcap", output, re.DOTALL
+    )
+
+
+def test_the_return_type_follows_return_lse(tmp_path):
+    api = pytest.importorskip("mypy.api")
+    (tmp_path / "user.py").write_text("""
+from torch import Tensor
+from typing_extensions import assert_type
+from sdpa_dispatch import scaled_dot_product_attention as attention, varlen_attn
+
+def use(x: Tensor, flag: bool) -> None:
+    assert_type(attention(x, x, x, is_causal=True, softcap=1.0), Tensor)
+    assert_type(attention(x, x, x, return_lse=True), tuple[Tensor, Tensor])
+    assert_type(attention(x, x, x, return_lse=flag), Tensor | tuple[Tensor, Tensor])
+    assert_type(varlen_attn(x, x, x, x, x, 1, 1), Tensor)
+    assert_type(varlen_attn(x, x, x, x, x, 1, 1, return_lse=True), tuple[Tensor, Tensor])
+""")
+    report, _, status = api.run(["--config-file", str(ROOT / "pyproject.toml"), str(tmp_path / "user.py")])
+    assert status == 0, report

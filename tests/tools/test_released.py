@@ -1,0 +1,42 @@
+"""What version 0.1.0 stored still opens, whole. The fixtures were written by commit 8e156de."""
+
+from pathlib import Path
+
+import pytest
+import torch
+
+import sdpa_dispatch as sd
+from support import reference
+
+FIXTURES = Path(__file__).parent.parent / "fixtures"
+
+
+@pytest.mark.parametrize("name", ["attention-v1.pt2", "forward-v1.pt2"])
+def test_exported_programs(name):
+    """As `torch.export` leaves the call, and after `run_decompositions`."""
+    leaves = [
+        torch.randn(shape, requires_grad=True) for shape in ((1, 2, 9, 4), (1, 1, 9, 4), (1, 1, 9, 4), (2,))
+    ]
+    keywords = {"is_causal": True, "window_size": (5, 0), "softcap": 4.0, "enable_gqa": True}
+    expected = reference.attention(*leaves[:3], sinks=leaves[3], **keywords, dtype=torch.float32)
+    got = torch.export.load(FIXTURES / name).module()(*leaves)
+    torch.testing.assert_close(got, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(out.sin().sum(), leaves) for out, _ in (got, expected)))
+
+
+def test_pickles():
+    stored = torch.load(FIXTURES / "objects-v1.pt", weights_only=False)
+    cache, module, tokens = stored["cache"], stored["module"], stored["tokens"]
+    assert torch.equal(cache.dequantize(), stored["dequantized"])
+    cache[0] = torch.zeros(cache.shape[1:])
+    assert not cache.dequantize()[0].any()
+    assert [each.value for each in stored["backends"]] == [
+        "cudnn",
+        "flash",
+        "efficient",
+        "cpu",
+        "native",
+        "math",
+    ]
+    torch.testing.assert_close(module(tokens, tokens, tokens, need_weights=False)[0], stored["attended"])
+    assert str(stored["decision"]) == stored["text"] and isinstance(stored["aux"], sd.AuxRequest)
