@@ -1,34 +1,34 @@
-"""The Python time that a call spends launching the Triton kernels. Needs no GPU.
+"""The host's time for a warm call that reaches the Triton kernels. Needs no GPU.
 
-Run it as `python benchmarks/launch_time.py`. A stand-in takes the CUDA driver's place and the tensors are on
-the CPU, so this leaves out Triton's C launcher, the driver, CUDA's allocator and the choice of a backend.
-The scaled figures and the targets are for a machine on which an empty Triton launch takes 6 µs.
+Run it as `python benchmarks/launch_time.py`. The public call is timed on CPU tensors that pass for an H100's, with
+a stand-in for the CUDA driver. That leaves out Triton's C launcher, the driver and CUDA's allocator, and in
+backward also autograd's engine. Scaled figures and targets are for a machine whose empty Triton launch takes 6 µs.
 """
 
 import itertools
 import os
-import statistics
 import sys
+import time
 import timeit
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 ROOT = Path(__file__).resolve().parent.parent
-sys.path[:0] = [str(ROOT / "kernels"), str(ROOT / "tests")]
+sys.path[:0] = [str(ROOT / folder) for folder in ("src", "kernels", "tests")]
 os.environ["TRITON_INTERPRET"] = "0"
 
 import torch  # noqa: E402
 import triton  # noqa: E402
 
-from sdpa_dispatch_kernels.call import Call, Options, Wanted  # noqa: E402
-from sdpa_dispatch_kernels.efficient import launch as efficient  # noqa: E402
-from sdpa_dispatch_kernels.flash import launch as flash  # noqa: E402
-from sdpa_dispatch_kernels.tiles import Gpu  # noqa: E402
+import sdpa_dispatch as sd  # noqa: E402
+from sdpa_dispatch.core.devices import PROFILES  # noqa: E402
+from sdpa_dispatch.runtime import plans  # noqa: E402
+from sdpa_dispatch_kernels.common.prepared import PreparedPasses  # noqa: E402
 from support.stand_in_driver import standing_in_for  # noqa: E402
 
-_GPU = Gpu("hopper", 132)
-_CALLS_IN_A_TURN = 50
-_TURNS = 100
+_CALLS_IN_A_TURN = 256
+_TURNS = 60
 _EMPTY, _EMPTY_MICROSECONDS = "an empty Triton kernel", 6
 
 
@@ -37,65 +37,105 @@ def _empty_kernel(pointer):
     pass
 
 
-def _call(queries, keys, mask=None, **options):
-    query = torch.empty(1, 8, queries, 128, dtype=torch.bfloat16)
+def _operands(queries, keys):
     cache = torch.empty(1, 2, keys, 128, dtype=torch.bfloat16)
-    return Call(query, cache, cache, mask, Options(**options))
+    return torch.empty(1, 8, queries, 128, dtype=torch.bfloat16), cache, cache
 
 
-def _forward(launcher, *calls):
-    """Each run takes the next of `calls`."""
-    passes, endless = launcher.prepare(calls[0].options, _GPU), itertools.cycle(calls)
-    return lambda: passes.forward(next(endless), False)
+def _forward(queries, keys, mask=None, **keywords):
+    return partial(
+        sd.scaled_dot_product_attention, *_operands(queries, keys), mask, enable_gqa=True, **keywords
+    )
 
 
-def _growing(step, layers):
-    """More lengths than any cache of layouts holds, each with strides of its own."""
-    for keys in range(2048, 4096):
-        cache = step.key.as_strided((1, 2, keys, 128), (256 * keys, 128 * keys, 128, 1))
-        yield from [step._replace(key=cache, value=cache)] * layers
+def _backward(queries, keys):
+    operands = (each.requires_grad_() for each in _operands(queries, keys))
+    out = sd.scaled_dot_product_attention(*operands, is_causal=True, enable_gqa=True)
+    return torch.no_grad()(partial(out.grad_fn.apply, out))
 
 
-def _runs():
+def _growing(layers):
+    """More lengths than any cache of launchers holds, each with strides of its own."""
+    query, storage, _ = _operands(1, 4096)
+    caches = (
+        storage.as_strided((1, 2, keys, 128), (256 * keys, 128 * keys, 128, 1)) for keys in range(2048, 4096)
+    )
+    steps = itertools.cycle([(cache, cache) for cache in caches for _ in range(layers)])
+    return lambda: sd.scaled_dot_product_attention(query, *next(steps), enable_gqa=True)
+
+
+def _rows():
     """For each row, what to run and its target in scaled microseconds."""
-    causal, step = _call(256, 256, right=0), _call(1, 4096)
     mask = torch.empty(1, 1, 512, 512, dtype=torch.bool)
-    passes, wanted = flash.prepare(causal.options, _GPU), Wanted(True, True, True, False)
-    result = passes.forward(causal, True)
     return {
-        _EMPTY: (partial(_empty_kernel[(1,)], causal.query), ""),
-        "flash, forward": (_forward(flash, causal), 20),
-        "flash, backward": (partial(passes.backward, causal, result, result.out, None, wanted), 45),
-        "flash, decode with split keys": (_forward(flash, step), 30),
-        "the same, in 16 layers of a growing cache": (_forward(flash, *_growing(step, 16)), 30),
-        "the same, with a new length at every call": (_forward(flash, *_growing(step, 1)), ""),
-        "efficient, forward with a bool mask": (_forward(efficient, _call(512, 512, mask=mask)), 45),
-        "efficient, forward with a float mask": (_forward(efficient, _call(512, 512, mask=mask.float())), 45),
+        _EMPTY: (partial(_empty_kernel[(1,)], mask), ""),
+        "flash, forward": (_forward(256, 256, is_causal=True), 20),
+        "flash, backward": (_backward(256, 256), 45),
+        "flash, decode with split keys": (_forward(1, 4096), 30),
+        "the same, in 32 layers of a growing cache": (_growing(32), ""),
+        "the same, with a new length at every call": (_growing(1), ""),
+        "efficient, a bool mask": (_forward(512, 512, mask), 45),
+        "efficient, a float mask": (_forward(512, 512, mask.float()), 45),
+        "efficient, a mask too small to scan": (_forward(256, 256, mask[..., :256, :256]), 45),
     }
+
+
+def _pass_alone(run):
+    """The pass that `run` reaches, without the entry above it."""
+    passes, reached = (PreparedPasses.forward, PreparedPasses.backward), []
+
+    def note(frame, event, _):
+        for function in passes:
+            if event == "call" and frame.f_code is function.__code__:
+                reached.append(partial(function, **frame.f_locals))
+
+    sys.setprofile(note)
+    run()
+    sys.setprofile(None)
+    return reached[0]
+
+
+def _best_microseconds(runs):
+    """The runs take turns, so that a quiet spell of the machine reaches them all."""
+    turns = [
+        {
+            name: timeit.timeit(run, timer=time.thread_time, number=_CALLS_IN_A_TURN)
+            for name, run in runs.items()
+        }
+        for _ in range(_TURNS)
+    ]
+    return {name: min(turn[name] for turn in turns) / _CALLS_IN_A_TURN * 1e6 for name in runs}
 
 
 def main():
     print(f"torch {torch.__version__}, Triton {triton.__version__}\n")
-    with standing_in_for("sm_90") as driver:
-        runs, launches = _runs(), {}
-        for name, (run, _) in runs.items():
+    with (
+        standing_in_for("sm_90") as driver,
+        mock.patch.object(plans, "read_device", lambda device: PROFILES["h100"]),
+        sd.sdpa_kernel(["flash", "efficient"]),
+    ):
+        rows, runs, launches = _rows(), {}, {}
+        for name, (run, target) in rows.items():
             before = driver.launched
             run()  # compiles
-            launches[name] = driver.launched - before
-        # The rows take turns, so that a change in the machine's speed reaches them all.
-        turns = [
-            {name: timeit.timeit(run, number=_CALLS_IN_A_TURN) for name, (run, _) in runs.items()}
-            for _ in range(_TURNS)
-        ]
+            launches[name], runs[name] = driver.launched - before, run
+            if target:
+                runs[name, "pass"] = _pass_alone(run)
+        best = _best_microseconds(runs)
+    scaled = {name: f"{_EMPTY_MICROSECONDS * each / best[_EMPTY]:.1f}" for name, each in best.items()}
     print(
-        "| call | launches | median, µs | quartiles, µs | scaled, µs | target, µs |\n|---|---|---|---|---|---|"
+        "| call | launches | µs | scaled, µs | the pass alone, scaled | target |\n|---|---|---|---|---|---|"
     )
-    for name, (_, target) in runs.items():
-        low, median, high = statistics.quantiles(turn[name] / _CALLS_IN_A_TURN * 1e6 for turn in turns)
-        scaled = _EMPTY_MICROSECONDS * statistics.median(turn[name] / turn[_EMPTY] for turn in turns)
-        print(
-            f"| {name} | {launches[name]} | {median:.0f} | {low:.0f} to {high:.0f} | {scaled:.0f} | {target} |"
+    for name, (_, target) in rows.items():
+        cells = (
+            name,
+            launches[name],
+            f"{best[name]:.1f}",
+            scaled[name],
+            scaled.get((name, "pass"), ""),
+            target,
         )
+        print("|", " | ".join(map(str, cells)), "|")
 
 
 if __name__ == "__main__":

@@ -30,12 +30,13 @@ class Gpu(NamedTuple):
 # Calls with at most this many query rows pack a KV head's query heads into one tile, and may split keys.
 FEW_ROWS = 32
 MAX_SPLITS = 64
+MAX_BOUNDING_PROGRAMS = 256
 # The most rows, keys, packed tokens, pages, batches or heads. Addresses can take 64 bits, but positions, their
 # sums and the cutting of shares always take 32.
 LONGEST = 2**28
 # The pass over a mask adds a launch, of the order of 10 microseconds. By published throughput, a program needs
 # about that long for 512 keys, so a smaller mask has too little to hide.
-FEWEST_SURVEYED_SCORES = 512 * 512
+FEWEST_SCANNED_SCORES = 512 * 512
 _MIN_KEYS_PER_SPLIT = 512
 # Others decode fp8 from its bits: "consumer" includes sm_86, which has no such type.
 CONVERTS_FP8 = ("hopper", "blackwell")
@@ -142,6 +143,10 @@ EFFICIENT_FLOAT32: Table = {
 }
 
 
+def ceil_div(size: int, tile: int) -> int:
+    return -(-size // tile)
+
+
 def efficient_table(element_size: int) -> Table:
     return EFFICIENT_FLOAT32 if element_size == 4 else EFFICIENT_HALF
 
@@ -175,14 +180,22 @@ def for_pages(tile: Tile) -> Tile:
     return tile._replace(stages=2 * tile.stages - 1)
 
 
-def key_splits(programs: int, keys: int, gpu: Gpu) -> int:
-    """Into how many shares to cut the keys when `programs` tiles of queries leave multiprocessors idle."""
-    if programs >= 0.8 * gpu.multiprocessors:
+def key_splits(programs: int | None, keys: int, tile: Tile, asked: int | None, gpu: Gpu) -> int:
+    """Into how many shares to cut the keys. Unless some number is `asked` for, that is only done in decode, when
+    its `programs` leave multiprocessors idle."""
+    if asked is not None:
+        return min(asked, MAX_SPLITS, ceil_div(keys, tile.keys))
+    if programs is None or programs >= 0.8 * gpu.multiprocessors:
         return 1
     # Two programs for each multiprocessor keep enough loads in flight. More only add to the merge.
-    return max(1, min(2 * gpu.multiprocessors // programs, keys // _MIN_KEYS_PER_SPLIT, MAX_SPLITS))
+    return max(1, min(2 * gpu.multiprocessors // max(programs, 1), keys // _MIN_KEYS_PER_SPLIT, MAX_SPLITS))
 
 
-def survey_pays(queries: int, keys: int) -> bool:
+def mask_scan_pays(queries: int, keys: int) -> bool:
     """Whether a mask can hide enough work to repay the pass that lists its tiles."""
-    return queries > FEW_ROWS and queries * keys >= FEWEST_SURVEYED_SCORES
+    return queries > FEW_ROWS and queries * keys >= FEWEST_SCANNED_SCORES
+
+
+def bounding_programs(rows: int) -> int:
+    """How many programs share the search for the largest norm among `rows` queries or keys."""
+    return min(ceil_div(rows, 256), MAX_BOUNDING_PROGRAMS)

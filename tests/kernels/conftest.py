@@ -11,7 +11,7 @@ from sdpa_dispatch_kernels import tiles
 @pytest.fixture(scope="module")
 def small_masks_are_listed():
     """Lets masks that the interpreter runs quickly take the block mask's route."""
-    with mock.patch.object(tiles, "FEWEST_SURVEYED_SCORES", 128 * 128 + 1):
+    with mock.patch.object(tiles, "FEWEST_SCANNED_SCORES", 128 * 128 + 1):
         yield
 
 

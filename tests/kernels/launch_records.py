@@ -26,6 +26,10 @@ def _comparable(argument):
     return tuple(map(_comparable, argument)) if isinstance(argument, tuple) else repr(argument)
 
 
+def _without_hooks(arguments):
+    return arguments[:6] + arguments[9:]
+
+
 class _Uncompiled:
     """Stands for a compiled kernel. Its handle is Triton's own key for it."""
 
@@ -35,10 +39,10 @@ class _Uncompiled:
         self.function, self._launches = function, launches
 
     def launch_metadata(self, grid, stream, *arguments):
-        return grid, stream, len(arguments)
+        return None
 
     def run(self, *arguments):
-        self._launches.append(_comparable(arguments))
+        self._launches.append(_comparable(_without_hooks(arguments)))
 
 
 @contextlib.contextmanager
@@ -199,7 +203,7 @@ def _copy_block(source, target, ROWS: tl.constexpr):
 
 def ordinary_and_direct_launch():
     """Of a kernel that is really compiled, for device 1 while 0 is current: what the driver's launcher got each
-    time, and how often Triton's own launch ran."""
+    time, how often Triton's own launch ran, and what a launch hook saw of one more launch."""
     received, current = [], [0]
 
     @contextlib.contextmanager
@@ -209,12 +213,9 @@ def ordinary_and_direct_launch():
         current.pop()
 
     def launcher(*arguments):
-        metadata, enter_hook, exit_hook = arguments[6:9]
-        hooks = (
-            enter_hook is triton.knobs.runtime.launch_enter_hook,
-            exit_hook is triton.knobs.runtime.launch_exit_hook,
-        )
-        received.append((arguments[:6], metadata.get(), hooks, tuple(map(id, arguments[9:]))))
+        received.append((arguments[:6], tuple(map(id, arguments[9:]))))
+        if arguments[7] is not None:
+            arguments[7](arguments[6])
 
     block = torch.zeros(16, 16)
     arguments = TensorDescriptor.from_tensor(block, [16, 16]), (block, 16)
@@ -231,4 +232,7 @@ def ordinary_and_direct_launch():
         launch = CompiledLaunch(_copy_block, {"ROWS": 16}, num_warps=2)
         for _ in range(2):
             launch(1, (3, 2, 1), *arguments)
-    return received, run.call_count
+        runs, seen = run.call_count, []
+        with mock.patch.object(triton.knobs.runtime.launch_enter_hook, "calls", [seen.append]):
+            launch(1, (3, 2, 1), *arguments)
+    return received[:2], runs, [metadata.get()["name"] for metadata in seen]

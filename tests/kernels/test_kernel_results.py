@@ -204,3 +204,25 @@ def test_the_lowest_sink_beside_a_row_of_the_lowest_value(sink, queries, mask_ke
     call = random_call(queries, 130, dtype=torch.float32, attn_mask=mask, sinks=sinks, num_splits=num_splits)
     mean = call.value.sum(2) / (130 if sink == -torch.inf else 131)
     torch.testing.assert_close(check(efficient, call)["out"][:, :, 1], mean)
+
+
+@both_launchers
+@pytest.mark.parametrize(
+    "fields",
+    [
+        *({"scale": scale} for scale in (0.0, -1.0, 1e-45, 1e-38, 1e-29)),
+        *({"softcap": softcap} for softcap in (1e-30, 1e30)),
+        *({"dropout_p": share} for share in (1e-12, 1 - 1e-12, 1.0)),
+    ],
+    ids=str,
+)
+def test_numbers_at_the_edge_of_float32(launcher, fields):
+    check(launcher, random_call(5, 70, right=60, **fields))
+
+
+@both_launchers
+@pytest.mark.parametrize("scale", [1e30, -1e30])
+def test_the_largest_scale_picks_one_key(launcher, scale):
+    call = random_call(5, 130, scale=scale, num_splits=2)
+    best = (call.query.double() @ call.key.double().mT * scale).argmax(3)
+    assert torch.equal(check(launcher, call, FORWARD_ONLY)["out"][0, 0], call.value[0, 0, best[0, 0]])

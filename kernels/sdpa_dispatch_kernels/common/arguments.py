@@ -8,6 +8,8 @@ import triton.language as tl
 # A torch tensor or a Python number on the host; a pointer or a scalar on the device. None switches a
 # feature off while compiling.
 Value = Any
+# `make(Operand, fields)` takes a third of the time that `Operand(*fields)` does, which counts in a warm call.
+make = tuple.__new__
 
 
 class Operand(NamedTuple):

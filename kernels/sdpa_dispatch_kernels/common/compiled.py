@@ -29,6 +29,19 @@ def _small_storages(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
     )
 
 
+def _is_watched() -> bool:
+    """Whether a profiler or a debugging switch needs Triton's own launch. A hook is a chain, a function or None."""
+    runtime = knobs.runtime
+    enter, leave = runtime.launch_enter_hook, runtime.launch_exit_hook
+    return bool(
+        getattr(enter, "calls", enter)
+        or getattr(leave, "calls", leave)
+        or runtime.debug
+        or runtime.add_stages_inspection_hook
+        or knobs.compilation.instrumentation_mode
+    )
+
+
 class CompiledLaunch:
     """A Triton or Gluon function with its constants and compiler options, for one kind of arguments.
 
@@ -52,29 +65,23 @@ class CompiledLaunch:
         if INTERPRETED:
             function[grid](*arguments, **self._keywords)
             return
-        active, runtime = driver.active, knobs.runtime
+        active = driver.active
         current = active.get_current_device()
         if device >= 0 and device != current:
             with torch.cuda.device(device):
                 return self(device, grid, *arguments)
 
-        storages = self._on_amd and _small_storages(arguments)
-        key = (current, runtime.debug, knobs.compilation.instrumentation_mode, storages)
-        kernel = self._kernels.get(key)
-        if function.pre_run_hooks or runtime.add_stages_inspection_hook is not None:
+        if function.pre_run_hooks or _is_watched():
             function[grid](*arguments, **self._keywords)
-        elif kernel is None:
-            self._kernels[key] = function[grid](*arguments, **self._keywords)
-        else:
-            stream = active.get_current_stream(current)
-            arguments += self._constants
-            kernel.run(
-                *grid,
-                stream,
-                kernel.function,
-                kernel.packed_metadata,
-                kernel.launch_metadata(grid, stream, *arguments),
-                runtime.launch_enter_hook,
-                runtime.launch_exit_hook,
-                *arguments,
+            return
+        key = (current, _small_storages(arguments)) if self._on_amd else current
+        if kernel := self._kernels.get(key):
+            run, handles, _ = kernel
+            run(*grid, active.get_current_stream(current), *handles, *arguments, *self._constants)
+        elif compiled := function[grid](*arguments, **self._keywords):
+            # None for the launch hooks and their metadata. The handles last as long as `compiled` is held.
+            self._kernels[key] = (
+                compiled.run,
+                (compiled.function, compiled.packed_metadata, None, None, None),
+                compiled,
             )

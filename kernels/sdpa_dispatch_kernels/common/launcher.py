@@ -8,8 +8,8 @@ import triton.language as tl
 from torch import Tensor
 
 from ..call import Call, Options, Quantized, dropout_terms
-from ..tiles import CONVERTS_FP8, LONGEST, Gpu, Table, Tile, Tiles, lookup, survey_pays
-from .arguments import Coding, Config, Factors, Format, Inputs, Mask, Operand, Sizes, disguised
+from ..tiles import CONVERTS_FP8, LONGEST, Gpu, Table, Tile, Tiles, lookup, mask_scan_pays
+from .arguments import Coding, Config, Factors, Format, Inputs, Mask, Operand, Sizes, disguised, make
 from .compiled import CompiledLaunch, integer_kind, pointer_kind
 from .interpreter import INTERPRETED
 from .layout import Layout, layout
@@ -45,7 +45,7 @@ class Storage(NamedTuple):
 
     def bind(self, stored: Any) -> tuple[Operand, Coding | None]:
         if not self.scales:
-            return Operand(stored, *self.strides), None
+            return make(Operand, (stored, *self.strides)), None
         codes = stored.data.view(torch.uint8) if self.code_format.kind == "fp8_e4m3_bits" else stored.data
         zero_points = Factors(stored.zero_points, *self.zero_points) if self.zero_points else None
         return Operand(codes, *self.strides), Coding(Factors(stored.scales, *self.scales), zero_points)
@@ -81,7 +81,7 @@ class Launcher:
         self.q_strides = self.operand(query, self.packed)
         self.k_storage, self.v_storage = self._storage(call.key), self._storage(call.value)
         self.mask = None if mask is None else self._layout(mask, False)
-        self.lists_tiles = mask is not None and survey_pays(self.queries, self.keys)
+        self.lists_tiles = mask is not None and mask_scan_pays(self.queries, self.keys)
         self.slope_stride = slopes.shape[1] if slopes is not None and slopes.dim() == 2 else 0
         self.precision = _precision(query.dtype, settings.gpu)
         self.offsets_heads = call.seed is not None and call.seed.shape[0] > 2
@@ -131,8 +131,8 @@ class Launcher:
         query, key, value, mask, _, seqused_k, slopes, sinks, packing, block_table, seed = call
         k, k_coding = self.k_storage.bind(key)
         v, v_coding = self.v_storage.bind(value)
-        return Inputs(
-            Operand(query, *self.q_strides),
+        fields = (
+            make(Operand, (query, *self.q_strides)),
             k,
             v,
             k_coding,
@@ -140,7 +140,7 @@ class Launcher:
             None if packing is None else packing.cu_seq_q.contiguous(),
             None if packing is None or packing.cu_seq_k is None else packing.cu_seq_k.contiguous(),
             None if block_table is None else block_table.contiguous(),
-            self.mask and Mask(mask, *self.mask.strides),
+            self.mask and make(Mask, (mask, *self.mask.strides)),
             None if seqused_k is None else seqused_k.contiguous(),
             None if slopes is None else slopes.contiguous(),
             self.slope_stride,
@@ -148,6 +148,7 @@ class Launcher:
             None if seed is None else seed.contiguous(),
             *self.numbers,
         )
+        return make(Inputs, fields)
 
     def make_sizes(self, splits: int = 1) -> Sizes:
         options = self.settings.options
@@ -207,10 +208,6 @@ class Launcher:
                 enable_fp_fusion=False,
             )
         return kernels[key]
-
-
-def ceil_div(size: int, tile: int) -> int:
-    return -(-size // tile)
 
 
 def _wrapped(constant: Any) -> Any:

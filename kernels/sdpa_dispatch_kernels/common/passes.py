@@ -8,19 +8,19 @@ from torch import Tensor
 from ..call import Call, Gradients, Result, Wanted
 from ..tiles import (
     FEW_ROWS,
-    MAX_SPLITS,
     Table,
     Tile,
+    ceil_div,
     for_codes,
     for_few_rows,
     for_pages,
     holds_both_key_grads,
     key_splits,
 )
-from .arguments import Inputs, Operand, Outputs, Upstream
+from .arguments import Inputs, Operand, Outputs, Upstream, make
 from .backward import gather_row_terms
 from .forward import MERGED_DIMS, merge_splits
-from .launcher import Launcher, Plan, Settings, Storage, Strides, ceil_div
+from .launcher import Launcher, Plan, Settings, Storage, Strides
 from .layout import layout
 
 _SMALL_KERNEL = Tile(rows=32, keys=16, warps=4, stages=1)
@@ -37,7 +37,7 @@ class _Buffer(NamedTuple):
     def allocate(self, like: Tensor) -> Operand:
         tensor = like.new_empty_strided(self.shape, self.strides)
         # No program writes a token that belongs to no sequence.
-        return Operand(tensor.zero_() if self.packed else tensor, *self.operand_strides)
+        return make(Operand, (tensor.zero_() if self.packed else tensor, *self.operand_strides))
 
 
 def _buffer(launcher: Launcher, like: Tensor, dim: int) -> _Buffer:
@@ -72,10 +72,9 @@ class ForwardPass(Launcher):
         tile = self.find_plan(table, "forward", keep_stats, few_rows).tiles.forward
 
         programs = self.batches * heads * ceil_div(self.rows, tile.rows)
-        if num_splits is not None:
-            self.splits = min(num_splits, MAX_SPLITS, ceil_div(self.keys, tile.keys))
-        else:
-            self.splits = key_splits(programs, self.keys, settings.gpu) if self.packs_heads else 1
+        self.splits = key_splits(
+            programs if self.packs_heads else None, self.keys, tile, num_splits, settings.gpu
+        )
         self.sizes, self.grid = self.make_sizes(self.splits), (programs, self.splits, 1)
         self.attend = self.kernel(function, tile, splits_keys=self.splits > 1)
         if self.splits > 1:
@@ -114,11 +113,11 @@ class ForwardPass(Launcher):
         if splits > 1:
             partial_out = query.new_empty(*self.each_row, splits, self.value_dim, dtype=torch.float32)
             partial_stats = partial_out.new_empty(*self.each_row, splits, 2)
-        outputs = Outputs(out, lse, stats, partial_out, partial_stats)
+        outputs = make(Outputs, (out, lse, stats, partial_out, partial_stats))
         self.attend(device, self.grid, inputs, self.sizes, outputs, *self.further_arguments(device, inputs))
         if splits > 1:
             self.merge(device, self.merge_grid, inputs, self.sizes, outputs)
-        return Result(out.ptr, lse, stats)
+        return make(Result, (out.ptr, lse, stats))
 
 
 class BackwardPass(Launcher):
@@ -175,9 +174,9 @@ class BackwardPass(Launcher):
         arguments = (
             self.inputs(call),
             self.sizes,
-            Upstream(Operand(grad_out, *self.grad_out_strides), row_terms),
+            make(Upstream, (make(Operand, (grad_out, *self.grad_out_strides)), row_terms)),
         )
-        saved = Operand(result.out, *self.out_strides), result.stats.contiguous()
+        saved = make(Operand, (result.out, *self.out_strides)), result.stats.contiguous()
         grad_lse = None if grad_lse is None else grad_lse.contiguous()
         self.gather(grad_out.get_device(), self.gather_grid, *arguments, *saved, grad_lse)
         return arguments
@@ -191,4 +190,4 @@ class BackwardPass(Launcher):
             self.query_grad(device, self.query_grid, *arguments, q, *for_queries)
         for kernel, key, value in self.key_grads:
             kernel(device, self.key_grid, *arguments, k if key else None, v if value else None, *for_keys)
-        return Gradients(q.ptr if q else None, k.ptr if k else None, v.ptr if v else None, None)
+        return make(Gradients, (q and q.ptr, k and k.ptr, v and v.ptr, None))

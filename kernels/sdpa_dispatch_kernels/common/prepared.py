@@ -27,21 +27,21 @@ def _describe_cache(stored: Any) -> Hashable:
 
 
 def _signature(call: Call) -> Hashable:
-    """All that a launcher reads of a call when it is made."""
+    """All that a launcher reads of a call when it is made. Every call pays for this, so the usual one calls little."""
     query, key, value, mask, _, seqused_k, slopes, sinks, packing, block_table, seed = call
+    dtype = query.dtype
+    is_usual = (
+        type(key) is type(value) is Tensor and not (query.data_ptr() | key.data_ptr() | value.data_ptr()) % 16
+    )
     return (
-        _describe(query),
-        _describe_cache(key),
-        _describe_cache(value),
+        (query.shape, query.stride(), dtype, key.stride(), value.shape, value.stride())
+        if is_usual
+        else (_describe(query), _describe_cache(key), _describe_cache(value)),
         mask is None or _describe(mask),
-        seqused_k is None or _describe(seqused_k),
-        slopes is None or _describe(slopes),
-        sinks is None or _describe(sinks),
-        block_table is None or _describe(block_table),
-        seed is None or _describe(seed),
-        packing is None or (_describe(packing.cu_seq_q), packing.max_q, packing.max_k),
-        packing is None or packing.cu_seq_k is None or _describe(packing.cu_seq_k),
-        query.dtype is torch.float32 and torch.backends.cuda.matmul.fp32_precision,
+        seqused_k is slopes is sinks is block_table is seed is None
+        or tuple([each is None or _describe(each) for each in (seqused_k, slopes, sinks, block_table, seed)]),
+        packing and (_describe(packing[0]), packing[1] is None or _describe(packing[1]), *packing[2:]),
+        dtype is torch.float32 and torch.backends.cuda.matmul.fp32_precision,
     )
 
 

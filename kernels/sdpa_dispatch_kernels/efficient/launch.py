@@ -9,10 +9,10 @@ from torch import Tensor
 from ..call import Call, Gradients, Options, Passes, Result, Wanted
 from ..common.arguments import Inputs, disguised
 from ..common.backward import RowTerms
-from ..common.launcher import Settings, ceil_div
+from ..common.launcher import Settings
 from ..common.passes import BackwardPass, ForwardPass
 from ..common.prepared import PreparedPasses
-from ..tiles import Gpu, efficient_table
+from ..tiles import Gpu, ceil_div, efficient_table
 from .block_mask import MaskSummary
 from .kernels import (
     MaskGrad,

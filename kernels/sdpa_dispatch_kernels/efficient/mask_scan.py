@@ -5,13 +5,9 @@ from torch import Tensor
 
 from ..call import Call
 from ..common.arguments import Inputs, disguised
-from ..common.launcher import ceil_div
 from ..common.passes import BackwardPass, ForwardPass
-from ..tiles import Tile
+from ..tiles import Tile, bounding_programs, ceil_div
 from .block_mask import LIST_HEADER, MaskSummary, list_tiles, summarize_mask
-from .score_bound import MOST_BOUNDING_PROGRAMS
-
-_ROWS_FOR_A_BOUNDING_PROGRAM = 256
 
 
 class MaskScan:
@@ -29,9 +25,7 @@ class MaskScan:
         self._bounding_programs = 0
         if call.attn_mask.is_floating_point():
             normed = launcher.batches * max(launcher.heads * queries, launcher.kv_heads * keys)
-            self._bounding_programs = min(
-                ceil_div(normed, _ROWS_FOR_A_BOUNDING_PROGRAM), MOST_BOUNDING_PROGRAMS.value
-            )
+            self._bounding_programs = bounding_programs(normed)
         self._sizes, self._counts = launcher.sizes, disguised(batches, heads, rows, self._bounding_programs)
 
         cell = Tile(*map(min, by_rows, by_keys or by_rows))

@@ -6,9 +6,10 @@ import triton.language as tl
 from ..common.arguments import Problem
 from ..common.coordinates import locate_head, locate_sequence
 from ..common.operands import load_keys_and_values, load_queries
+from ..tiles import MAX_BOUNDING_PROGRAMS
 
 INFINITY = tl.constexpr(float("inf"))
-MOST_BOUNDING_PROGRAMS = tl.constexpr(256)
+MOST_BOUNDING_PROGRAMS = tl.constexpr(MAX_BOUNDING_PROGRAMS)
 ELEMENTS_AT_ONCE = tl.constexpr(8192)
 # Stands in for the squares that underflow.
 LEAST_SQUARE = tl.constexpr(2.0**-100)

@@ -78,22 +78,32 @@ def seq_len(spec: Spec) -> str | None:
 
 
 def memory(spec: Spec, table: tiles.Table) -> Memory:
-    gpu = spec.device.gpu
-    tile = tiles.lookup(table, gpu.family, max(spec.dim, spec.value_dim)).forward
-    workspace = 0
+    tile = tiles.lookup(table, spec.device.gpu.family, max(spec.dim, spec.value_dim)).forward
+    return Memory(_split_bytes(spec, tile) + _mask_scan_bytes(spec, tile), fused_saved_bytes(spec, 3))
+
+
+def _split_bytes(spec: Spec, tile: tiles.Tile) -> int:
+    """Each share of the keys leaves a row its output, maximum and sum."""
+    programs = None
     if spec.queries <= tiles.FEW_ROWS:
         kv_heads = heads_of(spec.key.shape)
         rows = spec.queries * spec.heads // kv_heads
-        programs = spec.batches * kv_heads * -(-rows // tiles.for_few_rows(tile, rows).rows)
-        splits = tiles.key_splits(programs, spec.keys, gpu)
-        workspace = spec.rows * splits * (spec.value_dim + 2) * 4 if splits > 1 else 0
-    elif spec.mask is not None and tiles.survey_pays(spec.queries, spec.keys):
-        batches, heads, rows, _ = spec.mask.shape
-        rows = spec.queries if spec.is_causal or "window_size" in spec.features else rows
-        # For each tile, a maximum, a flag and its place in a list. A float mask adds norms and row maxima.
-        workspace = batches * heads * -(-rows // tile.rows) * (9 * -(-spec.keys // tile.keys) + 8)
-        if spec.mask.dtype.is_floating_point:
-            workspace += 4 * (
-                spec.rows + spec.batches * heads_of(spec.key.shape) * spec.keys + batches * heads * rows
-            )
-    return Memory(workspace, fused_saved_bytes(spec, 3))
+        tile = tiles.for_few_rows(tile, rows)
+        programs = spec.batches * kv_heads * tiles.ceil_div(rows, tile.rows)
+    splits = tiles.key_splits(programs, spec.keys, tile, spec.options.num_splits, spec.device.gpu)
+    return spec.rows * splits * (spec.value_dim + 2) * 4 if splits > 1 else 0
+
+
+def _mask_scan_bytes(spec: Spec, tile: tiles.Tile) -> int:
+    if spec.mask is None or not tiles.mask_scan_pays(spec.queries, spec.keys):
+        return 0
+    batches, heads, rows, _ = spec.mask.shape
+    batches = spec.batches if "seqused_k" in spec.features else batches
+    rows = spec.queries if spec.is_causal or "window_size" in spec.features else rows
+    # Each tile has a maximum, a flag and a place in a list; each list, six more words.
+    words = batches * heads * tiles.ceil_div(rows, tile.rows) * (3 * tiles.ceil_div(spec.keys, tile.keys) + 6)
+    if spec.mask.dtype.is_floating_point:
+        words += 3 * tiles.bounding_programs(
+            max(spec.rows, spec.batches * heads_of(spec.key.shape) * spec.keys)
+        )
+    return 4 * words
