@@ -8,6 +8,7 @@ from unittest import mock
 import torch
 import triton
 import triton.language as tl
+import variants
 from codes import Codes
 from triton.runtime.jit import JITFunction
 from triton.tools.tensor_descriptor import TensorDescriptor
@@ -176,6 +177,14 @@ def disagreements(architecture, families, members):
                 if launches != expected:
                     wrong.append((family, member))
     return wrong, 1 - indirect / total
+
+
+def grids_and_keys(*calls):
+    """Of every launch that these variants make. Each key stands for one compilation."""
+    with _without_compiling("sm_90") as (launches, _):
+        for variant in calls:
+            variants.run(variant, "sm_90")
+    return [tuple(map(int, launch[:3])) for launch in launches], {launch[4] for launch in launches}
 
 
 def _decode_step(keys, masked):

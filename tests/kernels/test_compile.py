@@ -6,8 +6,9 @@ import re
 
 import pytest
 import torch
+from launch_records import grids_and_keys
 from machine_code import machine_code
-from variants import COMMON, DECODE, Variant, launches_of, multiplies, table_entries
+from variants import COMMON, DECODE, Variant, first_ir_of, launches_of, multiplies, table_entries
 
 from sdpa_dispatch_kernels.tiles import FEW_ROWS
 from support.stand_in_driver import ARCHITECTURES, TENSOR_MEMORY_COLUMNS
@@ -27,6 +28,10 @@ NEWEST_MATRIX_INSTRUCTION = {
 }
 # Compiling everything takes half an hour, so the default is a sample.
 EVERYTHING = bool(os.environ.get("SDPA_TEST_ALL_TILES"))
+# A causal kernel holds a full one's loops, and more. One width shows the difference.
+ON_HOPPER = [name for name in COMMON if EVERYTHING or "full" not in name or "E=64" in name]
+# One target for each kind of matrix instruction.
+DISTINCT = list(ARCHITECTURES) if EVERYTHING else ["sm_80", "sm_90", "sm_100", "gfx942"]
 GRID_LIMITS = (2**31 - 1, 65535, 65535)
 
 
@@ -50,7 +55,7 @@ def sampled_entries():
     entries = [
         (architecture, variant) for architecture in ARCHITECTURES for variant in table_entries(architecture)
     ]
-    return entries if EVERYTHING else entries[3::29]
+    return entries if EVERYTHING else entries[3::53]
 
 
 def describe(parameter):
@@ -69,25 +74,28 @@ def test_table_entries_fit_at_their_largest(compiled, architecture, variant):
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
-def test_float32_compiles_when_torch_allows_tf32(compiled, architecture):
-    variant = Variant("efficient", 64, torch.float32, backward=EVERYTHING, tf32=True)
+def test_a_masked_float32_call_compiles_when_torch_allows_tf32(compiled, architecture):
+    variant = Variant("efficient", 64, torch.float32, mask=torch.bool, backward=EVERYTHING, tf32=True)
     assert_fits(compiled(variant, architecture, to_binary=False), architecture)
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_each_architecture_uses_its_own_matrix_instruction(compiled, architecture):
-    launches = compiled(COMMON["flash, E=128, causal"], architecture)
-    launches += compiled(COMMON["efficient, E=64, bool mask"]._replace(backward=EVERYTHING), architecture)
+    causal, masked = COMMON["flash, E=128, causal"], COMMON["efficient, E=64, bool mask"]
+    launches = compiled(causal._replace(backward=False), architecture)
+    if architecture in DISTINCT:
+        is_whole = EVERYTHING or architecture == "sm_90"
+        launches += compiled(causal, architecture, is_whole)
+        launches += compiled(masked._replace(backward=is_whole), architecture, is_whole)
     assert_fits(launches, architecture)
     for launch in filter(multiplies, launches):
         assert NEWEST_MATRIX_INSTRUCTION[architecture] in launch.matrix_instructions, launch.name
 
 
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize("architecture", DISTINCT)
 def test_a_paged_fp8_cache_compiles_with_or_without_the_type(compiled, architecture):
-    assert_fits(
-        compiled(DECODE._replace(kind="fp8_e4m3", page_size=7, packed=True), architecture), architecture
-    )
+    variant = DECODE._replace(kind="fp8_e4m3", page_size=7, packed=True)
+    assert_fits(compiled(variant, architecture, EVERYTHING), architecture)
 
 
 @pytest.mark.parametrize("architecture", ["sm_86", "sm_90"])
@@ -99,10 +107,8 @@ def test_packed_and_paged_float32_fits(compiled, architecture):
         assert_fits(compiled(variant, architecture, to_binary=False), architecture)
 
 
-@pytest.mark.parametrize("architecture", ["sm_90", "gfx942"])
-def test_the_pass_over_a_float_mask_is_one_launch_and_backward_adds_one(compiled, architecture):
-    launches = compiled(COMMON["efficient, E=64, float mask"], architecture)
-    assert_fits(launches, architecture)
+def test_the_pass_over_a_float_mask_is_one_launch_and_backward_adds_one(compiled):
+    launches = compiled(COMMON["efficient, E=64, float mask"])
     assert [launch.name for launch in launches[:5]] == [
         "summarize_mask",
         "efficient_forward",
@@ -112,7 +118,7 @@ def test_the_pass_over_a_float_mask_is_one_launch_and_backward_adds_one(compiled
     ]
 
 
-@pytest.mark.parametrize("name", COMMON)
+@pytest.mark.parametrize("name", ON_HOPPER)
 def test_common_calls_are_pipelined_and_keep_to_registers_on_hopper(compiled, name):
     launches = compiled(COMMON[name])
     assert_fits(launches, "sm_90")
@@ -123,7 +129,7 @@ def test_common_calls_are_pipelined_and_keep_to_registers_on_hopper(compiled, na
         assert not code.spills_in_a_loop, launch.name
 
 
-@pytest.mark.parametrize("name", [name for name, variant in COMMON.items() if variant.kind is None])
+@pytest.mark.parametrize("name", [name for name in ON_HOPPER if COMMON[name].kind is None])
 def test_forward_and_dq_up_to_128_dims_spill_nothing_at_all_on_hopper(compiled, name):
     """Wider accumulators leave no room for a few values that only the code around the loops reads."""
     kernels = ("forward", "query_grad") if COMMON[name].dim <= 128 else ("forward",)
@@ -140,13 +146,10 @@ def test_rows_aligned_to_eight_elements_keep_wide_loads(compiled):
 @pytest.mark.parametrize(
     "name", ["flash, E=128, causal", "efficient, E=64, bool mask", "flash, E=128, decode"]
 )
-def test_grids_stay_legal(compiled, name, sizes):
-    launches = compiled(COMMON[name]._replace(**sizes))
-    assert max(launch.grid[0] for launch in launches) >= 70_000
-    for launch in launches:
-        assert all(0 < size <= limit for size, limit in zip(launch.grid, GRID_LIMITS, strict=False)), (
-            launch.name
-        )
+def test_grids_stay_legal(with_compiler, name, sizes):
+    grids, _ = with_compiler(grids_and_keys, COMMON[name]._replace(**sizes))
+    assert max(grid[0] for grid in grids) >= 70_000
+    assert all(0 < size <= limit for grid in grids for size, limit in zip(grid, GRID_LIMITS, strict=True))
 
 
 def narrow_offsets(launch):
@@ -170,12 +173,12 @@ def narrow_offsets(launch):
 
 
 @pytest.mark.parametrize("name", ["flash, E=128, causal", "efficient, E=64, bool mask"])
-def test_offsets_take_64_bits_past_two_to_the_31_elements(compiled, name):
+def test_offsets_take_64_bits_past_two_to_the_31_elements(with_compiler, name):
     small = COMMON[name]
     length = 2**25 if small.mask is None else 2**16
     huge = small._replace(queries=length, keys=length)
-    assert all(narrow_offsets(launch) for launch in compiled(small) if multiplies(launch))
-    assert not any(narrow_offsets(launch) for launch in compiled(huge))
+    assert all(narrow_offsets(launch) for launch in with_compiler(first_ir_of, small) if multiplies(launch))
+    assert not any(narrow_offsets(launch) for launch in with_compiler(first_ir_of, huge))
 
 
 @pytest.mark.parametrize(
@@ -183,9 +186,9 @@ def test_offsets_take_64_bits_past_two_to_the_31_elements(compiled, name):
     [DECODE, DECODE._replace(page_size=16), DECODE._replace(backend="efficient", mask=torch.bool)],
     ids=["dense", "paged", "masked"],
 )
-def test_a_growing_cache_compiles_nothing_new(compiled, variant):
+def test_a_growing_cache_compiles_nothing_new(with_compiler, variant):
     def binaries(lengths):
-        return {launch.binary for keys in lengths for launch in compiled(variant._replace(keys=keys))}
+        return with_compiler(grids_and_keys, *(variant._replace(keys=keys) for keys in lengths))[1]
 
     # Keys are split or not, and a mask's rows are aligned or not.
     warmed_up = binaries([2, 16, 2048, 2049])

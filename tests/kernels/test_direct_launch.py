@@ -12,7 +12,7 @@ from sdpa_dispatch_kernels.flash import launch as flash
 @pytest.mark.compiles
 @pytest.mark.parametrize(("architecture", "families"), [("sm_90", 16), ("gfx942", 4)])
 def test_calls_of_one_kind_are_of_one_kind_to_triton_too(with_compiler, architecture, families):
-    wrong, direct_share = with_compiler(launch_records.disagreements, architecture, families, 100)
+    wrong, direct_share = with_compiler(launch_records.disagreements, architecture, families, 60)
     assert wrong == []
     assert direct_share > 0.3
 

@@ -1,6 +1,7 @@
 """Elements more than 2**31 from the start of their tensor. Few are touched, so the interpreter can run these."""
 
-import numpy as np
+import contextlib
+
 import pytest
 import torch
 from codes import Codes
@@ -10,6 +11,7 @@ from sdpa_dispatch_kernels.call import Packing
 from sdpa_dispatch_kernels.efficient import launch as efficient
 from sdpa_dispatch_kernels.flash import launch as flash
 from sdpa_dispatch_kernels.tiles import LONGEST
+from support.interpreter import quickly
 
 # Each reserves gigabytes, so they take turns.
 pytestmark = [pytest.mark.xdist_group("large"), pytest.mark.usefixtures("small_masks_are_listed")]
@@ -27,17 +29,17 @@ def spread(tensor, axis):
 
 def results(launcher, call, grad_out=None):
     passes = launcher.prepare(call.options, GPU)
-    with np.errstate(all="ignore"):
+    with quickly() if DEVICE == "cpu" else contextlib.nullcontext():
         result = passes.forward(call, True)
         if grad_out is None:
             return result[:2]
         return *result[:2], *passes.backward(call, result, grad_out, None, every_gradient(call))
 
 
-@each_outer_axis
 @pytest.mark.parametrize("name", ["query", "key", "value", "grad_out"])
+@each_outer_axis
 def test_a_far_operand(name, axis):
-    call = random_call(40, 70, batches=3, heads=3)
+    call = random_call(40, 70, batches=3 if axis == 0 else 1, heads=3 if axis == 1 else 1)
     grad_out = torch.randn_like(call.query)
     if name == "grad_out":
         far = results(flash, call, spread(grad_out, axis))

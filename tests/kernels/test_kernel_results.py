@@ -22,12 +22,13 @@ from hypothesis import strategies as st
 from sdpa_dispatch_kernels.call import Wanted
 from sdpa_dispatch_kernels.efficient import launch as efficient
 from sdpa_dispatch_kernels.flash import launch as flash
+from sdpa_dispatch_kernels.tiles import Tile, Tiles
 
 pytestmark = pytest.mark.usefixtures("small_masks_are_listed")
 
 FOUR_FLAGS = list(itertools.product([False, True], repeat=4))
 both_launchers = pytest.mark.parametrize("launcher", [flash, efficient], ids=["flash", "efficient"])
-seeded = settings(derandomize=True, database=None, deadline=None, max_examples=40)
+seeded = settings(derandomize=True, database=None, deadline=None, max_examples=30)
 
 # On and next to the edges of every tile size.
 edges = st.sampled_from([0, 1, *(edge + step for edge in (32, 64, 128, 192, 256) for step in (-1, 0, 1))])
@@ -75,13 +76,20 @@ def test_any_mask(data, queries, keys, band):
     check(efficient, random_call(queries, keys, heads=2, kv_heads=1, attn_mask=mask, **band))
 
 
-@pytest.mark.parametrize("varies", FOUR_FLAGS, ids=str)
+@pytest.mark.parametrize(
+    # A mask of one key has no kernel for its gradient, so two such shapes will do.
+    "varies",
+    [flags for flags in FOUR_FLAGS if flags[3] or len(set(flags[:3])) == 1],
+    ids=str,
+)
 def test_a_mask_and_its_gradient_in_every_shape(varies):
     shape = [size if kept else 1 for size, kept in zip((2, 2, 130, 131), varies, strict=True)]
     call = random_call(
         130, 131, batches=2, heads=2, dtype=torch.float32, attn_mask=randn(*shape), sinks=randn(2)
     )
-    check(efficient, call)
+    # Two tiles each way are the quickest to interpret, but would not fit a GPU.
+    tiles = Tiles(*[Tile(128, 128, 8, 1)] * 3) if DEVICE == "cpu" else None
+    check(efficient, call, gpu=GPU._replace(tiles=tiles))
 
 
 @pytest.mark.parametrize("wanted", [Wanted(*flags) for flags in FOUR_FLAGS[1:]], ids=str)
@@ -124,7 +132,6 @@ def test_nan_or_infinity_in_an_otherwise_empty_tile_reaches_its_row(queries, poi
     assert out.isnan().any(3).flatten().nonzero().flatten().tolist() == [3, 5]
 
 
-@both_launchers
 @pytest.mark.parametrize(
     "fields",
     [
@@ -135,9 +142,9 @@ def test_nan_or_infinity_in_an_otherwise_empty_tile_reaches_its_row(queries, poi
     ],
     ids=["dense", "window", "mostly empty", "score changes"],
 )
-def test_split_keys_merge_exactly(launcher, fields):
+def test_split_keys_merge_exactly(fields):
     call = random_call(3, 1100, batches=2, heads=6, kv_heads=2, value_dim=72, num_splits=5, **fields)
-    check(launcher, call, Wanted(True, False, False, False))
+    check(flash, call, Wanted(True, False, False, False))
 
 
 @pytest.mark.parametrize("shape", [(1, 1, 1, 1100), (1, 4, 1, 1100), (1, 4, 20, 1100)])

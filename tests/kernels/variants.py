@@ -10,7 +10,7 @@ from sdpa_dispatch_kernels.call import Call, Options, Packing, Wanted
 from sdpa_dispatch_kernels.efficient import launch as efficient
 from sdpa_dispatch_kernels.flash import launch as flash
 from sdpa_dispatch_kernels.tiles import FEW_ROWS, FLASH, Gpu, Tiles, efficient_table
-from support.stand_in_driver import ARCHITECTURES, compiling_for
+from support.stand_in_driver import ARCHITECTURES, compiling_for, only_triton_ir
 
 
 class Variant(NamedTuple):
@@ -84,17 +84,26 @@ def _call(variant):
     return call._replace(options=options)
 
 
-def launches_of(variant, architecture, to_binary=True):
+def run(variant, architecture):
     launcher = {"flash": flash, "efficient": efficient}[variant.backend]
     call, gpu = _call(variant), Gpu(ARCHITECTURES[architecture].family, 132, variant.tiles)
     torch.backends.cuda.matmul.fp32_precision = "tf32" if variant.tf32 else "ieee"
+    passes = launcher.prepare(call.options, gpu)
+    result = passes.forward(call, variant.backward)
+    if variant.backward:
+        wanted = Wanted(True, True, True, variant.mask == torch.float32)
+        passes.backward(call, result, result.out, result.lse, wanted)
+
+
+def launches_of(variant, architecture, to_binary=True):
     with compiling_for(architecture, to_binary) as launches:
-        passes = launcher.prepare(call.options, gpu)
-        result = passes.forward(call, variant.backward)
-        if variant.backward:
-            wanted = Wanted(True, True, True, variant.mask == torch.float32)
-            passes.backward(call, result, result.out, result.lse, wanted)
+        run(variant, architecture)
     return launches
+
+
+def first_ir_of(variant):
+    with only_triton_ir():
+        return launches_of(variant, "sm_90")
 
 
 def multiplies(launch):

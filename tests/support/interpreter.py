@@ -187,6 +187,44 @@ def _no_overflow_analysis():
     )
 
 
+@functools.cache
+def _remember_types():
+    """The interpreter works out each value's type and shape afresh, which is a third of its time."""
+    stock_block, stock_tensor, stock_dtype = (
+        tl.block_type.__init__,
+        tl.tensor.__init__,
+        interpreter._get_np_dtype,
+    )
+    blocks, tensors, dtypes = {}, {}, {}
+
+    def block(self, element, shape):
+        key = element.name, *(int(getattr(size, "value", size)) for size in shape)
+        if key not in blocks:
+            stock_block(self, element, shape)
+            blocks[key] = dict(vars(self))
+        vars(self).update(blocks[key])
+
+    def tensor(self, handle, type):
+        if type.name not in tensors:
+            stock_tensor(self, None, type)
+            tensors[type.name] = dict(vars(self))
+        vars(self).update(tensors[type.name], handle=handle, type=type, dtype=type.scalar)
+
+    def numpy_dtype(type):
+        return dtypes[type.name] if type.name in dtypes else dtypes.setdefault(type.name, stock_dtype(type))
+
+    tl.block_type.__init__, tl.tensor.__init__, interpreter._get_np_dtype = block, tensor, numpy_dtype
+
+
+@contextlib.contextmanager
+def quickly():
+    """The same results in a fraction of the interpreter's time."""
+    _remember_types()
+    # A GPU makes infinities and NaN in silence, and the kernels count on that.
+    with _language_patched_once(), _no_overflow_analysis(), np.errstate(all="ignore"):
+        yield
+
+
 @contextlib.contextmanager
 def checked_memory():
     """An interpreted kernel raises when it touches anything but an element of one of its arguments, and
@@ -197,9 +235,6 @@ def checked_memory():
         _poisoned(torch, "empty_like"),
         _poisoned(torch.Tensor, "new_empty"),
         _poisoned(torch.Tensor, "new_empty_strided"),
-        _language_patched_once(),
-        _no_overflow_analysis(),
-        # A GPU makes infinities and NaN in silence, and the kernels count on that.
-        np.errstate(all="ignore"),
+        quickly(),
     ):
         yield

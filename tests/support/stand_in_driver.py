@@ -11,6 +11,7 @@ from unittest import mock
 
 from triton._C.libtriton import llvm
 from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.compiler import CUDABackend
 from triton.runtime import driver
 from triton.runtime.jit import JITFunction
 
@@ -94,6 +95,15 @@ class _LoweredError(Exception):
 def _stop_before_llvm(module, context):
     memory = (module.get_int_attr(name) or 0 for name in ("ttg.shared", "ttg.tensor_memory_size"))
     raise _LoweredError(*memory, module.str_nodebug())
+
+
+def only_triton_ir():
+    """Within `compiling_for` an NVIDIA target, stops at the first IR, which takes a fifth of the time."""
+
+    def stop(backend, module, *_):
+        raise _LoweredError(0, 0, "", str(module))
+
+    return mock.patch.object(CUDABackend, "make_ttgir", stop)
 
 
 @contextlib.contextmanager
