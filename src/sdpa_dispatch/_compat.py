@@ -45,6 +45,7 @@ without_dispatch_modes = _python_dispatch._disable_current_modes
 no_torch_function = torch._C._disabled_torch_function_impl
 make_wrapper_subclass = Tensor._make_wrapper_subclass
 tree_map_only = _pytree.tree_map_only
+assert_when_run = torch._assert_async
 ORDERED_EFFECT = EffectType.ORDERED
 
 TORCH_SWITCHES = ("CUDNN_ATTENTION", "FLASH_ATTENTION", "EFFICIENT_ATTENTION", "OVERRIDEABLE", "MATH")
@@ -111,6 +112,21 @@ def off_the_record(has_fake_tensors: bool) -> Iterator[None]:
         else:
             with without_dispatch_modes(), torch._C._DisableFuncTorch():
                 yield
+
+
+@contextlib.contextmanager
+def autograd_inside_operator() -> Iterator[None]:
+    """A custom operator's body runs with autograd's dispatch keys switched off."""
+    keys = torch._C.DispatchKey
+    with contextlib.ExitStack() as stack, torch.enable_grad():
+        for key in (
+            keys.AutogradFunctionality,
+            keys.AutogradOther,
+            keys.AutogradNestedTensor,
+            keys.ADInplaceOrView,
+        ):
+            stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(key, False))
+        yield
 
 
 def without_guards() -> Any:

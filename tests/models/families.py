@@ -51,7 +51,7 @@ FAMILIES = {
 
 
 def small_model(family, **changes):
-    config = transformers.AutoConfig.for_model(family, **(_SHARED | FAMILIES[family] | changes))
+    config = transformers.AutoConfig.for_model(family, **(_SHARED | FAMILIES.get(family, {}) | changes))
     torch.manual_seed(0)
     return transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
 
@@ -62,6 +62,14 @@ def batch(padding, length=19):
     mask = torch.arange(length) < torch.tensor([length, 12, 3] if padding else [length] * 3)[:, None]
     mask = mask.flip(1) if padding == "left" else mask
     return {"input_ids": ids * mask, "attention_mask": mask.long()}
+
+
+def packed(lengths, with_offsets=False):
+    """Documents in one row, as transformers' collator marks them."""
+    documents = batch(None, sum(lengths))["input_ids"][0].split(lengths)
+    collate = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=with_offsets)
+    inputs = collate([{"input_ids": ids} for ids in documents])
+    return {name: each for name, each in inputs.items() if name != "labels"}
 
 
 @contextlib.contextmanager

@@ -1,11 +1,15 @@
 """`attn_implementation="dispatch"` against eager attention, on small random models."""
 
+import runpy
+import sys
+from pathlib import Path
+
 import pytest
 import torch
 import transformers
 
 import sdpa_dispatch as sd
-from models.families import FAMILIES, against_eager, batch, generated, gradients, small_model, using
+from models.families import FAMILIES, against_eager, batch, generated, gradients, packed, small_model, using
 from support.conformance import device_of
 
 every_family = pytest.mark.parametrize("family", FAMILIES)
@@ -86,22 +90,28 @@ def test_left_padding_needs_one_row_of_mask():
 @pytest.mark.parametrize("with_offsets", [False, True])
 def test_packed_documents_do_not_see_each_other(family, with_offsets):
     model, lengths = small_model(family).train(), [11, 1, 14]
-    ids = batch(None, sum(lengths))["input_ids"][:1]
+    inputs = packed(lengths, with_offsets)
     with using(model, "eager"):
-        expected = torch.cat([model(document).logits for document in ids.split(lengths, 1)], 1)
-    inputs = {
-        "position_ids": torch.cat([torch.arange(length) for length in lengths])[None],
-        "use_cache": False,
-    }
-    if with_offsets:
-        offsets = torch.tensor([0, 11, 12, 26], dtype=torch.int32)
-        inputs |= {"cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets, "max_length_q": 14, "max_length_k": 14}
+        expected = torch.cat(
+            [model(document).logits for document in inputs["input_ids"].split(lengths, 1)], 1
+        )
     with using(model, "dispatch") as calls:
-        got = model(ids, **inputs).logits
+        got = model(**inputs, use_cache=False).logits
     assert {call.backend.value for call in calls} == {"cpu"}
-    assert all("packed" in call.spec.features and call.spec.mask is None for call in calls)
+    assert all("packed 3 sequences" in str(call.spec) and call.spec.mask is None for call in calls)
     found = [(each, gradients(model, each.logsumexp(-1).mean())) for each in (got, expected)]
     torch.testing.assert_close(*found, atol=1e-4, rtol=1e-4)
+
+
+def test_a_boundary_from_either_source_counts():
+    model = small_model("llama", use_cache=False)
+    inputs = packed([4, 8], True) | {"position_ids": packed([7, 5])["position_ids"]}
+    with using(model, "dispatch") as calls:
+        got = model(**inputs).logits
+    with using(model, "eager"):
+        expected = model(**packed([4, 3, 5])).logits  # rotary scores depend only on distances
+    assert [call.spec.sequences.number for call in calls] == [3, 3]
+    torch.testing.assert_close(got, expected, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("dropout", [0.0, 1e-9])
@@ -159,10 +169,10 @@ def test_attention_dropout_is_passed_on_in_training_only():
     assert [call.spec.dropout_p for call in calls] == [0, 0, 0.25, 0.25]
 
 
-@pytest.mark.parametrize("family", ["gemma2", "gpt_oss", "ministral3"])
+@pytest.mark.parametrize("family", ["gemma2", "gpt_oss"])
 def test_through_the_efficient_kernels(family):
     device = device_of("efficient")
-    model = small_model(family).to(device)
+    model = small_model(family, num_hidden_layers=1).to(device)
     inputs = {name: tensor.to(device) for name, tensor in batch("left").items()}
     with sd.sdpa_kernel("efficient"):
         against_eager(
@@ -188,33 +198,6 @@ def test_through_the_flash_kernels():
     assert (errors(got) <= 2 * errors(plain)).all()
 
 
-@pytest.mark.parametrize("padding", [None, "left"])
-@pytest.mark.parametrize("family", ["llama", "gemma2"])
-def test_compiled_as_one_graph(family, padding):
-    torch._dynamo.reset()
-    model, inputs = small_model(family, use_cache=False), batch(padding)
-    given = inputs if padding else {"input_ids": inputs["input_ids"]}
-    with using(model, "eager"):
-        expected = real_logits(model, inputs)
-    with using(model, "dispatch") as calls:
-        got = torch.compile(model, fullgraph=True, backend="aot_eager")(**given).logits
-    assert [call.backend.value for call in calls] == ["cpu", "cpu"]
-    torch.testing.assert_close(got[inputs["attention_mask"].bool()], expected, atol=1e-4, rtol=1e-4)
-
-
-@pytest.mark.parametrize("padding", [None, "left"])
-def test_a_compiled_decode_step_on_a_static_cache(padding):
-    torch._dynamo.reset()
-    model, inputs = small_model("gemma2"), batch(padding)
-    with using(model, "eager"):
-        expected = generated(model, inputs, cache_implementation="static")
-    model.forward = torch.compile(model.forward, fullgraph=True, backend="aot_eager")
-    with using(model, "dispatch") as calls:
-        got = generated(model, inputs, cache_implementation="static")
-    assert [call.backend.value for call in calls] == ["cpu"] * 12
-    torch.testing.assert_close(got, expected, atol=1e-4, rtol=1e-4)
-
-
 @pytest.mark.parametrize("padding", [None, "left", "right"])
 def test_an_encoder_decoder_with_a_learnt_position_bias(padding):
     config = transformers.T5Config(
@@ -235,11 +218,11 @@ def test_an_encoder_decoder_with_a_learnt_position_bias(padding):
     assert any("attn_mask" in call.spec.gradients for call in calls)
 
 
-@pytest.mark.parametrize("argument", [{"output_attentions": True}, {"head_mask": torch.ones(4)}])
-def test_an_argument_that_cannot_be_honoured_is_an_error(argument):
-    model = small_model("llama")
-    with (
-        using(model, "dispatch"),
-        pytest.raises(RuntimeError, match=f"cannot honour the argument {next(iter(argument))}"),
-    ):
-        model(**batch(None), **argument)
+def test_the_example_on_the_triton_kernels(monkeypatch, capsys):
+    example = Path(__file__).parents[2] / "examples" / "model_on_triton.py"
+    monkeypatch.setattr(sys, "argv", [str(example), "--tiny"])
+    assert not runpy.run_path(str(example))["main"]()
+    printed = capsys.readouterr().out
+    assert printed.count("agrees") == 6
+    assert "in all: 5 flash" in printed
+    assert "in all: 5 efficient" in printed

@@ -19,11 +19,17 @@ class KeywordMask(Tensor):
     anchor: Tensor  # empty; gives the device and dtype, and a tracer at least one tensor to follow
     attn_mask: Tensor | None
     seqused_k: Tensor | None
-    offsets: Tensor | None  # of packed documents, with the batch's rows laid end to end
+    documents: Tensor | None  # (B, L): each token's, if they may be packed
+    offsets: (
+        Tensor | None
+    )  # of the documents, with the batch's rows laid end to end; unknown in a compiled graph
     longest: int
     is_causal: bool
     align: str
     window_size: tuple[int, int] | None
+    # What the first layer has worked out for the others.
+    is_seen: bool = False
+    joined: tuple[Tensor, Any] | None = None
 
     def __new__(cls, shape: tuple[int, ...], anchor: Tensor, **keywords: Any) -> "KeywordMask":
         return _compat.make_wrapper_subclass(cls, shape, dtype=anchor.dtype, device=anchor.device)
@@ -35,6 +41,7 @@ class KeywordMask(Tensor):
         *,
         attn_mask: Tensor | None = None,
         seqused_k: Tensor | None = None,
+        documents: Tensor | None = None,
         offsets: Tensor | None = None,
         longest: int = 0,
         is_causal: bool = False,
@@ -42,15 +49,15 @@ class KeywordMask(Tensor):
         window_size: tuple[int, int] | None = None,
     ) -> None:
         self.anchor, self.attn_mask, self.seqused_k = anchor, attn_mask, seqused_k
-        self.offsets, self.longest = offsets, longest
+        self.documents, self.offsets, self.longest = documents, offsets, longest
         self.is_causal, self.align, self.window_size = is_causal, align, window_size
 
     def materialize(self) -> Tensor:
-        batches, _, rows, keys = self.shape
+        rows, keys = self.shape[2:]
         used = keys if self.seqused_k is None else self.seqused_k.view(-1, 1, 1, 1)
-        positions = torch.arange(rows, device=self.device)[:, None] + (used - rows) * (
-            self.align == "bottom_right"
-        )
+        positions = torch.arange(rows, device=self.device)[:, None]
+        if self.align == "bottom_right":
+            positions = positions + (used - rows)
         ahead = torch.arange(keys, device=self.device) - positions
         live = ahead + positions < used
         if self.is_causal:
@@ -59,8 +66,8 @@ class KeywordMask(Tensor):
             live = live & (ahead >= -self.window_size[0]) & (ahead <= self.window_size[1])
         if self.attn_mask is not None:
             live = live & self.attn_mask
-        if self.offsets is not None:
-            live = live & same_document(self.offsets, self.offsets, batches, rows, keys)
+        if self.documents is not None:
+            live = live & (self.documents[:, None, :, None] == self.documents[:, None, None, :])
         return torch.where(live.expand(self.shape), self.anchor.new_zeros(()), torch.finfo(self.dtype).min)
 
     @classmethod
@@ -82,7 +89,7 @@ class KeywordMask(Tensor):
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
         names = [
             name
-            for name in ("anchor", "attn_mask", "seqused_k", "offsets")
+            for name in ("anchor", "attn_mask", "seqused_k", "documents", "offsets")
             if getattr(self, name) is not None
         ]
         return names, (self.longest, self.is_causal, self.align, self.window_size)

@@ -1,26 +1,22 @@
 """transformers' attention interface: `attn_implementation="dispatch"`."""
 
 import math
+import warnings
+import weakref
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from .._compat import assert_when_run
 from ..api import scaled_dot_product_attention
 from ..errors import InvalidArgumentError
-from ..varlen import varlen_attn
 from .keyword_mask import KeywordMask, same_document
+from .transformers_documents import Packing, attend_documents, attend_packed
+from .transformers_refusals import refuse_what_would_be_dropped, require_whole_sequences
 
-_Packing = tuple[Tensor, Tensor, int, int]  # as `varlen_attn` takes it
-
-# Models hand their own keyword arguments down to attention. These tensors have had their effect before it.
-_SPENT_TENSORS = frozenset(
-    {
-        "position_ids", "cache_position", "seq_idx", "token_type_ids", "mm_token_type_ids", "input_ids",
-        "labels", "shift_labels", "num_items_in_batch", "logits_to_keep", "image_sizes", "image_grid_thw",
-        "video_grid_thw", "rope_deltas", "encoder_hidden_states", "encoder_attention_mask",
-    }
-)  # fmt: skip
+# The configs of the models that were warned, by id, since a config has no hash.
+_warned: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
 
 
 def register_transformers() -> None:
@@ -52,19 +48,22 @@ def attention_forward(
     max_length_k: int | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
-    _refuse_what_would_be_dropped(others)
+    require_whole_sequences()
+    refuse_what_would_be_dropped(module, others)
     packing = _given_packing(query, key, cu_seq_lens_q, cu_seq_lens_k, max_length_q, max_length_k)
-    mask, used, align, window = attention_mask, None, "bottom_right", None
+    mask, used, align, window, documents = attention_mask, None, "bottom_right", None, None
     if isinstance(mask, KeywordMask) and mask.shape[2:] == (query.shape[2], key.shape[2]):
         is_causal, align, window, used = mask.is_causal, mask.align, mask.window_size, mask.seqused_k
-        if mask.offsets is not None:
-            packing = _divided(packing, mask.offsets, mask.longest)
+        if mask.documents is not None:
+            packing, documents = _packing_of(mask, mask.documents, packing), mask.documents
+        elif packing is None and query.shape[2] > 1 and not torch.compiler.is_compiling():
+            _warn_of_lost_documents(module, mask, others.get("position_ids"))
         mask = mask.attn_mask
     elif mask is not None:
         # As in eager attention, a mask says everything.
         is_causal, mask = False, mask[..., : key.shape[2]]
     else:
-        is_causal = bool(getattr(module, "is_causal", True) if is_causal is None else is_causal)
+        is_causal = bool(getattr(module, "is_causal", False) if is_causal is None else is_causal)
         window = None if sliding_window is None else (sliding_window - 1, sliding_window - 1)
     keywords: dict[str, Any] = {
         "is_causal": is_causal, "scale": scaling, "enable_gqa": True, "align": align, "window_size": window,
@@ -75,34 +74,24 @@ def attention_forward(
     if position_bias is not None:
         mask = _both(position_bias, mask)
 
+    needs_dense_call = mask is not None or used is not None or dropout > 0
     if packing is not None:
-        batches, heads, rows, _ = query.shape
-        if mask is None and used is None and not dropout:
-            packed: Any = [
-                *(operand.transpose(1, 2).flatten(0, 1) for operand in (query, key, value)),
-                *packing,
-            ]
-            return varlen_attn(*packed, **keywords).view(batches, rows, heads, -1), None
-        mask = _both(same_document(*packing[:2], batches, rows, key.shape[2]), mask)
+        if not needs_dense_call:
+            return attend_packed(query, key, value, packing, **keywords), None
+        mask = _both(same_document(*packing[:2], query.shape[0], query.shape[2], key.shape[2]), mask)
+    elif documents is not None:
+        if not needs_dense_call:
+            return attend_documents(query, key, value, documents, **keywords), None
+        mask = _both(documents[:, None, :, None] == documents[:, None, None, :], mask)
     if mask is not None and mask.dtype not in (torch.bool, torch.float32, query.dtype):
         mask = mask.float()
     out = scaled_dot_product_attention(query, key, value, mask, dropout, seqused_k=used, **keywords)
     return out.transpose(1, 2).contiguous(), None
 
 
-def _refuse_what_would_be_dropped(arguments: dict[str, Any]) -> None:
-    for name, argument in arguments.items():
-        is_unknown_tensor = isinstance(argument, Tensor) and name not in _SPENT_TENSORS
-        is_paged_cache = type(argument).__name__ == "PagedAttentionCache"
-        if is_unknown_tensor or is_paged_cache or (name == "output_attentions" and argument):
-            raise InvalidArgumentError(
-                f'attn_implementation="dispatch" cannot honour the argument {name}; use "eager" for this call'
-            )
-
-
 def _given_packing(
     query: Tensor, key: Tensor, cu_seq_q: Tensor | None, cu_seq_k: Tensor | None, max_q: Any, max_k: Any
-) -> _Packing | None:
+) -> Packing | None:
     if cu_seq_q is None:
         return None
     if query.shape[0] != 1:
@@ -112,17 +101,42 @@ def _given_packing(
     return (
         cu_seq_q,
         cu_seq_q if cu_seq_k is None else cu_seq_k,
-        max_q or query.shape[2],
-        max_k or key.shape[2],
+        query.shape[2] if max_q is None else max_q,
+        key.shape[2] if max_k is None else max_k,
     )
 
 
-def _divided(given: _Packing | None, offsets: Tensor, longest: int) -> _Packing:
-    """A boundary from either source counts. One that both have leaves an empty sequence."""
+def _packing_of(mask: KeywordMask, documents: Tensor, given: Packing | None) -> Packing | None:
+    """A boundary from either source counts. None if they are known only as `documents`."""
     if given is None:
-        return offsets, offsets, longest, longest
-    of_queries, of_keys = (torch.cat([own, offsets]).sort().values for own in given[:2])
-    return of_queries, of_keys, longest, longest
+        return None if mask.offsets is None else (mask.offsets, mask.offsets, mask.longest, mask.longest)
+    if mask.offsets is None or torch.compiler.is_compiling():
+        tokens = torch.arange(documents.shape[1], device=documents.device)
+        is_covered = (documents[0].diff() == 0) | (torch.bucketize(tokens, given[0], right=True).diff() != 0)
+        assert_when_run(
+            is_covered.all(), "position_ids restart inside a document of cu_seq_lens_q; make them agree"
+        )
+        return given
+    if mask.joined is None or mask.joined[0] is not given[0]:  # this waits for the device, so layers share it
+        of_queries, of_keys = (torch.cat([each, mask.offsets]).unique() for each in given[:2])
+        mask.joined = given[0], (of_queries, of_keys, mask.longest, mask.longest)
+    return mask.joined[1]
+
+
+def _warn_of_lost_documents(module: torch.nn.Module, mask: KeywordMask, positions: Tensor | None) -> None:
+    """Only the first layer that gets a mask looks, since that waits for the device."""
+    was_seen, mask.is_seen, config = mask.is_seen, True, getattr(module, "config", module)
+    is_padded = mask.attn_mask is not None or (mask.seqused_k is not None and mask.align == "top_left")
+    if was_seen or is_padded or id(config) in _warned or positions is None or positions.dim() != 2:
+        return
+    if mask.is_causal and (positions.diff() < 0).any():
+        _warned[id(config)] = config
+        warnings.warn(
+            "position_ids restart as if documents were packed, but transformers ignores that when there is a cache "
+            "or an attention_mask, so the documents see each other. Pass use_cache=False and no attention_mask, or "
+            "collate with return_flash_attn_kwargs=True.",
+            stacklevel=2,
+        )
 
 
 def _both(first: Tensor, second: Tensor | None) -> Tensor:

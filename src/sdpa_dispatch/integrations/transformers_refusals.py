@@ -1,0 +1,76 @@
+"""What `attn_implementation="dispatch"` cannot serve, each with advice that works for the model at hand."""
+
+import inspect
+import re
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._compat import constant_result, context_parallel_layout
+from ..errors import InvalidArgumentError
+
+_OURS = 'attn_implementation="dispatch"'
+_PATCH = 'use "sdpa" under sdpa_dispatch.patch()'
+# Models hand their own keyword arguments down to attention. These tensors have had their effect before it.
+_SPENT_TENSORS = frozenset(
+    {
+        "position_ids", "cache_position", "seq_idx", "token_type_ids", "mm_token_type_ids", "input_ids",
+        "labels", "shift_labels", "num_items_in_batch", "logits_to_keep", "image_sizes", "image_grid_thw",
+        "video_grid_thw", "rope_deltas", "encoder_hidden_states", "encoder_attention_mask",
+    }
+)  # fmt: skip
+
+
+def require_attention_interface(config: Any) -> None:
+    if reason := _why_unreachable(type(config).__module__, type(config).__name__):
+        raise InvalidArgumentError(reason)
+
+
+def require_whole_sequences() -> None:
+    if context_parallel_layout() is not None:
+        raise InvalidArgumentError(
+            f"under context_parallel, {_OURS} would see only this rank's tokens; {_PATCH}, and pass an "
+            "attention_mask of ones so that the jumps in position_ids are not taken for packed documents"
+        )
+
+
+def refuse_what_would_be_dropped(module: torch.nn.Module, arguments: dict[str, Any]) -> None:
+    for name, argument in arguments.items():
+        if type(argument).__name__ == "PagedAttentionCache":
+            advice = f"for continuous batching, {_PATCH}"
+        elif name == "output_attentions" and argument:
+            advice = 'use "eager" for this call'
+        elif isinstance(argument, Tensor) and name not in _SPENT_TENSORS:
+            advice = _advice_on_tensor(type(module).__module__, name)
+        else:
+            continue
+        raise InvalidArgumentError(f"{_OURS} cannot honour the argument {name}; {advice}")
+
+
+@constant_result
+def _why_unreachable(config_module: str, config_name: str) -> str | None:
+    module = sys.modules.get(config_module.replace(".configuration_", ".modeling_"))
+    if module is None or ".configuration_" not in config_module or hasattr(module, "ALL_ATTENTION_FUNCTIONS"):
+        return None
+    classes = [each for each in vars(module).values() if getattr(each, "__module__", None) == module.__name__]
+    if not any(getattr(each, "__name__", "").endswith("Attention") for each in classes):
+        return None  # it only wraps other models
+    takes_sdpa = any(getattr(each, "_supports_sdpa", False) for each in classes)
+    advice = _PATCH if takes_sdpa else 'nor can patch(), since it multiplies by itself: use "eager"'
+    return (
+        f"the model of {config_name} does not use transformers' attention interface, so {_OURS} cannot reach it; "
+        + advice
+    )
+
+
+@constant_result
+def _advice_on_tensor(model_module: str, name: str) -> str:
+    try:
+        source = inspect.getsource(sys.modules[model_module])
+    except (KeyError, OSError, TypeError):  # a model that was typed into a notebook
+        return 'remove it from the batch or, if the model\'s attention needs it, use "eager"'
+    if re.search(rf"\b{re.escape(name)}=", source):
+        return 'the model passes it to attention, so use "eager"'
+    return "the model has no use for it, so remove it from the batch"

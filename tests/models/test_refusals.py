@@ -1,0 +1,129 @@
+"""What "dispatch" refuses or warns of. Each test then follows the advice, and gets eager attention's result."""
+
+import warnings
+
+import pytest
+import torch
+import torch.distributed as dist
+import transformers
+
+import sdpa_dispatch as sd
+from models.families import against_eager, batch, packed, small_model, using
+from support.ranks import Ranks
+
+
+def test_attention_weights_need_eager():
+    model = small_model("llama")
+    with (
+        using(model, "dispatch"),
+        pytest.raises(sd.InvalidArgumentError, match=r'output_attentions; use "eager"'),
+    ):
+        model(**batch(None), output_attentions=True)
+    with using(model, "eager"):
+        assert len(model(**batch(None), output_attentions=True).attentions) == 2
+
+
+def test_a_stray_column_is_to_be_removed():
+    model = small_model("llama")
+    with (
+        using(model, "dispatch"),
+        pytest.raises(sd.InvalidArgumentError, match=r"length; .* remove it") as error,
+    ):
+        model(**batch(None), length=torch.ones(3))
+    assert "eager" not in str(error.value)
+
+
+def test_a_tensor_that_the_model_itself_passes_needs_eager():
+    class Layer(torch.nn.Module):
+        def forward(self, x):
+            return transformers.AttentionInterface()["dispatch"](self, x, x, x, None, key_gates=x)
+
+    sd.register_transformers()
+    with pytest.raises(sd.InvalidArgumentError, match=r'key_gates; .* use "eager"'):
+        Layer()(torch.ones(1, 1, 2, 8))
+
+
+def test_a_model_with_attention_of_its_own_is_told_what_it_takes():
+    def logits(implementation):
+        config = transformers.BloomConfig(vocab_size=97, hidden_size=16, n_layer=1, n_head=2)
+        model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation=implementation)
+        return model(**batch(None)).logits
+
+    sd.register_transformers()
+    with pytest.raises(sd.InvalidArgumentError, match=r'use "eager"$') as error:
+        logits("dispatch")
+    assert '"sdpa"' not in str(error.value)
+    assert logits("eager").isfinite().all()
+
+
+@pytest.mark.parametrize(
+    "cause", [{"use_cache": True}, {"attention_mask": torch.ones(1, 12)}], ids=["cache", "mask"]
+)
+def test_documents_that_see_each_other_are_warned_of_once(cause):
+    model = small_model("gemma2", use_cache=False)
+    with using(model, "dispatch"), pytest.warns(UserWarning, match="see each other") as caught:
+        for _ in range(2):
+            model(**packed([4, 8]), **cause)
+    assert len(caught) == 1
+
+
+def test_either_remedy_keeps_documents_apart_in_silence():
+    model = small_model("gemma2")
+    with using(model, "dispatch"), warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        model.generate(**batch("left"), max_new_tokens=2)
+        without_cache = model(**packed([4, 8]), use_cache=False).logits
+        torch.testing.assert_close(model(**packed([4, 8], True), use_cache=True).logits, without_cache)
+
+
+def test_continuous_batching_runs_under_patch():
+    model = small_model("llama", eos_token_id=96)
+    prompts = [[5, 9, 11, 3, 8, 20, 31], [7, 4], [30, 31, 32, 33]]
+    generation = transformers.GenerationConfig(
+        max_new_tokens=4, do_sample=False, eos_token_id=96, pad_token_id=0
+    )
+    batching = transformers.ContinuousBatchingConfig(num_blocks=8, block_size=16, max_batch_tokens=16)
+
+    def together():
+        results = model.generate_batch(prompts, generation, batching, progress_bar=False)
+        return [result.generated_tokens for result in results.values()]
+
+    with using(model, "eager"):
+        alone = [model.generate(torch.tensor([ids]), generation)[0, len(ids) :].tolist() for ids in prompts]
+    with using(model, "dispatch"), pytest.raises(ValueError, match="not supported for continuous batching"):
+        together()
+    with using(model, "patch") as calls:
+        assert together() == alone
+    assert {call.backend.value for call in calls} == {"cpu"}
+
+
+def under_context_parallel():
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.tensor.experimental import context_parallel
+    from torch.distributed.tensor.experimental._attention import context_parallel_unshard
+
+    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+    model, ids = small_model("llama", use_cache=False), batch(None, 16)["input_ids"]
+    with using(model, "eager"):
+        expected = model(ids).logits
+    against_eager(model, lambda: model(ids).logits)
+
+    positions = torch.arange(16).repeat(3, 1)
+    with torch.no_grad(), context_parallel(mesh, buffers=[ids, positions], buffer_seq_dims=[1, 1]):
+        with using(model, "dispatch"), pytest.raises(sd.InvalidArgumentError, match="under context_parallel"):
+            model(ids, position_ids=positions)
+        with using(model, "patch") as calls:
+            got = model(ids, position_ids=positions, attention_mask=torch.ones_like(ids)).logits
+        assert calls
+        torch.testing.assert_close(
+            context_parallel_unshard(mesh, [got], [1])[0], expected, atol=1e-4, rtol=1e-4
+        )
+    against_eager(model, lambda: model(ids).logits)
+
+
+def test_context_parallel_is_refused_and_works_under_patch(tmp_path):
+    ranks = Ranks(2, tmp_path / "store")
+    try:
+        ranks.check(under_context_parallel)
+    finally:
+        ranks.close()
