@@ -122,7 +122,7 @@ def compiling_for(architecture, to_binary=True):
             return
         memory = kernel.metadata.shared, getattr(kernel.metadata, "tmem_size", None) or 0
         assembly = kernel.asm["ptx" if "ptx" in kernel.asm else "amdgcn"]
-        launches.append(Launch(kernel.name, grid, *memory, assembly, kernel.asm["ttir"], kernel.hash))
+        launches.append(Launch(kernel.name, grid, *memory, assembly, kernel.asm.get("ttir"), kernel.hash))
 
     with (
         standing_in_for(architecture),

@@ -1,0 +1,120 @@
+"""Tiles on their way between global and shared memory, by TMA."""
+
+from typing import NamedTuple
+
+import triton
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
+
+from ..common.arguments import Value
+from . import addressing
+
+RAGGED_ROWS = gl.constexpr(addressing.RAGGED_ROWS)
+# One thread arrives at a barrier for its whole warpgroup. Triton 3.6 may let it go before the other warps are done.
+ARRIVES_UNSYNCED = gl.constexpr(triton.__version__.startswith("3.6."))
+
+
+class Rows(NamedTuple):
+    """One head of one sequence."""
+
+    slot: Value  # its batch or, in a ragged view, its first row
+    head: Value
+    length: Value
+
+
+class Ring(NamedTuple):
+    """Tiles in shared memory that the loader fills in turn. The tile numbered `count` goes to `count % stages`."""
+
+    tiles: Value
+    filled: Value  # a barrier for each
+    freed: Value
+
+
+@gluon.jit
+def allocate_tiles(descriptor: tma.tensor_descriptor, COUNT: gl.constexpr) -> gl.shared_memory_descriptor:
+    RANK: gl.constexpr = len(descriptor.block_shape)
+    SHAPE: gl.constexpr = [COUNT, descriptor.block_shape[RANK - 2], descriptor.block_shape[RANK - 1]]
+    return gl.allocate_shared_memory(descriptor.dtype, SHAPE, gl.NVMMASharedLayout(128, 16, rank=2))
+
+
+@gluon.jit
+def make_ring(descriptor: tma.tensor_descriptor, STAGES: gl.constexpr, READERS: gl.constexpr) -> Ring:
+    """TMA sees the new barriers only after a `fence_async_shared`."""
+    tiles = allocate_tiles(descriptor, STAGES)
+    filled = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
+    freed = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
+    for stage in gl.static_range(STAGES):
+        mbarrier.init(filled.index(stage), count=1)
+        mbarrier.init(freed.index(stage), count=READERS)
+    return Ring(tiles, filled, freed)
+
+
+@gluon.jit
+def corner(descriptor: tma.tensor_descriptor, rows: Rows, row: gl.tensor) -> gl.tuple:
+    if len(descriptor.block_shape) == 4:
+        return rows.slot, rows.head, row, 0
+    else:
+        return RAGGED_ROWS, rows.slot + rows.length, rows.head, RAGGED_ROWS - rows.length + row, 0
+
+
+@gluon.jit
+def as_block(
+    tile: gl.shared_memory_descriptor, descriptor: tma.tensor_descriptor
+) -> gl.shared_memory_descriptor:
+    return tile._reinterpret(descriptor.dtype, descriptor.block_shape, descriptor.layout)
+
+
+@gluon.jit
+def fill(
+    ring: Ring,
+    count: gl.tensor,
+    descriptor: tma.tensor_descriptor,
+    rows: Rows,
+    row: gl.tensor,
+    EXTRA_BYTES: gl.constexpr = 0,
+) -> None:
+    """Starts to load a tile, once its stage is free. The caller may load `EXTRA_BYTES` on the same barrier."""
+    STAGES: gl.constexpr = ring.tiles.shape[0]
+    stage = count % STAGES
+    # A new barrier counts as having ended an odd phase, so the first lap does not wait.
+    mbarrier.wait(ring.freed.index(stage), ((count // STAGES) & 1) ^ 1)
+    filled = ring.filled.index(stage)
+    mbarrier.expect(filled, descriptor.block_type.nbytes + EXTRA_BYTES)
+    block = as_block(ring.tiles.index(stage), descriptor)
+    tma.async_copy_global_to_shared(descriptor, corner(descriptor, rows, row), filled, block)
+
+
+@gluon.jit
+def take(ring: Ring, count: gl.tensor) -> gl.shared_memory_descriptor:
+    STAGES: gl.constexpr = ring.tiles.shape[0]
+    mbarrier.wait(ring.filled.index(count % STAGES), (count // STAGES) & 1)
+    return ring.tiles.index(count % STAGES)
+
+
+@gluon.jit
+def release(ring: Ring, count: gl.tensor) -> None:
+    if ARRIVES_UNSYNCED:
+        gl.thread_barrier()
+    mbarrier.arrive(ring.freed.index(count % ring.tiles.shape[0]))
+
+
+@gluon.jit
+def pin_arithmetic(ring: Ring, count: gl.tensor) -> None:
+    """Keeps the arithmetic before this call above the next wait for a product, which ptxas would hoist over it
+    and so undo their overlap. Taking a tile that is already held costs one branch, and ends the basic block."""
+    take(ring, count)
+
+
+@gluon.jit
+def start_store(
+    tile: gl.tensor,
+    staging: gl.shared_memory_descriptor,
+    descriptor: tma.tensor_descriptor,
+    rows: Rows,
+    row: gl.tensor,
+) -> None:
+    """`staging` is in use until `tma.store_wait`."""
+    staging.store(tile.to(descriptor.dtype))
+    fence_async_shared()
+    tma.async_copy_shared_to_global(descriptor, corner(descriptor, rows, row), as_block(staging, descriptor))

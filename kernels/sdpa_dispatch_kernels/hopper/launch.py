@@ -1,0 +1,227 @@
+"""Host side of the Hopper kernels."""
+
+import math
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from torch import Tensor
+from triton.experimental.gluon import language as gl
+
+from ..call import Call, Gradients, Options, Passes, Result, Wanted, empty_output
+from ..common.arguments import Sizes, disguised
+from ..common.compiled import CompiledLaunch, pointer_kind
+from ..tiles import LONGEST, Gpu, Tile
+from .arguments import Config, Inputs, Steps
+from .descriptors import Addressed, terms_in_tiles, to_read, to_write, without_repeats
+from .forward import hopper_forward
+from .key_grad import hopper_key_grad
+from .query_grad import hopper_query_grad
+from .row_terms import hopper_row_terms
+from .variants import (
+    GROUP_ROWS,
+    TERM_ROWS,
+    WIDEST_BACKWARD,
+    Overlap,
+    has_room_for_output,
+    tiles_for,
+    width_for,
+)
+
+_LOG2_E = math.log2(math.e)
+_ROW_TERMS_WARPS = 8
+
+
+def prepare(options: Options, gpu: Gpu, overlap: Overlap | None = None) -> Passes:
+    """`gpu.tiles` and `overlap` choose among the `variants`."""
+    return _HopperPasses(options, gpu, overlap or Overlap())
+
+
+def _defers_scale(options: Options) -> bool:
+    return options.softcap is None and (options.scale is None or options.scale > 1e-30)
+
+
+def _contiguous(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else tensor.contiguous()
+
+
+def _kind(tensor: Tensor | None) -> Hashable:
+    return None if tensor is None else pointer_kind(tensor)
+
+
+class _Arguments:
+    """What all kernels of one pass have in common."""
+
+    def __init__(self, call: Call, options: Options) -> None:
+        refused = (call.attn_mask, call.alibi_slopes, call.block_table, call.seed)
+        if any(each is not None for each in refused) or not all(
+            isinstance(each, Tensor) for each in call[:3]
+        ):
+            raise ValueError("hopper takes no mask, ALiBi slopes, block table, dropout or quantised cache")
+        self.device, self.packed = call.query.get_device(), call.packing is not None
+        self.width = width_for(call.query.shape[3], call.value.shape[3])
+        self.q = to_read(call.query, self.packed)
+        has_ragged_keys = self.packed or call.seqused_k is not None
+        self.k, self.v = (to_read(without_repeats(each), has_ragged_keys) for each in call[1:3])
+
+        self.batches, self.heads, self.rows, _ = call.query.shape
+        key_slots, self.kv_heads, self.keys, _ = call.key.shape
+        queries, keys, cu_seq_q, cu_seq_k = self.rows, self.keys, None, None
+        if call.packing is not None:
+            cu_seq_q, cu_seq_k, max_q, max_k = call.packing
+            self.batches, key_slots = len(cu_seq_q) - 1, self.keys
+            queries, keys = max(1, min(max_q, queries)), max(1, min(max_k, keys))
+        if (longest := max(self.rows, self.keys, self.batches * self.heads)) > LONGEST:
+            raise ValueError(f"hopper takes at most {LONGEST} rows, keys or heads in all, got {longest}")
+        # A wider window changes nothing, and could overflow 32 bits.
+        left, right = (min(side or 0, queries + keys) for side in (options.left, options.right))
+        lengths = (self.batches, self.heads, self.heads // self.kv_heads, queries, keys, self.rows, key_slots)
+        self.sizes = Sizes(*disguised(*lengths, left, right, options.bottom_right, 1))
+
+        scale, cap = float(call.scale), options.softcap or 1.0
+        tensors = [_contiguous(each) for each in (cu_seq_q, cu_seq_k, call.seqused_k, call.sinks)]
+        units = scale, scale / cap, (scale if _defers_scale(options) else cap) * _LOG2_E
+        self.inputs = Inputs._make((*tensors, self._steps(self.k), self._steps(self.v), *units, None))
+        self.kind = (call.query.dtype, self.width, *map(_kind, tensors))
+
+    def _steps(self, operand: Addressed) -> Steps:
+        batches, heads, _, _ = operand.tensor.shape
+        slot_step = 1 if self.packed else operand.view.batch_step * (batches > 1)
+        return Steps(*disguised(slot_step, heads > 1))
+
+    def places(self, tokens: int, tile: int) -> int:
+        """As `jobs.place_count`."""
+        return tokens // tile + self.batches if self.packed else self.batches * -(-tokens // tile)
+
+    def output(self, like: Tensor, dim: int) -> Tensor:
+        buffer = empty_output(like, dim)
+        # No program writes a token that belongs to no sequence.
+        return buffer.zero_() if self.packed else buffer
+
+
+class _HopperPasses:
+    def __init__(self, options: Options, gpu: Gpu, overlap: Overlap) -> None:
+        self._options, self._gpu, self._overlap = options, gpu, overlap
+        self._launches: dict[Hashable, CompiledLaunch] = {}
+
+    def forward(self, call: Call, keep_stats: bool) -> Result:
+        shared = _Arguments(call, self._options)
+        width = shared.width
+        tile = tiles_for(width, self._gpu.tiles).forward
+        out = shared.output(call.query, call.value.shape[3])
+        lse = call.query.new_empty(call.query.shape[:3], dtype=torch.float32)
+        if shared.packed and keep_stats:
+            lse.fill_(-torch.inf)
+
+        config = self._config(tile, width, self._overlap.forward_turns)._replace(
+            late_rescale=self._overlap.late_rescale,
+            # Where the work grows steadily from row to row.
+            pairs_tiles=self._options.left is None and self._options.right is not None,
+            output_replaces_queries=not has_room_for_output(tile, width),
+        )
+        shares = shared.heads * shared.places(shared.rows, tile.rows * (1 + config.pairs_tiles))
+        self._launch(
+            hopper_forward,
+            config,
+            min(shares, self._gpu.multiprocessors),
+            shared,
+            shared.q.in_tiles(GROUP_ROWS, width),
+            shared.k.in_tiles(tile.keys, width),
+            shared.v.in_tiles(tile.keys, width),
+            to_write(out, shared.packed).in_tiles(GROUP_ROWS, width),
+            lse,
+        )
+        return Result(out, lse if keep_stats else None, None)
+
+    def backward(
+        self, call: Call, result: Result, grad_out: Tensor, grad_lse: Tensor | None, wanted: Wanted
+    ) -> Gradients:
+        shared = _Arguments(call._replace(sinks=None), self._options)
+        width, packed, turns = shared.width, shared.packed, self._overlap.backward_turns
+        if width > WIDEST_BACKWARD:
+            raise ValueError(f"hopper's backward pass takes head dims up to {WIDEST_BACKWARD}")
+        tiles = tiles_for(width, self._gpu.tiles)
+        upstream = to_read(grad_out, packed)
+
+        row_tiles = shared.heads * shared.places(shared.rows, TERM_ROWS)
+        if row_tiles * 2 * TERM_ROWS >= 2**31:
+            raise ValueError(
+                f"hopper's backward pass takes under {2**30 // TERM_ROWS} tiles, got {row_tiles}"
+            )
+        terms = grad_out.new_empty(row_tiles * 2 * TERM_ROWS, dtype=torch.float32)
+        self._launch(
+            hopper_row_terms,
+            None,
+            row_tiles,
+            shared,
+            to_read(result.out, packed).in_tiles(TERM_ROWS, width),
+            upstream.in_tiles(TERM_ROWS, width),
+            _contiguous(result.lse),
+            _contiguous(grad_lse),
+            terms,
+        )
+
+        grad_q = grad_k = grad_v = None
+        if wanted.query:
+            tile, grad_q = tiles.query_grad, shared.output(call.query, call.query.shape[3])
+            self._launch(
+                hopper_query_grad,
+                self._config(tile, width, turns),
+                row_tiles,
+                shared,
+                shared.q.in_tiles(GROUP_ROWS, width),
+                shared.k.in_tiles(tile.keys, width),
+                shared.v.in_tiles(tile.keys, width),
+                upstream.in_tiles(GROUP_ROWS, width),
+                terms,
+                to_write(grad_q, packed).in_tiles(GROUP_ROWS, width),
+            )
+        if wanted.key or wanted.value:
+            tile = tiles.key_grad
+            grad_k, grad_v = (shared.output(each, each.shape[3]) for each in (call.key, call.value))
+            self._launch(
+                hopper_key_grad,
+                self._config(tile, width, turns),
+                shared.kv_heads * shared.places(shared.keys, tile.keys),
+                shared,
+                shared.q.in_tiles(tile.rows, width),
+                shared.k.in_tiles(GROUP_ROWS, width),
+                shared.v.in_tiles(GROUP_ROWS, width),
+                upstream.in_tiles(tile.rows, width),
+                terms_in_tiles(terms, tile.rows),
+                to_write(grad_k, packed).in_tiles(GROUP_ROWS, width),
+                to_write(grad_v, packed).in_tiles(GROUP_ROWS, width),
+            )
+        return Gradients(grad_q, grad_k if wanted.key else None, grad_v if wanted.value else None, None)
+
+    def _config(self, tile: Tile, width: int, takes_turns: bool) -> Config:
+        options = self._options
+        return Config(
+            tile_rows=tile.rows,
+            tile_keys=tile.keys,
+            groups=tile.warps // 4,
+            stages=tile.stages,
+            width=width,
+            has_left=options.left is not None,
+            has_right=options.right is not None,
+            has_softcap=options.softcap is not None,
+            defers_scale=_defers_scale(options),
+            takes_turns=takes_turns,
+        )
+
+    def _launch(
+        self, kernel: Any, config: Config | None, programs: int, shared: _Arguments, *operands: Any
+    ) -> None:
+        """`config` is None for the kernel that multiplies no tiles."""
+        pointers = (_kind(each) for each in operands if each is None or isinstance(each, Tensor))
+        key = (kernel.__name__, shared.kind, *pointers)
+        launch = self._launches.get(key)
+        if launch is None:
+            # Triton 3.6 compiles a constant tuple only if each field is wrapped.
+            constants = {} if config is None else {"config": Config._make(map(gl.constexpr, config))}
+            # The first partition has these warps. Backward must round each score as forward did, so only
+            # `gl.fma` may fuse.
+            warps = _ROW_TERMS_WARPS if config is None else 4
+            launch = CompiledLaunch(kernel, constants, num_warps=warps, enable_fp_fusion=False)
+            self._launches[key] = launch
+        launch(shared.device, (programs, 1, 1), *operands, shared.inputs, shared.sizes)

@@ -1,0 +1,71 @@
+"""The shapes that the kernels can take, as data. Nothing here imports Triton.
+
+A `Tile`'s warps are those that multiply: four for each 64 rows that a program holds, or for each 64 keys in the
+pass for dK and dV. tests/hopper/test_hopper_compiles.py compiles every entry with SDPA_TEST_ALL_TILES=1.
+"""
+
+from typing import NamedTuple
+
+from ..tiles import Tile, Tiles
+
+# Gluon is experimental, and changes from one release to the next.
+TRITON_VERSIONS = ((3, 6), (3, 8))
+SHARED_MEMORY = 227 * 1024
+WIDEST_FORWARD = 256
+WIDEST_BACKWARD = 128
+GROUP_ROWS = 64  # of one warpgroup's products
+TERM_ROWS = 128  # backward pads each sequence's row terms to a multiple of this
+_BARRIER_BYTES = 1024
+
+
+class Overlap(NamedTuple):
+    """How products and softmax are interleaved. No choice changes a bit of the result."""
+
+    forward_turns: bool = True  # warpgroups take turns at the tensor cores
+    backward_turns: bool = True
+    late_rescale: bool = False  # the output is rescaled while the next scores are being multiplied
+
+
+# width -> the tiles that each pass may have, the default first
+FORWARD = {
+    64: (Tile(192, 128, 12, 3), Tile(128, 128, 8, 3)),
+    128: (Tile(128, 128, 8, 2), Tile(128, 128, 8, 3), Tile(192, 64, 12, 3)),
+    256: (Tile(128, 64, 8, 2),),
+}
+QUERY_GRAD = {
+    64: (Tile(128, 128, 8, 3), Tile(128, 64, 8, 4)),
+    128: (Tile(128, 128, 8, 2), Tile(128, 64, 8, 3)),
+}
+KEY_GRAD = {
+    64: (Tile(128, 128, 8, 2), Tile(64, 128, 8, 3)),
+    128: (Tile(64, 128, 8, 2), Tile(64, 128, 8, 3)),
+}
+
+
+def width_for(dim: int, value_dim: int) -> int:
+    """The channels of a tile. TMA fills those past the head dim with zeros."""
+    return next(width for width in FORWARD if max(dim, value_dim) <= width)
+
+
+def choices(width: int) -> tuple[tuple[Tile, ...], ...]:
+    """For each pass. Heads too wide for backward borrow its widest entries, to fill a `Tiles`."""
+    narrow = min(width, WIDEST_BACKWARD)
+    return FORWARD[width], QUERY_GRAD[narrow], KEY_GRAD[narrow]
+
+
+def tiles_for(width: int, tuned: Tiles | None = None) -> Tiles:
+    """A tuning table is a file that anyone can edit, and a tile that was never compiled could hang the GPU."""
+    offered = choices(width)
+    if tuned is None:
+        return Tiles(*(tiles[0] for tiles in offered))
+    for name, tile, tiles in zip(Tiles._fields, tuned, offered, strict=True):
+        if tile not in tiles:
+            known = " or ".join(str(tuple(each)) for each in tiles)
+            raise ValueError(f"hopper got the {name} tile {tuple(tile)} for {width} channels, needs {known}")
+    return tuned
+
+
+def has_room_for_output(tile: Tile, width: int) -> bool:
+    """Whether forward's output can wait for its store beside the queries, so that the next ones load early."""
+    rows = 2 * tile.rows + 2 * tile.stages * tile.keys
+    return 2 * rows * width + _BARRIER_BYTES <= SHARED_MEMORY
