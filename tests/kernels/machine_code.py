@@ -26,7 +26,7 @@ class MachineCode(NamedTuple):
     copy_widths: set[int]  # the bytes that each pipelined load moves for one thread
 
 
-def _assembled(assembly):
+def assembled(assembly):
     """Triton keeps no log of ptxas, so this has it assemble the kernel again."""
     backend = make_backend(ARCHITECTURES["sm_90"].target)
     options = backend.parse_options({"enable_fp_fusion": False})
@@ -36,7 +36,7 @@ def _assembled(assembly):
     return binary, log.getvalue()
 
 
-def _instructions(binary):
+def instructions_of(binary):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(binary)
         file.flush()
@@ -60,8 +60,8 @@ def _inner_loop_opcodes(instructions):
 
 @functools.cache
 def machine_code(launch):
-    binary, log = _assembled(launch.assembly)
-    opcodes = [opcode.split(".") for opcode in _inner_loop_opcodes(_instructions(binary))]
+    binary, log = assembled(launch.assembly)
+    opcodes = [opcode.split(".") for opcode in _inner_loop_opcodes(instructions_of(binary))]
     names = {name for name, *_ in opcodes}
     return MachineCode(
         registers=int(re.search(r"Used (\d+) registers", log)[1]),

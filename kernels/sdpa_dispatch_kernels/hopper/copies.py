@@ -51,6 +51,17 @@ def make_ring(descriptor: tma.tensor_descriptor, STAGES: gl.constexpr, READERS: 
 
 
 @gluon.jit
+def stage_of(ring: Ring, count: gl.tensor) -> gl.tensor:
+    # The mask shows the compiler that no count is negative, which spares it a signed division.
+    return (count & 0x7FFFFFFF) % ring.tiles.shape[0]
+
+
+@gluon.jit
+def phase_of(ring: Ring, count: gl.tensor) -> gl.tensor:
+    return ((count & 0x7FFFFFFF) // ring.tiles.shape[0]) & 1
+
+
+@gluon.jit
 def corner(descriptor: tma.tensor_descriptor, rows: Rows, row: gl.tensor) -> gl.tuple:
     if len(descriptor.block_shape) == 4:
         return rows.slot, rows.head, row, 0
@@ -75,10 +86,9 @@ def fill(
     EXTRA_BYTES: gl.constexpr = 0,
 ) -> None:
     """Starts to load a tile, once its stage is free. The caller may load `EXTRA_BYTES` on the same barrier."""
-    STAGES: gl.constexpr = ring.tiles.shape[0]
-    stage = count % STAGES
+    stage = stage_of(ring, count)
     # A new barrier counts as having ended an odd phase, so the first lap does not wait.
-    mbarrier.wait(ring.freed.index(stage), ((count // STAGES) & 1) ^ 1)
+    mbarrier.wait(ring.freed.index(stage), phase_of(ring, count) ^ 1)
     filled = ring.filled.index(stage)
     mbarrier.expect(filled, descriptor.block_type.nbytes + EXTRA_BYTES)
     block = as_block(ring.tiles.index(stage), descriptor)
@@ -87,16 +97,16 @@ def fill(
 
 @gluon.jit
 def take(ring: Ring, count: gl.tensor) -> gl.shared_memory_descriptor:
-    STAGES: gl.constexpr = ring.tiles.shape[0]
-    mbarrier.wait(ring.filled.index(count % STAGES), (count // STAGES) & 1)
-    return ring.tiles.index(count % STAGES)
+    stage = stage_of(ring, count)
+    mbarrier.wait(ring.filled.index(stage), phase_of(ring, count))
+    return ring.tiles.index(stage)
 
 
 @gluon.jit
 def release(ring: Ring, count: gl.tensor) -> None:
     if ARRIVES_UNSYNCED:
         gl.thread_barrier()
-    mbarrier.arrive(ring.freed.index(count % ring.tiles.shape[0]))
+    mbarrier.arrive(ring.freed.index(stage_of(ring, count)))
 
 
 @gluon.jit

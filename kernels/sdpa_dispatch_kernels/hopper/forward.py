@@ -18,6 +18,7 @@ from ..common.memory import row_number
 from ..common.scores import LN_2, LOG2_E, NEGATIVE_INFINITY
 from ..common.tile_ranges import BandRange, band_tile, keys_in_band
 from .arguments import Inputs
+from .band import keys_seen
 from .copies import Ring, allocate_tiles, fill, make_ring, pin_arithmetic, release, start_store, take
 from .jobs import RowJob, forward_job, forward_job_count, key_and_value_rows, query_rows, tile_at
 from .products import (
@@ -37,7 +38,7 @@ from .products import (
     unpack_operand,
     zero_product,
 )
-from .scores import keys_seen, relative_weights, to_scores
+from .scores import relative_logits, to_scores
 
 
 class Rings(NamedTuple):
@@ -134,7 +135,7 @@ def softmax_step(
     top = gl.inline_asm_elementwise("mul.rm.f32 $0, $1, $2;", "=f,f,f", factors, gl.float32, True, 1)
     top = gl.maximum(before.top, top)
     origin = finite_top(top)
-    weights = relative_weights(scores, origin[:, None], problem)
+    weights = gl.exp2(relative_logits(scores, origin[:, None], problem))
     decay = gl.exp2(before.top - origin)
     return Softmax(top, gl.fma(before.total, decay, gl.sum(weights, 1)), decay), weights
 

@@ -15,9 +15,11 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from ..common.arguments import Problem, Sizes, Value, reveal_sizes
+from ..common.scores import NEGATIVE_INFINITY
 from ..common.tile_ranges import band_tile, rows_in_band
 from .arguments import Inputs
-from .copies import Ring, Rows, fill, make_ring, pin_arithmetic, release, start_store, take
+from .band import rows_seeing
+from .copies import Ring, Rows, fill, make_ring, release, stage_of, start_store, take
 from .jobs import KeyJob, key_and_value_rows, own_key_job, query_rows, tile_at
 from .products import (
     FIRST,
@@ -34,7 +36,7 @@ from .products import (
     zero_product,
 )
 from .row_terms import TERM_ROWS, first_term, lse_offset
-from .scores import relative_weights, rows_seeing, through_softcap, to_scores
+from .scores import relative_logits, through_softcap, to_scores
 
 
 class Sources(NamedTuple):
@@ -53,12 +55,6 @@ class Rings(NamedTuple):
     # These come and go with Q, on its barriers.
     lse: Value
     delta: Value
-
-
-class HeldKeys(NamedTuple):
-    job: KeyJob
-    k: Value
-    v: Value
 
 
 class Progress(NamedTuple):
@@ -83,7 +79,7 @@ def load(sources: Sources, rings: Rings, problem: Problem, config: gl.constexpr)
             for turn in range(walk.boundary + walk.full):
                 first_row = tile_at(walk, turn) * config.tile_rows
                 fill(rings.q, count, sources.q, rows, first_row, 2 * sources.terms.block_type.nbytes)
-                stage, lse = count % config.stages, terms + lse_offset(first_row)
+                stage, lse = stage_of(rings.q, count), terms + lse_offset(first_row)
                 filled = rings.q.filled.index(stage)
                 tma.async_copy_global_to_shared(sources.terms, [lse], filled, rings.lse.index(stage))
                 tma.async_copy_global_to_shared(
@@ -96,7 +92,7 @@ def load(sources: Sources, rings: Rings, problem: Problem, config: gl.constexpr)
 @gluon.jit
 def step(
     progress: Progress,
-    held: HeldKeys,
+    job: KeyJob,
     rings: Rings,
     tile: gl.tensor,
     problem: Problem,
@@ -105,28 +101,30 @@ def step(
     BOUNDARY: gl.constexpr,
 ) -> Progress:
     count = progress.count
+    # This is GROUP. As a constant, it would have sixteen addresses worked out before the loop, and spilled.
+    own = GROUP + (count >> 31)
     q = take(rings.q, count)
     await_turn(GROUP, config)
-    dots = start_dots(held.k, q)
+    dots = start_dots(rings.k.tiles.index(own), q)
     grad_out = take(rings.grad_out, count)
-    weight_grads = start_dots(held.v, grad_out)
+    weight_grads = start_dots(rings.v.tiles.index(own), grad_out)
     pass_turn(GROUP, config)
 
     ALONG_ROWS: gl.constexpr = gl.SliceLayout(0, product_layout(config.tile_rows))
-    lse = rings.lse.index(count % config.stages).load(ALONG_ROWS)
     scores = to_scores(warpgroup_mma_wait(1, deps=[dots]), problem, config)
-    weights = relative_weights(scores, lse[None, :], problem)
+    lse = rings.lse.index(stage_of(rings.q, count)).load(ALONG_ROWS)
+    logits = relative_logits(scores, lse[None, :], problem)
     if BOUNDARY:
-        seen = rows_seeing(problem, held.job.sequence, held.job.first_key + GROUP * GROUP_ROWS, tile, config)
-        weights = gl.where(seen, weights, 0.0)
+        seen = rows_seeing(problem, job.sequence, job.first_key + GROUP * GROUP_ROWS, tile, config)
+        logits = gl.where(seen, logits, NEGATIVE_INFINITY)
+    weights = gl.exp2(logits)
     rounded_weights = as_operand(weights, q.dtype, config.width)
     weights = through_softcap(weights, scores, config)
-    pin_arithmetic(rings.grad_out, count)
-
-    delta = rings.delta.index(count % config.stages).load(ALONG_ROWS)
-    weight_grads = warpgroup_mma_wait(0, deps=[weight_grads])
-    dot_grads = as_operand(weights * (weight_grads - delta[None, :]), q.dtype, config.width)
     grad_v = warpgroup_mma(rounded_weights, grad_out, progress.grad_v, is_async=True)
+
+    weight_grads = warpgroup_mma_wait(1, deps=[weight_grads])
+    delta = rings.delta.index(stage_of(rings.q, count)).load(ALONG_ROWS)
+    dot_grads = as_operand(weights * (weight_grads - delta[None, :]), q.dtype, config.width)
     grad_k = warpgroup_mma(dot_grads, q, progress.grad_k, is_async=True)
     grad_v, _ = warpgroup_mma_wait(1, deps=[grad_v, rounded_weights])
     release(rings.grad_out, count)
@@ -148,30 +146,28 @@ def gather(
     sequence = job.sequence
     if job.first_key < sequence.stored_keys:
         begin_turns(GROUP, config)
-        held = HeldKeys(job, take(rings.k, GROUP), take(rings.v, GROUP))
+        k, v = take(rings.k, GROUP), take(rings.v, GROUP)
         walk = rows_in_band(problem, sequence, job.first_key, config)
         progress = Progress(zero_product(config.width), zero_product(config.width), gl.to_tensor(0))
         for _member in range(problem.sizes.group):
             if config.has_left or config.has_right:
                 for turn in range(walk.boundary):
                     progress = step(
-                        progress, held, rings, band_tile(walk, turn, True), problem, GROUP, config, True
+                        progress, job, rings, band_tile(walk, turn, True), problem, GROUP, config, True
                     )
                 unmasked = walk.full
             else:
                 # The only boundary is the end of the rows, and their lse gives those past it no weight.
                 unmasked = walk.boundary + walk.full
             for _turn in range(unmasked):
-                progress = step(progress, held, rings, 0, problem, GROUP, config, False)
+                progress = step(progress, job, rings, 0, problem, GROUP, config, False)
 
         # No tile masks keys that are out of use. Each has polluted its own row only, cleared here.
         first_key = job.first_key + GROUP * GROUP_ROWS
         used = row_numbers(first_key, config.width)[:, None] < sequence.keys
         rows = Rows(sequence.key_slot, job.kv_head, sequence.stored_keys)
-        start_store(
-            gl.where(used, progress.grad_k * problem.inputs.scale, 0.0), held.k, grad_k, rows, first_key
-        )
-        start_store(gl.where(used, progress.grad_v, 0.0), held.v, grad_v, rows, first_key)
+        start_store(gl.where(used, progress.grad_k * problem.inputs.scale, 0.0), k, grad_k, rows, first_key)
+        start_store(gl.where(used, progress.grad_v, 0.0), v, grad_v, rows, first_key)
         tma.store_wait(0)
         end_turns(GROUP, config)
 

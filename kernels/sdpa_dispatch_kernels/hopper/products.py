@@ -74,14 +74,6 @@ def row_numbers(first: gl.tensor, COLUMNS: gl.constexpr) -> gl.tensor:
     return first + gl.arange(0, GROUP_ROWS, gl.SliceLayout(1, product_layout(COLUMNS)))
 
 
-@gluon.jit
-def columns_up_to(last: gl.tensor, COLUMNS: gl.constexpr) -> gl.tensor:
-    columns = gl.arange(0, COLUMNS, gl.SliceLayout(0, product_layout(COLUMNS)))[None, :]
-    # Only two bits of a column's number depend on the thread. With those on the other side, each comparison is
-    # with a constant, and no register holds a number.
-    return (columns & ~6) <= last - (columns & 6)
-
-
 @gluon.constexpr_function
 def turn_instruction(verb: str, group: int) -> str:
     # Triton numbers its own barriers from 0, one for each partition and one more. Two warpgroups meet at ours.

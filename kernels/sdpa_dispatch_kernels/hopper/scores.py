@@ -1,11 +1,9 @@
-"""From dot products to scores and weights."""
+"""From dot products to scores and logits."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ..common.arguments import Problem
-from ..common.coordinates import Sequence
-from .products import columns_up_to, row_numbers
 
 
 @gluon.jit
@@ -21,45 +19,16 @@ def to_scores(dots: gl.tensor, problem: Problem, config: gl.constexpr) -> gl.ten
 
 
 @gluon.jit
-def keys_seen(
-    problem: Problem, sequence: Sequence, first_row: gl.tensor, tile: gl.tensor, config: gl.constexpr
-) -> gl.tensor:
-    """A warpgroup's rows by a tile of keys."""
-    first_key = tile * config.tile_keys
-    positions = row_numbers(first_row + sequence.shift - first_key, config.tile_keys)[:, None]
-    last = sequence.keys - 1 - first_key
-    if config.has_right:
-        last = gl.minimum(last, positions + problem.sizes.right)
-    seen = columns_up_to(last, config.tile_keys)
-    if config.has_left:
-        seen = seen & ~columns_up_to(positions - problem.sizes.left - 1, config.tile_keys)
-    return seen
-
-
-@gluon.jit
-def rows_seeing(
-    problem: Problem, sequence: Sequence, first_key: gl.tensor, tile: gl.tensor, config: gl.constexpr
-) -> gl.tensor:
-    """A warpgroup's keys by a tile of rows, for a band with at least one side."""
-    own_rows = row_numbers(first_key - sequence.shift - tile * config.tile_rows, config.tile_rows)[:, None]
-    if config.has_right:
-        seeing = ~columns_up_to(own_rows - problem.sizes.right - 1, config.tile_rows)
-        if config.has_left:
-            seeing = seeing & columns_up_to(own_rows + problem.sizes.left, config.tile_rows)
-    else:
-        seeing = columns_up_to(own_rows + problem.sizes.left, config.tile_rows)
-    return seeing
-
-
-@gluon.jit
-def relative_weights(scores: gl.tensor, origin: gl.tensor, problem: Problem) -> gl.tensor:
-    """`origin` is the logit, in base 2, whose weight is 1."""
+def relative_logits(scores: gl.tensor, origin: gl.tensor, problem: Problem) -> gl.tensor:
+    """In base 2, less `origin`."""
     # A minus sign would compile to a subtraction from 0, which costs an instruction.
-    return gl.exp2(gl.fma(scores, problem.inputs.score_unit, origin * -1.0))
+    return gl.fma(scores, problem.inputs.score_unit, origin * -1.0)
 
 
 @gluon.jit
 def through_softcap(grads: gl.tensor, scores: gl.tensor, config: gl.constexpr) -> gl.tensor:
     if config.has_softcap:
-        grads = grads * gl.fma(scores * -1.0, scores, 1.0)
+        # Marked as impure, the product stays here. Moved down to its use, it would keep both factors in registers.
+        factors = [grads, gl.fma(scores * -1.0, scores, 1.0)]
+        grads = gl.inline_asm_elementwise("mul.rn.f32 $0, $1, $2;", "=f,f,f", factors, gl.float32, False, 1)
     return grads

@@ -1,9 +1,10 @@
 """The shapes that the kernels can take, as data. Nothing here imports Triton.
 
 A `Tile`'s warps are those that multiply: four for each 64 rows that a program holds, or for each 64 keys in the
-pass for dK and dV. tests/hopper/test_hopper_compiles.py compiles every entry with SDPA_TEST_ALL_TILES=1.
+pass for dK and dV. tests/kernels/test_hopper_compile.py compiles every entry with SDPA_TEST_ALL_TILES=1.
 """
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from ..tiles import Tile, Tiles
@@ -26,6 +27,8 @@ class Overlap(NamedTuple):
     late_rescale: bool = False  # the output is rescaled while the next scores are being multiplied
 
 
+# Each differs from the default in one way.
+OTHER_OVERLAPS = (Overlap(forward_turns=False), Overlap(late_rescale=True), Overlap(backward_turns=False))
 # width -> the tiles that each pass may have, the default first
 FORWARD = {
     64: (Tile(192, 128, 12, 3), Tile(128, 128, 8, 3)),
@@ -37,7 +40,7 @@ QUERY_GRAD = {
     128: (Tile(128, 128, 8, 2), Tile(128, 64, 8, 3)),
 }
 KEY_GRAD = {
-    64: (Tile(128, 128, 8, 2), Tile(64, 128, 8, 3)),
+    64: (Tile(64, 128, 8, 3), Tile(64, 128, 8, 4)),
     128: (Tile(64, 128, 8, 2), Tile(64, 128, 8, 3)),
 }
 
@@ -63,6 +66,13 @@ def tiles_for(width: int, tuned: Tiles | None = None) -> Tiles:
             known = " or ".join(str(tuple(each)) for each in tiles)
             raise ValueError(f"hopper got the {name} tile {tuple(tile)} for {width} channels, needs {known}")
     return tuned
+
+
+def other_tiles(width: int, backward: bool) -> Iterator[Tiles]:
+    """The default with one pass changed."""
+    default = tiles_for(width)
+    for name, tiles in zip(Tiles._fields[: 3 if backward else 1], choices(width), strict=False):
+        yield from (default._replace(**{name: tile}) for tile in tiles[1:])
 
 
 def has_room_for_output(tile: Tile, width: int) -> bool:

@@ -72,6 +72,7 @@ def _approximate_tanh(x):
 
 
 _INSTRUCTIONS = {
+    "mul.rn.f32": np.multiply,
     "mul.rm.f32": _product_rounded_down,
     "tanh.approx.f32": _approximate_tanh,
     "cvt.rn.bf16x2.f32": lambda x: x.to(torch.bfloat16),

@@ -111,7 +111,9 @@ class Program:
                 abandon(fault)
 
         self._waiting |= dict.fromkeys(workers, lambda: True)
-        threads = [threading.Thread(target=work, args=each) for each in zip(workers, functions[1:], strict=True)]
+        threads = [
+            threading.Thread(target=work, args=each) for each in zip(workers, functions[1:], strict=True)
+        ]
         for thread in threads:
             thread.start()
         try:

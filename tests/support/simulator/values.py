@@ -50,7 +50,9 @@ def _method(function, is_comparison=False):
     return method
 
 
-_ARITHMETIC = {name: getattr(operator, f"__{name}__") for name in ("add", "sub", "mul", "and", "xor", "rshift")}
+_ARITHMETIC = {
+    name: getattr(operator, f"__{name}__") for name in ("add", "sub", "mul", "and", "xor", "rshift")
+}
 _ARITHMETIC |= {"floordiv": _quotient, "mod": lambda a, b: a - b * _quotient(a, b)}
 for _name, _function in _ARITHMETIC.items():
     setattr(Integer, f"__{_name}__", _method(_function))
