@@ -10,6 +10,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import sdpa_dispatch as sd
+from sdpa_dispatch.selection.names import BACKENDS
 
 from .turns import weighed_and_timed
 
@@ -59,7 +60,9 @@ class Problem:
 
 def pinned(ours, torchs, with_math):
     """Both defaults again, on each of their backends in turn."""
-    contexts = {f"ours:{each.value}": (ours, partial(sd.sdpa_kernel, each)) for each in sd.SDPBackend}
+    # One that has to be asked for could hang, and so has rows of its own.
+    names = (name for name, backend in BACKENDS.items() if not backend.opt_in)
+    contexts = {f"ours:{name}": (ours, partial(sd.sdpa_kernel, name)) for name in names}
     if torchs is not None:
         contexts |= {
             f"torch:{name}": (torchs, partial(sdpa_kernel, x)) for name, x in _TORCH_BACKENDS.items()

@@ -1,5 +1,6 @@
 """With no GPU the Triton kernels run in the interpreter, mended and with every access checked."""
 
+import contextlib
 import importlib.util
 import os
 
@@ -26,6 +27,17 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu") and not HAS_GPU:
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.fixture(autouse=True)
+def hopper_is_at_hand(request):
+    """A test whose `backend` is "hopper" gets an H100 or the simulator, with a schedule of its own."""
+    from support.hopper import HAS_HOPPER, simulated  # once the environment is set
+
+    parameters = request.node.callspec.params if hasattr(request.node, "callspec") else {}
+    is_simulated = parameters.get("backend") == "hopper" and not HAS_HOPPER
+    with simulated(request.node.name) if is_simulated else contextlib.nullcontext():
+        yield
 
 
 @pytest.fixture(autouse=True)

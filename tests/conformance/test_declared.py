@@ -8,6 +8,8 @@ import torch
 
 import sdpa_dispatch as sd
 from support.conformance import (
+    EXACT,
+    MASKLESS,
     OURS,
     RUNNABLE,
     conform,
@@ -23,7 +25,7 @@ TYPED = [
     for backend in RUNNABLE
     for dtype in declaration(backend).dtypes
 ]
-MASKED = [backend for backend in RUNNABLE if backend != "flash"]
+MASKED = [backend for backend in RUNNABLE if backend not in MASKLESS]
 BORROWED = ("native", "cudnn")
 
 SHAPES = {
@@ -86,10 +88,10 @@ def test_masks_in_every_broadcast(backend, broadcast, is_float):
     ],
     ids="+".join,
 )
-@pytest.mark.parametrize("backend", OURS)
+@pytest.mark.parametrize("backend", EXACT)
 def test_any_subset_of_gradients(backend, gradients):
     arguments = {**operands(), "sinks": torch.randn(2), "is_causal": True}
-    if backend != "flash":
+    if backend not in MASKLESS:
         arguments["attn_mask"] = torch.randn(2, 19, 23)
     conform(backend, usual_dtype(backend), arguments, [name for name in gradients if name in arguments])
 
@@ -122,18 +124,20 @@ def drawn_call(rng, backend):
         "scale": rng.choice([0.05, 0.6, -0.3]),
         "dropout_p": 0.25,
     }
-    if backend != "flash":
+    if backend not in MASKLESS:
         shape = [rng.choice([1, size]) for size in (batch, heads, rows)] + [keys]
         hidden = torch.rand(shape) < 0.3
         choices["attn_mask"] = rng.choice([~hidden, torch.randn(shape).masked_fill(hidden, -torch.inf)])
     arguments |= {name: choice for name, choice in choices.items() if rng.random() < 0.45}
+    if backend == "hopper":
+        arguments |= {"alibi_slopes": None, "dropout_p": 0.0}
     for batch_index, used in enumerate(arguments.get("seqused_k", ())):
         arguments["key"][batch_index, :, used:] = arguments["value"][batch_index, :, used:] = torch.nan
     return arguments
 
 
 @pytest.mark.parametrize("seed", range(40))
-@pytest.mark.parametrize("backend", OURS)
+@pytest.mark.parametrize("backend", EXACT)
 def test_drawn_combinations(backend, seed):
     rng = random.Random(seed)
     arguments = drawn_call(rng, backend)

@@ -8,6 +8,8 @@ from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 import sdpa_dispatch as sd
 from support import reference
 from support.conformance import (
+    EXACT,
+    MASKLESS,
     OURS,
     RUNNABLE,
     assert_close,
@@ -19,7 +21,7 @@ from support.conformance import (
 )
 
 attention = sd.scaled_dot_product_attention
-MASKED = [backend for backend in RUNNABLE if backend != "flash"]
+MASKED = [backend for backend in RUNNABLE if backend not in MASKLESS]
 
 # The dimensions before the length, of query, key and value.
 FRONTS = [
@@ -161,7 +163,7 @@ def test_nan_or_infinity_in_a_mask_reaches_its_row(backend, dtype, entry):
 @pytest.mark.parametrize(
     ("bias", "align"), [(causal_upper_left, "top_left"), (causal_lower_right, "bottom_right")]
 )
-@pytest.mark.parametrize("backend", [*OURS, "native"])
+@pytest.mark.parametrize("backend", [*EXACT, "native"])
 def test_causal_bias_objects(backend, bias, align, rows, keys):
     arguments = prepared(operands(rows=rows, keys=keys), backend, torch.float16)
     with sd.sdpa_kernel(backend):

@@ -5,7 +5,17 @@ import pytest
 import torch
 
 import sdpa_dispatch as sd
-from support.conformance import HAS_GPU, OURS, RUNNABLE, conform, declaration, operands, usual_dtype
+from support.conformance import (
+    EXACT,
+    HAS_GPU,
+    MASKLESS,
+    OURS,
+    RUNNABLE,
+    conform,
+    declaration,
+    operands,
+    usual_dtype,
+)
 
 MASKED = ("math", "cpu", "efficient")
 
@@ -50,7 +60,7 @@ def test_a_sink_beside_a_row_of_finfo_min(backend, sink):
     ],
     ids=str,
 )
-@pytest.mark.parametrize("backend", OURS)
+@pytest.mark.parametrize("backend", EXACT)
 def test_numbers_at_the_edge_of_their_type(backend, keywords):
     conform(backend, usual_dtype(backend), {**operands(1, 1), **keywords})
 
@@ -63,12 +73,12 @@ def test_left_padding_made_of_finfo_min(backend):
 
 
 @pytest.mark.parametrize("scale", [0.0, -0.5])
-@typed(OURS)
+@typed(EXACT)
 def test_causal_with_a_scale_that_is_not_positive(backend, dtype, scale):
     conform(backend, dtype, {**operands(1, 1, 64, 64, 8), "is_causal": True, "scale": scale})
 
 
-@typed(OURS)
+@typed(EXACT)
 def test_nan_in_a_query_reaches_its_row(backend, dtype):
     arguments = operands(1, 1, 2, 4, 8)
     arguments["query"][0, 0, 1, 3] = torch.nan
@@ -84,7 +94,7 @@ def test_backward_sees_the_same_huge_scores_as_forward(backend):
     conform(backend, torch.float32, arguments, ["value"])
 
 
-@typed(OURS)
+@typed(EXACT)
 def test_a_row_with_no_key_has_an_lse_of_minus_infinity(backend, dtype):
     arguments = {**operands(rows=9, keys=5), "is_causal": True, "align": "bottom_right", "return_lse": True}
     assert (conform(backend, dtype, arguments)["lse"][:, :, :4] == -torch.inf).all()
@@ -140,11 +150,11 @@ def test_odd_head_dims(backend, dim):
     conform(backend, torch.float16, arguments, may_reject=backend == "flash" and dim > 256)
 
 
-@pytest.mark.parametrize("backend", OURS)
+@pytest.mark.parametrize("backend", EXACT)
 def test_backward_is_deterministic(backend):
     arguments = operands(2, 4, 130, 140, kv_heads=1)
     gradients = ["query", "key", "value"]
-    if backend != "flash":
+    if backend not in MASKLESS:
         arguments["attn_mask"] = torch.randn(130, 140)
         gradients.append("attn_mask")
     grad_out = torch.randn(2, 4, 130, 16)

@@ -11,7 +11,7 @@ import sdpa_dispatch as sd
 from sdpa_dispatch.backends.autograd import operators
 from sdpa_dispatch.backends.autograd.flat import split, to_scalars
 from sdpa_dispatch.core.arguments import as_call
-from support.conformance import OURS, RUNNABLE, device_of, operands, prepared, results, usual_dtype
+from support.conformance import EXACT, OURS, RUNNABLE, device_of, operands, prepared, results, usual_dtype
 
 QKV = ("query", "key", "value")
 
@@ -94,7 +94,7 @@ def test_repairs(shapes, dynamic):
         assert_same(torch.compile(attend, fullgraph=True, dynamic=dynamic, backend="aot_eager"), arguments)
 
 
-@pytest.mark.parametrize("backend", ["math", "cpu", "flash"])
+@pytest.mark.parametrize("backend", ["math", "cpu", "flash", "hopper"])
 def test_packed(backend):
     def packed(query, key, value, offsets):
         return sd.varlen_attn(query, key, value, offsets, offsets, 30, 30, window_size=(-1, 0))
@@ -262,7 +262,7 @@ class Windowed(torch.nn.Module):
 
 
 @pytest.mark.parametrize("strict", [False, True])
-@pytest.mark.parametrize("backend", OURS)
+@pytest.mark.parametrize("backend", EXACT)
 def test_export(backend, strict, tmp_path):
     def inputs(length):
         return tuple(prepared(operands(rows=length, keys=length), backend, usual_dtype(backend)).values())
@@ -276,7 +276,7 @@ def test_export(backend, strict, tmp_path):
             torch.testing.assert_close(each.module()(*longer), Windowed()(*longer))
 
 
-@pytest.mark.parametrize("backend", ["cpu", "flash", "efficient"])
+@pytest.mark.parametrize("backend", ["cpu", "flash", "efficient", "hopper"])
 def test_opcheck(backend):
     arguments = prepared({**operands(1), "sinks": torch.randn(2)}, backend, usual_dtype(backend))
     call = as_call(**{name: tensor.requires_grad_() for name, tensor in arguments.items()}, is_causal=True)

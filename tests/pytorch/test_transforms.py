@@ -10,7 +10,7 @@ from torch.autograd import forward_ad
 import sdpa_dispatch as sd
 from benchmarks.memory import peak_bytes
 from support import reference
-from support.conformance import OURS, RUNNABLE, device_of, usual_dtype
+from support.conformance import EXACT, RUNNABLE, device_of, usual_dtype
 
 OPTIONS = {"is_causal": True, "enable_gqa": True}
 
@@ -88,7 +88,7 @@ def test_with_default_settings(name):
 
 
 @pytest.mark.parametrize("name", REVERSE)
-@pytest.mark.parametrize("backend", ["flash", "efficient"])
+@pytest.mark.parametrize("backend", ["flash", "efficient", "hopper"])
 def test_on_the_triton_kernels(backend, name):
     front, transform = REVERSE[name]
     tensors = inputs(*front, dtype=usual_dtype(backend), device=device_of(backend))
@@ -98,7 +98,7 @@ def test_on_the_triton_kernels(backend, name):
     torch.testing.assert_close(got, transform(defined)(*tensors), atol=limit, rtol=limit)
 
 
-@pytest.mark.parametrize("backend", sorted(set(RUNNABLE) - set(OURS)))
+@pytest.mark.parametrize("backend", sorted(set(RUNNABLE) - set(EXACT)))
 def test_create_graph_on_torchs_kernels(backend):
     tensors = inputs(dtype=usual_dtype(backend), device=device_of(backend))
     with sd.sdpa_kernel(backend):

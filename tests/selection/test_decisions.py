@@ -232,6 +232,8 @@ def test_the_text_has_a_line_for_every_backend():
     )
     assert str(decision).splitlines() == [
         "q (2, 32, 4096, 128) kv (2, 8, 4096, 128) float32 h100  mask bool (2, 1, 4096, 4096)  grad",
+        "  hopper     rejected  dtype: got float32, needs float16 or bfloat16",
+        "                       attn_mask: takes no mask tensor (is_causal, window_size and seqused_k need none)",
         "  flash      rejected  dtype: got float32, needs float16 or bfloat16",
         "                       attn_mask: takes no mask tensor (is_causal, window_size and seqused_k need none)",
         "  efficient  selected",

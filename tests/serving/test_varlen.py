@@ -65,13 +65,14 @@ LENGTHS = {
 
 @pytest.mark.parametrize("keywords", KEYWORDS)
 @pytest.mark.parametrize("lengths", LENGTHS)
-@pytest.mark.parametrize("backend", SERVING)
+@pytest.mark.parametrize("backend", [*SERVING, "hopper"])
 def test_packed(backend, lengths, keywords):
     (rows, keys), keywords, device = LENGTHS[lengths], dict(KEYWORDS[keywords]), device_of(backend)
     shapes = {"query": (sum(rows), 4, 16), "key": (sum(keys), 2, 16), "value": (sum(keys), 2, 24)}
     arguments = {name: torch.randn(shape).to(device, usual_dtype(backend)) for name, shape in shapes.items()}
     if "softcap" in keywords:
         arguments["sinks"] = torch.randn(4, device=device)
+    if "softcap" in keywords and backend != "hopper":
         keywords["alibi_slopes"] = torch.rand(4, 4, device=device) / 4
     packing = {
         "cu_seq_q": offsets(rows, device),
@@ -92,7 +93,7 @@ def test_packed(backend, lengths, keywords):
     )
 
 
-@pytest.mark.parametrize("backend", SERVING)
+@pytest.mark.parametrize("backend", [*SERVING, "hopper"])
 def test_seqused_k_and_tokens_of_no_sequence(backend):
     device = device_of(backend)
     query, key = (torch.randn(length, 2, 16).to(device, usual_dtype(backend)) for length in (9, 30))

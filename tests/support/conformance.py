@@ -11,10 +11,13 @@ from sdpa_dispatch.cli.accuracy import share_of_bound
 from sdpa_dispatch.core.dropout import draw_seed, is_kept
 from sdpa_dispatch.selection.names import BACKENDS
 from support import reference
+from support.hopper import HAS_HOPPER
 
 HAS_GPU = torch.cuda.is_available()
 OURS = ("math", "cpu", "flash", "efficient")
-RUNNABLE = (*OURS, "native", *(["cudnn"] if HAS_GPU else []))
+EXACT = (*OURS, "hopper")  # on every hard input. hopper lacks the dropout and ALiBi that the others have
+MASKLESS = ("flash", "hopper")
+RUNNABLE = (*EXACT, "native", *(["cudnn"] if HAS_GPU else []))
 DIFFERENTIABLE = ("query", "key", "value", "attn_mask", "sinks")
 
 
@@ -23,7 +26,8 @@ def declaration(backend):
 
 
 def device_of(backend):
-    return "cuda" if HAS_GPU and backend != "cpu" else "cpu"
+    has_device = HAS_HOPPER if backend == "hopper" else HAS_GPU and backend != "cpu"
+    return "cuda" if has_device else "cpu"
 
 
 def usual_dtype(backend):
@@ -31,7 +35,7 @@ def usual_dtype(backend):
 
 
 def checked(backend):
-    if HAS_GPU or backend not in ("flash", "efficient"):
+    if HAS_GPU or backend not in ("flash", "efficient", "hopper"):
         return contextlib.nullcontext()
     from support.interpreter import checked_memory
 

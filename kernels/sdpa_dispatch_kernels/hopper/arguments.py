@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from ..common.arguments import Value
+from ..common.arguments import Sizes, Value
 
 
 class Steps(NamedTuple):
@@ -28,6 +28,13 @@ class Inputs(NamedTuple):
     mask: Value = None  # there never is one, but the tile ranges ask
 
 
+class Problem(NamedTuple):
+    """A kernel's arguments, gathered on the device, under the names that flash's range functions read."""
+
+    inputs: Inputs
+    sizes: Sizes
+
+
 class Config(NamedTuple):
     """What is fixed when a kernel is compiled."""
 
@@ -36,6 +43,7 @@ class Config(NamedTuple):
     groups: int  # warpgroups that multiply
     stages: int
     width: int
+    is_bfloat16: bool
     has_left: bool
     has_right: bool
     has_softcap: bool

@@ -7,8 +7,8 @@ for each of its elements. The band's two sides meet in that word, and each eleme
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from ..common.arguments import Problem
 from ..common.coordinates import Sequence
+from .arguments import Problem
 from .products import product_layout, row_numbers
 
 

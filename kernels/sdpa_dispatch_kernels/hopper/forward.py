@@ -13,11 +13,11 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from ..common.arguments import Problem, Sizes, Value, reveal_sizes
+from ..common.arguments import Sizes, Value, reveal_sizes
 from ..common.memory import row_number
 from ..common.scores import LN_2, LOG2_E, NEGATIVE_INFINITY
 from ..common.tile_ranges import BandRange, band_tile, keys_in_band
-from .arguments import Inputs
+from .arguments import Inputs, Problem
 from .band import keys_seen
 from .copies import Ring, allocate_tiles, fill, make_ring, pin_arithmetic, release, start_store, take
 from .jobs import RowJob, forward_job, forward_job_count, key_and_value_rows, query_rows, tile_at
@@ -38,7 +38,7 @@ from .products import (
     unpack_operand,
     zero_product,
 )
-from .scores import relative_logits, to_scores
+from .scores import to_scores
 
 
 class Rings(NamedTuple):
@@ -54,7 +54,7 @@ class Outputs(NamedTuple):
 
 
 class Softmax(NamedTuple):
-    """For each row: its largest logit so far, in base 2, and the sum of its weights relative to that."""
+    """For each row: its largest score so far, and the sum of its weights relative to that."""
 
     top: Value
     total: Value
@@ -130,13 +130,11 @@ def softmax_step(
     if BOUNDARY:
         seen = keys_seen(problem, job.sequence, job.first_row + GROUP * GROUP_ROWS, tile, config)
         scores = gl.where(seen, scores, NEGATIVE_INFINITY)
-    # Rounded down, the top leaves its own score a weight of at least 1, so no row can underflow to zeros.
-    factors = [gl.max(scores, 1), problem.inputs.score_unit]
-    top = gl.inline_asm_elementwise("mul.rm.f32 $0, $1, $2;", "=f,f,f", factors, gl.float32, True, 1)
-    top = gl.maximum(before.top, top)
-    origin = finite_top(top)
-    weights = gl.exp2(relative_logits(scores, origin[:, None], problem))
-    decay = gl.exp2(before.top - origin)
+    top = gl.maximum(before.top, gl.max(scores, 1))
+    origin, unit = finite_top(top), problem.inputs.score_unit
+    # One fused multiply-add would be quicker, but only this gives the top a weight of exactly 1 at any size.
+    weights = gl.exp2((scores - origin[:, None]) * unit)
+    decay = gl.exp2((before.top - origin) * unit)
     return Softmax(top, gl.fma(before.total, decay, gl.sum(weights, 1)), decay), weights
 
 
@@ -210,7 +208,7 @@ def next_step(
 def normalise(softmax: Softmax, head: gl.tensor, problem: Problem) -> tuple[gl.tensor, gl.tensor]:
     """The factor on each row's weighted values, and its lse."""
     factor = gl.where(softmax.total == 0.0, 0.0, 1.0 / softmax.total)
-    lse = (softmax.top + gl.log2(softmax.total)) * LN_2
+    lse = gl.fma(softmax.top, problem.inputs.score_unit, gl.log2(softmax.total)) * LN_2
     if problem.inputs.sinks is not None:
         # A sink is a key with no value. It joins in base e, where finfo.min does not overflow.
         sink = gl.load(problem.inputs.sinks + head).to(gl.float32)
@@ -290,7 +288,7 @@ def hopper_forward(
     sizes: Sizes,
     config: gl.constexpr,
 ) -> None:
-    problem = Problem(inputs, reveal_sizes(sizes), None)
+    problem = Problem(inputs, reveal_sizes(sizes))
     rings = Rings(
         make_ring(q, config.groups, 1),
         make_ring(k, config.stages, config.groups),

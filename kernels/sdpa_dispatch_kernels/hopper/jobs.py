@@ -9,9 +9,10 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from ..common.arguments import Problem, Value, revealed
+from ..common.arguments import Value, revealed
 from ..common.coordinates import Sequence, clamped, locate_sequence, schedule
 from ..common.tile_ranges import BandRange, band_tile
+from .arguments import Problem
 from .copies import Rows
 
 

@@ -14,10 +14,10 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from ..common.arguments import Problem, Sizes, Value, reveal_sizes
+from ..common.arguments import Sizes, Value, reveal_sizes
 from ..common.scores import NEGATIVE_INFINITY
 from ..common.tile_ranges import band_tile, rows_in_band
-from .arguments import Inputs
+from .arguments import Inputs, Problem
 from .band import rows_seeing
 from .copies import Ring, Rows, fill, make_ring, release, stage_of, start_store, take
 from .jobs import KeyJob, key_and_value_rows, own_key_job, query_rows, tile_at
@@ -36,7 +36,7 @@ from .products import (
     zero_product,
 )
 from .row_terms import TERM_ROWS, first_term, lse_offset
-from .scores import relative_logits, through_softcap, to_scores
+from .scores import log_weights, through_softcap, to_scores
 
 
 class Sources(NamedTuple):
@@ -113,11 +113,11 @@ def step(
     ALONG_ROWS: gl.constexpr = gl.SliceLayout(0, product_layout(config.tile_rows))
     scores = to_scores(warpgroup_mma_wait(1, deps=[dots]), problem, config)
     lse = rings.lse.index(stage_of(rings.q, count)).load(ALONG_ROWS)
-    logits = relative_logits(scores, lse[None, :], problem)
+    exponents = log_weights(scores, lse[None, :], problem)
     if BOUNDARY:
         seen = rows_seeing(problem, job.sequence, job.first_key + GROUP * GROUP_ROWS, tile, config)
-        logits = gl.where(seen, logits, NEGATIVE_INFINITY)
-    weights = gl.exp2(logits)
+        exponents = gl.where(seen, exponents, NEGATIVE_INFINITY)
+    weights = gl.exp2(exponents)
     rounded_weights = as_operand(weights, q.dtype, config.width)
     weights = through_softcap(weights, scores, config)
     grad_v = warpgroup_mma(rounded_weights, grad_out, progress.grad_v, is_async=True)
@@ -185,7 +185,7 @@ def hopper_key_grad(
     sizes: Sizes,
     config: gl.constexpr,
 ) -> None:
-    problem = Problem(inputs, reveal_sizes(sizes), None)
+    problem = Problem(inputs, reveal_sizes(sizes))
     rings = Rings(
         make_ring(k, config.groups, 1),
         make_ring(v, config.groups, 1),

@@ -20,6 +20,7 @@ from .query_grad import hopper_query_grad
 from .row_terms import hopper_row_terms
 from .variants import (
     GROUP_ROWS,
+    MOST_ROW_TILES,
     TERM_ROWS,
     WIDEST_BACKWARD,
     Overlap,
@@ -59,7 +60,7 @@ class _Arguments:
         ):
             raise ValueError("hopper takes no mask, ALiBi slopes, block table, dropout or quantised cache")
         self.device, self.packed = call.query.get_device(), call.packing is not None
-        self.width = width_for(call.query.shape[3], call.value.shape[3])
+        self.dtype, self.width = call.query.dtype, width_for(call.query.shape[3], call.value.shape[3])
         self.q = to_read(call.query, self.packed)
         has_ragged_keys = self.packed or call.seqused_k is not None
         self.k, self.v = (to_read(without_repeats(each), has_ragged_keys) for each in call[1:3])
@@ -82,7 +83,7 @@ class _Arguments:
         tensors = [_contiguous(each) for each in (cu_seq_q, cu_seq_k, call.seqused_k, call.sinks)]
         units = scale, scale / cap, (scale if _defers_scale(options) else cap) * _LOG2_E
         self.inputs = Inputs._make((*tensors, self._steps(self.k), self._steps(self.v), *units, None))
-        self.kind = (call.query.dtype, self.width, *map(_kind, tensors))
+        self.kind = (self.dtype, self.width, *map(_kind, tensors))
 
     def _steps(self, operand: Addressed) -> Steps:
         batches, heads, _, _ = operand.tensor.shape
@@ -113,7 +114,7 @@ class _HopperPasses:
         if shared.packed and keep_stats:
             lse.fill_(-torch.inf)
 
-        config = self._config(tile, width, self._overlap.forward_turns)._replace(
+        config = self._config(tile, shared, self._overlap.forward_turns)._replace(
             late_rescale=self._overlap.late_rescale,
             # Where the work grows steadily from row to row.
             pairs_tiles=self._options.left is None and self._options.right is not None,
@@ -144,10 +145,8 @@ class _HopperPasses:
         upstream = to_read(grad_out, packed)
 
         row_tiles = shared.heads * shared.places(shared.rows, TERM_ROWS)
-        if row_tiles * 2 * TERM_ROWS >= 2**31:
-            raise ValueError(
-                f"hopper's backward pass takes under {2**30 // TERM_ROWS} tiles, got {row_tiles}"
-            )
+        if row_tiles >= MOST_ROW_TILES:
+            raise ValueError(f"hopper's backward pass takes under {MOST_ROW_TILES} tiles, got {row_tiles}")
         terms = grad_out.new_empty(row_tiles * 2 * TERM_ROWS, dtype=torch.float32)
         self._launch(
             hopper_row_terms,
@@ -166,7 +165,7 @@ class _HopperPasses:
             tile, grad_q = tiles.query_grad, shared.output(call.query, call.query.shape[3])
             self._launch(
                 hopper_query_grad,
-                self._config(tile, width, turns),
+                self._config(tile, shared, turns),
                 row_tiles,
                 shared,
                 shared.q.in_tiles(GROUP_ROWS, width),
@@ -181,7 +180,7 @@ class _HopperPasses:
             grad_k, grad_v = (shared.output(each, each.shape[3]) for each in (call.key, call.value))
             self._launch(
                 hopper_key_grad,
-                self._config(tile, width, turns),
+                self._config(tile, shared, turns),
                 shared.kv_heads * shared.places(shared.keys, tile.keys),
                 shared,
                 shared.q.in_tiles(tile.rows, width),
@@ -194,14 +193,15 @@ class _HopperPasses:
             )
         return Gradients(grad_q, grad_k if wanted.key else None, grad_v if wanted.value else None, None)
 
-    def _config(self, tile: Tile, width: int, takes_turns: bool) -> Config:
+    def _config(self, tile: Tile, shared: _Arguments, takes_turns: bool) -> Config:
         options = self._options
         return Config(
             tile_rows=tile.rows,
             tile_keys=tile.keys,
             groups=tile.warps // 4,
             stages=tile.stages,
-            width=width,
+            width=shared.width,
+            is_bfloat16=shared.dtype == torch.bfloat16,
             has_left=options.left is not None,
             has_right=options.right is not None,
             has_softcap=options.softcap is not None,

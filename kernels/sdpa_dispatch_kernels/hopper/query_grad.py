@@ -11,9 +11,9 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from ..common.arguments import Problem, Sizes, Value, reveal_sizes
+from ..common.arguments import Sizes, Value, reveal_sizes
 from ..common.tile_ranges import band_tile, keys_in_band
-from .arguments import Inputs
+from .arguments import Inputs, Problem
 from .band import keys_seen
 from .copies import Ring, fill, make_ring, pin_arithmetic, release, start_store, take
 from .jobs import RowJob, key_and_value_rows, own_row_job, query_rows, tile_at
@@ -31,7 +31,7 @@ from .products import (
     zero_product,
 )
 from .row_terms import TERM_ROWS, first_term, lse_offset
-from .scores import relative_logits, through_softcap, to_scores
+from .scores import log_weights, through_softcap, to_scores
 
 
 class Rings(NamedTuple):
@@ -92,7 +92,7 @@ def step(
     pass_turn(GROUP, config)
 
     scores = to_scores(warpgroup_mma_wait(1, deps=[dots]), problem, config)
-    weights = through_softcap(gl.exp2(relative_logits(scores, held.lse[:, None], problem)), scores, config)
+    weights = through_softcap(gl.exp2(log_weights(scores, held.lse[:, None], problem)), scores, config)
     if BOUNDARY:
         seen = keys_seen(problem, held.job.sequence, held.job.first_row + GROUP * GROUP_ROWS, tile, config)
         weights = gl.where(seen, weights, 0.0)
@@ -151,7 +151,7 @@ def hopper_query_grad(
     sizes: Sizes,
     config: gl.constexpr,
 ) -> None:
-    problem = Problem(inputs, reveal_sizes(sizes), None)
+    problem = Problem(inputs, reveal_sizes(sizes))
     rings = Rings(
         make_ring(q, config.groups, 1),
         make_ring(grad_out, config.groups, 1),

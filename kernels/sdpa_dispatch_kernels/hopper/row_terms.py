@@ -7,12 +7,12 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 
-from ..common.arguments import Problem, Sizes, reveal_sizes
+from ..common.arguments import Sizes, reveal_sizes
 from ..common.coordinates import Sequence
 from ..common.memory import row_number
 from ..common.scores import LOG2_E, NEGATIVE_INFINITY
 from . import variants
-from .arguments import Inputs
+from .arguments import Inputs, Problem
 from .copies import fill, make_ring, take
 from .jobs import first_place, own_row_job, place_count, query_rows
 
@@ -43,7 +43,7 @@ def hopper_row_terms(
     inputs: Inputs,
     sizes: Sizes,
 ) -> None:
-    problem = Problem(inputs, reveal_sizes(sizes), None)
+    problem = Problem(inputs, reveal_sizes(sizes))
     job = own_row_job(problem, TERM_ROWS)
     sequence = job.sequence
     if job.first_row < sequence.queries:

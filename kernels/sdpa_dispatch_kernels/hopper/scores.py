@@ -1,9 +1,10 @@
-"""From dot products to scores and logits."""
+"""From dot products to scores, and backward's weights."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from ..common.arguments import Problem
+from ..common.scores import tanh
+from .arguments import Problem
 
 
 @gluon.jit
@@ -13,16 +14,21 @@ def to_scores(dots: gl.tensor, problem: Problem, config: gl.constexpr) -> gl.ten
     if not config.defers_scale:
         scores = dots * problem.inputs.dot_unit
     if config.has_softcap:
-        # One instruction, whose relative error of 2 ** -11 is that of rounding a score to float16.
-        scores = gl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [scores], gl.float32, True, 1)
+        if config.is_bfloat16:
+            # One instruction. Its relative error, up to 2 ** -11, would show in float16 where scores reach the cap.
+            scores = gl.inline_asm_elementwise(
+                "tanh.approx.f32 $0, $1;", "=f,f", [scores], gl.float32, True, 1
+            )
+        else:
+            scores = tanh(scores)
     return scores
 
 
 @gluon.jit
-def relative_logits(scores: gl.tensor, origin: gl.tensor, problem: Problem) -> gl.tensor:
-    """In base 2, less `origin`."""
+def log_weights(scores: gl.tensor, lse: gl.tensor, problem: Problem) -> gl.tensor:
+    """In base 2, as `lse` is."""
     # A minus sign would compile to a subtraction from 0, which costs an instruction.
-    return gl.fma(scores, problem.inputs.score_unit, origin * -1.0)
+    return gl.fma(scores, problem.inputs.score_unit, lse * -1.0)
 
 
 @gluon.jit

@@ -4,7 +4,8 @@ A `Tile`'s warps are those that multiply: four for each 64 rows that a program h
 pass for dK and dV. tests/kernels/test_hopper_compile.py compiles every entry with SDPA_TEST_ALL_TILES=1.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from itertools import product
 from typing import NamedTuple
 
 from ..tiles import Tile, Tiles
@@ -16,6 +17,7 @@ WIDEST_FORWARD = 256
 WIDEST_BACKWARD = 128
 GROUP_ROWS = 64  # of one warpgroup's products
 TERM_ROWS = 128  # backward pads each sequence's row terms to a multiple of this
+MOST_ROW_TILES = 2**30 // TERM_ROWS  # whose two terms for each row 32 bits can address
 _BARRIER_BYTES = 1024
 
 
@@ -66,6 +68,11 @@ def tiles_for(width: int, tuned: Tiles | None = None) -> Tiles:
             known = " or ".join(str(tuple(each)) for each in tiles)
             raise ValueError(f"hopper got the {name} tile {tuple(tile)} for {width} channels, needs {known}")
     return tuned
+
+
+def are_offered(numbers: Sequence[int]) -> bool:
+    """Whether a tuning table's twelve numbers are tiles of one width."""
+    return any(tuple(numbers) == sum(tiles, ()) for width in FORWARD for tiles in product(*choices(width)))
 
 
 def other_tiles(width: int, backward: bool) -> Iterator[Tiles]:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 
 from sdpa_dispatch_kernels import tiles
+from sdpa_dispatch_kernels.hopper import variants
 
 from ..core.spec import Spec, TileChoice
 from ..selection.decision import Decision
@@ -57,6 +58,9 @@ def candidates(default: Decision, decision: Decision) -> Iterator[Candidate]:
         if name in ("flash", "efficient") and spec.device.kind == "cuda":
             yield from (Candidate(name, choice) for choice in neighbouring_tiles(name, spec))
             break
+    if "hopper" in eligible:
+        others = variants.other_tiles(variants.width_for(spec.dim, spec.value_dim), bool(spec.gradients))
+        yield from (Candidate("hopper", sum(each, ())) for each in others)
 
 
 def neighbouring_tiles(name: str, spec: Spec) -> Iterator[TileChoice]:

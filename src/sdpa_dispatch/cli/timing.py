@@ -28,11 +28,11 @@ def time_in_turns(
     functions: Mapping[Name, Callable[[], Any]], device: str, turns: int = 9
 ) -> dict[Name, Timing]:
     def turn(function: Callable[[], Any], repeats: int) -> float:
-        _synchronize(device)
+        synchronize(device)
         start = time.perf_counter()
         for _ in range(repeats):
             function()
-        _synchronize(device)
+        synchronize(device)
         return (time.perf_counter() - start) / repeats
 
     repeats = {name: max(1, int(_SHORTEST_TURN / turn(function, 1))) for name, function in functions.items()}
@@ -48,6 +48,6 @@ def time_in_turns(
     return {name: Timing(median, low, high) for name, (low, median, high) in quartiles.items()}
 
 
-def _synchronize(device: str) -> None:
+def synchronize(device: str) -> None:
     if device != "cpu":
         torch.accelerator.synchronize(device)

@@ -18,13 +18,14 @@ from ..core.spec import Spec, describe
 from ..errors import InvalidArgumentError
 from ..selection import tables
 from ..selection.decision import in_units
-from ..selection.names import NAMES
+from ..selection.names import BACKENDS, NAMES
 from ..selection.selector import Selection, decide
 from ..selection.switches import Settings
 from .accuracy import Yardstick, evaluate
 from .candidates import Candidate, candidates, standard_workloads
 from .info import versions
-from .timing import Timing, time_in_turns
+from .timing import Timing, synchronize, time_in_turns
+from .trial import Child
 from .workload import Workload, load_calls, present_device
 
 LEAST_SPEEDUP = 1.05
@@ -63,25 +64,31 @@ def run(options: argparse.Namespace) -> int:
         tables.call_class(describe(as_call(**each.arguments("meta")), facts)): each for each in workloads
     }
 
+    with Child() as child:
+        entries = _entries(by_class, device, 5 if options.quick else 11, child)
+    tables.save(tables.Table(facts.model, entries), output, versions())
+    print(f"wrote {len(entries)} entries; use them with SDPA_TUNING={output}")
+    return 0
+
+
+def _entries(by_class: dict[str, Workload], device: str, turns: int, child: Child) -> dict[str, tables.Entry]:
     entries = {}
     for number, (name, workload) in enumerate(by_class.items(), 1):
         print(f"[{number}/{len(by_class)}] {name}", flush=True)
         if workload.nbytes > _LARGEST_INPUTS:
             print(f"    left out: its tensors take {in_units(workload.nbytes)}")
             continue
-        if entry := tune(workload, device, turns=5 if options.quick else 11):
+        if entry := tune(workload, device, turns, child):
             entries[name] = entry
         print(
             f"    chose {entry.backend}, {entry.speedup:.2f} times the default"
             if entry
             else "    kept the default"
         )
-    tables.save(tables.Table(facts.model, entries), output, versions())
-    print(f"wrote {len(entries)} entries; use them with SDPA_TUNING={output}")
-    return 0
+    return entries
 
 
-def tune(workload: Workload, device: str, turns: int) -> tables.Entry | None:
+def tune(workload: Workload, device: str, turns: int, child: Child) -> tables.Entry | None:
     arguments = workload.arguments(device)
     call = as_call(**arguments)
     spec = describe(call, find_device(device))
@@ -97,6 +104,8 @@ def tune(workload: Workload, device: str, turns: int) -> tables.Entry | None:
     functions = {}
     for candidate in (default, *others):
         try:
+            if BACKENDS[candidate.backend].opt_in:
+                child.call(_launch_once, candidate, workload, device)
             error = yardstick.share_of_bound(evaluate(functools.partial(_attend, candidate, spec), undropped))
             step = _step(_runner(candidate, call, spec), call, spec)
             step()
@@ -135,6 +144,13 @@ def is_beyond_noise(candidate: Timing, default: Timing) -> bool:
 def _runner(candidate: Candidate, call: Call, spec: Spec) -> Runner:
     advice = tables.Advice(entry=tables.Entry(candidate.backend, 1, candidate.tiles))
     return Selection(call, spec, _UNTOUCHED, advice).prepare(call, spec)
+
+
+def _launch_once(candidate: Candidate, workload: Workload, device: str) -> None:
+    call = as_call(**workload.arguments(device))
+    spec = describe(call, find_device(device))
+    _step(_runner(candidate, call, spec), call, spec)()
+    synchronize(device)
 
 
 def _attend(candidate: Candidate, like: Spec, **arguments: Any) -> Any:

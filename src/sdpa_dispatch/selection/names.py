@@ -16,6 +16,7 @@ class SDPBackend(enum.Enum):
 
     # Each names the module under `backends` that holds its `BACKEND`.
     CUDNN_ATTENTION = "aten.cudnn"
+    HOPPER_ATTENTION = "triton.hopper"
     FLASH_ATTENTION = "triton.flash"
     EFFICIENT_ATTENTION = "triton.efficient"
     CPU_ATTENTION = "cpu"

@@ -78,7 +78,7 @@ class Selection:
                 failures = _failures(name, call.spec)
         if cause := settings.disabled.get(name):
             failures.insert(0, Rejection("runtime_disabled", cause))
-        elif backend.opt_in and name not in (*settings.named, *self._advice.first):
+        elif backend.opt_in and not failures and name not in (*settings.named, *self._advice.first):
             failures.append(Rejection("opt_in", backend.opt_in))
         if not failures and backend.probe and call.spec.device.is_present:
             with without_dispatch_modes():  # A probe asks torch about real tensors, while tracing too.

@@ -11,6 +11,8 @@ import tempfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from sdpa_dispatch_kernels.hopper import variants
+
 from ..core.shapes import heads_of
 from ..core.spec import Spec, TileChoice
 from ..errors import InvalidArgumentError, dtype_name
@@ -146,7 +148,10 @@ def _entry(name: str, fields: Any) -> Entry:
     is_valid = len(tiles) == 12 and all(
         type(number) is int and number in valid for number, valid in zip(tiles, _TILE_VALUES * 3, strict=True)
     )
-    if tiles and not is_valid:
+    if tiles and backend == "hopper":
+        if not (all(type(number) is int for number in tiles) and variants.are_offered(tiles)):
+            raise ValueError(f"{name!r} has tiles {tiles}, which are none of hopper's variants")
+    elif tiles and not is_valid:
         raise ValueError(
             f"{name!r} has tiles {tiles}; they are rows, keys, warps and stages for three passes"
         )

@@ -59,12 +59,6 @@ def _fma(a, b, c):
     return tile(np.asarray(a, np.float64) * np.asarray(b, np.float64) + c)
 
 
-def _product_rounded_down(a, b):
-    exact = np.asarray(a, np.float64) * b
-    nearest = exact.astype(np.float32)
-    return np.where(nearest > exact, np.nextafter(nearest, np.float32(-np.inf)), nearest)
-
-
 def _approximate_tanh(x):
     """With all the error that PTX allows, 2 ** -11 of the result."""
     fraction, exponent = np.frexp(np.tanh(x))
@@ -73,7 +67,6 @@ def _approximate_tanh(x):
 
 _INSTRUCTIONS = {
     "mul.rn.f32": np.multiply,
-    "mul.rm.f32": _product_rounded_down,
     "tanh.approx.f32": _approximate_tanh,
     "cvt.rn.bf16x2.f32": lambda x: x.to(torch.bfloat16),
     "cvt.rn.f16x2.f32": lambda x: x.to(torch.float16),

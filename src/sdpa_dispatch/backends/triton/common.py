@@ -22,6 +22,11 @@ _AMD = ("gfx90a", "gfx942", "gfx950")
 interpreted_dtypes = {torch.float16, torch.float32}
 
 
+def launcher_of(name: str) -> Callable[..., Passes]:
+    """Imports Triton."""
+    return importlib.import_module(f"sdpa_dispatch_kernels.{name}.launch").prepare
+
+
 def launching(name: str) -> Callable[[Spec], Runner]:
     """The `prepare` for the kernels of `sdpa_dispatch_kernels.<name>`."""
 
@@ -29,7 +34,7 @@ def launching(name: str) -> Callable[[Spec], Runner]:
         gpu = device.gpu
         if choice:
             gpu = gpu._replace(tiles=tiles.Tiles(*(tiles.Tile(*choice[at : at + 4]) for at in (0, 4, 8))))
-        return importlib.import_module(f"sdpa_dispatch_kernels.{name}.launch").prepare(options, gpu)
+        return launcher_of(name)(options, gpu)
 
     return preparing(name, load)
 
