@@ -58,7 +58,7 @@ def _why_unreachable(config_module: str, config_name: str) -> str | None:
     if not any(getattr(each, "__name__", "").endswith("Attention") for each in classes):
         return None  # it only wraps other models
     takes_sdpa = any(getattr(each, "_supports_sdpa", False) for each in classes)
-    advice = _PATCH if takes_sdpa else 'nor can patch(), since it multiplies by itself: use "eager"'
+    advice = _PATCH if takes_sdpa else 'it has no other implementation, so use "eager"'
     return (
         f"the model of {config_name} does not use transformers' attention interface, so {_OURS} cannot reach it; "
         + advice
