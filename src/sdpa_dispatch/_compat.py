@@ -95,6 +95,12 @@ def constant_result(function: Function) -> Function:
     return function
 
 
+@constant_result
+def is_exporting() -> bool:
+    """In torch 2.11, Dynamo takes `torch.compiler.is_exporting()` to be true under `torch.compile` too."""
+    return torch.compiler._is_exporting_flag
+
+
 def example_size(size: Any) -> int:
     """A symbolic size's present value, with no guard on it. One that depends on data has none."""
     return size if isinstance(size, int) else 64 if size.node.hint is None else size.node.hint

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from transformers import masking_utils
 
+from .._compat import is_exporting
 from .keyword_mask import KeywordMask
 from .transformers_documents import document_offsets
 from .transformers_patterns import recognize
@@ -16,7 +17,7 @@ def build_mask(**arguments: Any) -> Tensor:
     """Never None, which would leave causality to a flag of the attention module that some models do not set."""
     require_attention_interface(arguments.get("config"))
     arguments = arguments | {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
-    if masking_utils.is_torchdynamo_exporting() or torch.jit.is_tracing():
+    if is_exporting() or torch.jit.is_tracing():
         return masking_utils.eager_mask(**arguments)  # a saved program cannot hold our subclass
     shape = (arguments["batch_size"], 1, arguments["q_length"], arguments["kv_length"])
     anchor = torch.empty(
