@@ -21,6 +21,8 @@ _TORCH_BACKENDS = {
     "math": SDPBackend.MATH,
 }
 
+_NEVER_PINNED = ("tiled", "flex")  # the last resort before math, and the backend for functions
+
 
 class Contender(NamedTuple):
     run: Callable[[], object]
@@ -61,7 +63,7 @@ class Problem:
 def pinned(ours, torchs, with_math):
     """Both defaults again, on each of their backends in turn."""
     # One that has to be asked for could hang, and so has rows of its own.
-    names = (name for name, backend in BACKENDS.items() if not backend.opt_in)
+    names = (name for name, backend in BACKENDS.items() if not backend.opt_in and name not in _NEVER_PINNED)
     contexts = {f"ours:{name}": (ours, partial(sd.sdpa_kernel, name)) for name in names}
     if torchs is not None:
         contexts |= {

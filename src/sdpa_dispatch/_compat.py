@@ -46,6 +46,10 @@ no_torch_function = torch._C._disabled_torch_function_impl
 make_wrapper_subclass = Tensor._make_wrapper_subclass
 tree_map_only = _pytree.tree_map_only
 assert_when_run = torch._assert_async
+is_jit_tracing = torch._C._is_tracing
+is_function_mode_on = torch._C._is_torch_function_mode_enabled
+never_compiled = torch._disable_dynamo
+assume = torch._check
 ORDERED_EFFECT = EffectType.ORDERED
 
 TORCH_SWITCHES = ("CUDNN_ATTENTION", "FLASH_ATTENTION", "EFFICIENT_ATTENTION", "OVERRIDEABLE", "MATH")
@@ -101,9 +105,77 @@ def is_exporting() -> bool:
     return torch.compiler._is_exporting_flag
 
 
+def holds(condition: Any) -> bool:
+    """Whether it is known to. Of a size that depends on data, little is."""
+    if type(condition) is bool and not torch.compiler.is_dynamo_compiling():
+        return condition
+    from torch.fx.experimental.symbolic_shapes import guard_or_false
+
+    return guard_or_false(bool(condition) if isinstance(condition, Tensor) else condition)
+
+
+def depends_on_data(size: Any) -> bool:
+    return isinstance(size, torch.SymInt) and size.node.hint is None and not size.node.expr.is_number
+
+
 def example_size(size: Any) -> int:
-    """A symbolic size's present value, with no guard on it. One that depends on data has none."""
-    return size if isinstance(size, int) else 64 if size.node.hint is None else size.node.hint
+    """A symbolic size's present value, with no guard on it. Each one that depends on data gets its own."""
+    if isinstance(size, int):
+        return size
+    known = size.node.shape_env.backed_var_to_val
+    values = {
+        x: known.get(x, 1031 + 2 * int("0" + "".join(filter(str.isdigit, x.name))))
+        for x in size.node.expr.free_symbols
+    }
+    return int(size.node.expr.xreplace(values))
+
+
+@constant_result
+def may_break_graph() -> bool:
+    """Not under `fullgraph`, nor in an export."""
+    if torch.compiler.is_exporting():
+        return False
+    return not sys.modules["torch._dynamo.symbolic_convert"].InstructionTranslator.current_tx().one_graph
+
+
+@contextlib.contextmanager
+def recompile_limit(limit: int, message: str) -> Iterator[None]:
+    """For a function that was compiled with `fullgraph`."""
+    try:
+        with torch._dynamo.config.patch(recompile_limit=limit):
+            yield
+    except torch._dynamo.exc.FailOnRecompileLimitHit as error:
+        raise RuntimeError(message) from error
+
+
+@contextlib.contextmanager
+def paused_jit_trace() -> Iterator[None]:
+    state = torch._C._get_tracing_state()
+    torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
+    try:
+        yield
+    finally:
+        torch._C._set_tracing_state(state)  # type: ignore[attr-defined]
+
+
+def has_function_modes() -> bool:
+    """Other than the one that sets a default device."""
+    modes = torch.overrides._get_current_function_mode_stack() if is_function_mode_on() else ()
+    return any(type(mode).__name__ != "DeviceContext" for mode in modes)
+
+
+@contextlib.contextmanager
+def beneath_function_modes(mode: Any) -> Iterator[None]:
+    def restack(*lowest: Any, dropped: int) -> None:
+        modes = [torch.overrides._pop_mode() for _ in range(torch._C._len_torch_function_stack())]
+        for each in (*lowest, *modes[::-1][dropped:]):
+            torch.overrides._push_mode(each)
+
+    restack(mode, dropped=0)
+    try:
+        yield
+    finally:
+        restack(dropped=1)
 
 
 @contextlib.contextmanager

@@ -4,18 +4,25 @@ from typing import Any, Literal, NamedTuple, overload
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
+from torch.fx import Proxy
+from torch.overrides import handle_torch_function
 from typing_extensions import Unpack
 
 from sdpa_dispatch_kernels.call import Call, Packing
 
+from ._compat import holds
 from .adapters import entry
 from .api import Keywords, Operand, Window
 from .core.arguments import as_call, as_count, check_types
 from .core.devices import find_device
+from .core.metadata import tightened
 from .core.shapes import rearranged
 from .core.validate import INDICES
 from .errors import InvalidArgumentError, dtype_name
 from .selection.decision import Decision
+
+Bound = int | Tensor
 
 
 class AuxRequest(NamedTuple):
@@ -28,22 +35,23 @@ class PackedKeywords(Keywords, total=False):
     block_table: Tensor | None
     num_splits: int | None
     is_causal: bool
+    dropout_p: float
 
 
 @overload
 def varlen_attn(
-    query: Tensor, key: Operand, value: Operand, cu_seq_q: Tensor, cu_seq_k: Tensor | None, max_q: int, max_k: int,
-    *, return_aux: None = ..., return_lse: Literal[False] = ..., **keywords: Unpack[PackedKeywords],
+    query: Tensor, key: Operand, value: Operand, cu_seq_q: Tensor, cu_seq_k: Tensor | None, max_q: Bound,
+    max_k: Bound, *, return_aux: None = ..., return_lse: Literal[False] = ..., **keywords: Unpack[PackedKeywords],
 ) -> Tensor: ...  # fmt: skip
 @overload
 def varlen_attn(
-    query: Tensor, key: Operand, value: Operand, cu_seq_q: Tensor, cu_seq_k: Tensor | None, max_q: int, max_k: int,
-    *, return_aux: Any = ..., return_lse: Literal[True], **keywords: Unpack[PackedKeywords],
+    query: Tensor, key: Operand, value: Operand, cu_seq_q: Tensor, cu_seq_k: Tensor | None, max_q: Bound,
+    max_k: Bound, *, return_aux: Any = ..., return_lse: Literal[True], **keywords: Unpack[PackedKeywords],
 ) -> tuple[Tensor, Tensor]: ...  # fmt: skip
 @overload
 def varlen_attn(
-    query: Tensor, key: Operand, value: Operand, cu_seq_q: Tensor, cu_seq_k: Tensor | None, max_q: int, max_k: int,
-    *, return_aux: Any = ..., return_lse: bool = ..., **keywords: Unpack[PackedKeywords],
+    query: Tensor, key: Operand, value: Operand, cu_seq_q: Tensor, cu_seq_k: Tensor | None, max_q: Bound,
+    max_k: Bound, *, return_aux: Any = ..., return_lse: bool = ..., **keywords: Unpack[PackedKeywords],
 ) -> Tensor | tuple[Tensor, Tensor]: ...  # fmt: skip
 def varlen_attn(
     query: Tensor,
@@ -51,8 +59,8 @@ def varlen_attn(
     value: Operand,
     cu_seq_q: Tensor,
     cu_seq_k: Tensor | None,
-    max_q: int,
-    max_k: int,
+    max_q: Bound,
+    max_k: Bound,
     *,
     return_aux: Any = None,
     scale: float | None = None,
@@ -67,11 +75,12 @@ def varlen_attn(
     alibi_slopes: Tensor | None = None,
     sinks: Tensor | None = None,
     return_lse: bool = False,
+    dropout_p: float = 0.0,
 ) -> Any:
     """Attention within each of N sequences that are laid end to end.
 
     Query is (Tq, H, E), key (Tk, Hkv, E) and value (Tk, Hkv, Ev). The result is (Tq, H, Ev), and the
-    log-sum-exp (H, Tq). The last six keywords are those of `scaled_dot_product_attention`.
+    log-sum-exp (H, Tq). The last seven keywords are those of `scaled_dot_product_attention`.
 
     Args:
         cu_seq_q, cu_seq_k: (N + 1,) offsets of the sequences.
@@ -82,11 +91,13 @@ def varlen_attn(
             `seqused_k` gives the lengths, and `cu_seq_k` is not read.
         num_splits: 1 never splits a sequence's keys across programs.
     """
+    if type(query) is not Tensor and isinstance(query, Proxy):
+        return handle_torch_function(varlen_attn, (query,), **locals())
     call = _packed_call(
         query, key, value, cu_seq_q, cu_seq_k, max_q, max_k,
         return_aux=return_aux, scale=scale, window_size=window_size, enable_gqa=enable_gqa,
         seqused_k=seqused_k, block_table=block_table, num_splits=num_splits, is_causal=is_causal, align=align,
-        softcap=softcap, alibi_slopes=alibi_slopes, sinks=sinks, return_lse=return_lse,
+        softcap=softcap, alibi_slopes=alibi_slopes, sinks=sinks, return_lse=return_lse, dropout_p=dropout_p,
     )  # fmt: skip
     out, lse = entry.run(call)
     out = out.squeeze(0).transpose(0, 1).contiguous()
@@ -103,11 +114,12 @@ def _packed_call(
     query: Any, key: Any, value: Any, cu_seq_q: Any, cu_seq_k: Any, max_q: Any, max_k: Any, *,
     return_aux: Any, scale: Any, window_size: Any, enable_gqa: Any, seqused_k: Any, block_table: Any,
     num_splits: Any, is_causal: Any, align: Any, softcap: Any, alibi_slopes: Any, sinks: Any, return_lse: Any,
+    dropout_p: Any,
 ) -> Call:  # fmt: skip
     if return_aux is not None and not hasattr(return_aux, "lse"):
         raise InvalidArgumentError(f"return_aux takes an AuxRequest or None, got {type(return_aux).__name__}")
     call = as_call(
-        query, key, value, None, 0.0, is_causal, scale, enable_gqa, align, window_size, seqused_k, softcap,
+        query, key, value, None, dropout_p, is_causal, scale, enable_gqa, align, window_size, seqused_k, softcap,
         alibi_slopes, sinks, return_lse or (return_aux is not None and bool(return_aux.lse)),
     )  # fmt: skip
     check_types(call)
@@ -123,18 +135,22 @@ def _packed_call(
     def heads_first(tensor: Tensor) -> Tensor:
         return (tensor if tensor.dim() == 4 else tensor.unsqueeze(0)).transpose(1, 2)
 
-    # A generous bound must cost nothing.
-    room = key.shape[0] if block_table is None else key.shape[1] * block_table.shape[1]
-    max_q, max_k = min(as_count("max_q", max_q, 0), query.shape[0]), min(as_count("max_k", max_k, 0), room)
     splits = None if num_splits is None else as_count("num_splits", num_splits, 0) or None
-    return call._replace(
+    call = call._replace(
         query=heads_first(query),
         key=rearranged(key, heads_first),
         value=rearranged(value, heads_first),
-        packing=Packing(cu_seq_q, cu_seq_k if block_table is None else None, max_q, max_k),
+        packing=Packing(
+            cu_seq_q,
+            cu_seq_k if block_table is None else None,
+            as_count("max_q", max_q, 0),
+            as_count("max_k", max_k, 0),
+        ),
         block_table=block_table,
         options=call.options._replace(num_splits=splits) if splits else call.options,
     )
+    # A graph would be tied to the comparison, so its operator does this when it runs.
+    return call if is_compiling() or type(query.shape[0]) is not int else tightened(call)
 
 
 def _check_operands(call: Call, is_paged: bool) -> None:
@@ -149,11 +165,11 @@ def _check_operands(call: Call, is_paged: bool) -> None:
             got = "a nested tensor" if operand.is_nested else tuple(operand.shape)
             raise InvalidArgumentError(f"{name} must be {takes}, got {got}")
     key, value = call.key.shape, call.value.shape
-    if key[:-1] != value[:-1]:
+    if any(holds(one != other) for one, other in zip(key[:-1], value[:-1], strict=True)):
         raise InvalidArgumentError(
             f"key and value may differ only in head dim, not in key length or KV heads: {tuple(key)} and {tuple(value)}"
         )
-    if is_paged and key[1] == 0:
+    if is_paged and holds(key[1] == 0):
         raise InvalidArgumentError(f"the page size must be at least 1, got a pool of shape {tuple(key)}")
     heads, kv_heads = call.query.shape[1], key[-2]
     if heads != kv_heads and not call.options.enable_gqa:
@@ -170,7 +186,7 @@ def _check_indices(name: str, tensor: Any, query: Tensor, rank: int, length: int
         raise InvalidArgumentError(
             f"{name} is on device {tensor.device}, but query is on device {query.device}"
         )
-    if tensor.dim() != rank or (tensor.shape[0] < 1 if length is None else tensor.shape[0] != length):
+    if tensor.dim() != rank or holds(tensor.shape[0] < 1 if length is None else tensor.shape[0] != length):
         first = "sequences + 1" if length is None else length
         takes = f"({first},)" if rank == 1 else f"({first}, pages for each sequence)"
         raise InvalidArgumentError(f"{name} has shape {tuple(tensor.shape)}; it takes {takes}")

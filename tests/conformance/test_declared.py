@@ -46,6 +46,8 @@ FEATURES = {
     "alibi_slopes": lambda: {"alibi_slopes": torch.rand(2, 2)},
     "sinks": lambda: {"sinks": torch.randn(2)},
     "return_lse": lambda: {"return_lse": True},
+    "row_sinks": lambda: {"sinks": torch.randn(2, 1, 45), "return_lse": True},
+    "key_indices": lambda: {"key_indices": torch.randint(-1, 70, (2, 2, 45, 9))},
 }
 
 
@@ -62,7 +64,8 @@ def test_shapes(backend, dtype, shape, is_causal):
 @pytest.mark.parametrize("backend", RUNNABLE)
 def test_a_feature_is_computed_or_rejected_by_name(backend, feature):
     arguments = {**operands(rows=45, keys=70), **FEATURES[feature]()}
-    if feature in declaration(backend).features:
+    takes = (*declaration(backend).features, *declaration(backend).lowered)
+    if feature in takes or (feature == "row_sinks" and "return_lse" in takes):
         conform(backend, usual_dtype(backend), arguments)
     else:
         decision = sd.explain(**prepared(arguments, backend, usual_dtype(backend)))
@@ -119,7 +122,7 @@ def drawn_call(rng, backend):
         ),
         "softcap": rng.choice([0.7, 30.0]),
         "alibi_slopes": torch.rand(rng.choice([(heads,), (batch, heads)])) / 4,
-        "sinks": torch.randn(heads) * 2,
+        "sinks": torch.randn(rng.choice([(heads,), (heads,), (batch, heads, rows), (1, rows)])) * 2,
         "return_lse": True,
         "scale": rng.choice([0.05, 0.6, -0.3]),
         "dropout_p": 0.25,

@@ -57,10 +57,12 @@ def by_reference(call, grad_out=None, grad_lse=None, dtype=torch.float64, mask_g
 
 
 def by_engine(call, grad_out=None, grad_lse=None, mask_grad=False):
-    result = engine.forward(call, True)
+    result = engine.ON_THE_CPU.forward(call, True)
     if grad_out is None:
         return result.out, result.lse
-    gradients = engine.backward(call, result, grad_out, grad_lse, Wanted(True, True, True, mask_grad))
+    gradients = engine.ON_THE_CPU.backward(
+        call, result, grad_out, grad_lse, Wanted(True, True, True, mask_grad)
+    )
     return result.out, result.lse, *gradients[: 3 + mask_grad]
 
 
@@ -87,7 +89,7 @@ def check(call, *, lse_grad=False, mask_grad=False):
     assert lse.is_contiguous() and lse.dtype == torch.promote_types(query.dtype, torch.float32)
     inputs = [*call[:3], call.attn_mask]
     assert [x.dtype for x in gradients] == [x.dtype for x in inputs[: len(gradients)]]
-    torch.testing.assert_close(engine.forward(call, False).out, out, rtol=0, atol=0)
+    torch.testing.assert_close(engine.ON_THE_CPU.forward(call, False).out, out, rtol=0, atol=0)
 
 
 def assert_near(name, actual, exact, plain, dtype):

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from sdpa_dispatch.backends.cpu import block_mask
-from sdpa_dispatch.backends.cpu.band import Band
 from sdpa_dispatch.backends.cpu.blocks import Block
 from sdpa_dispatch.backends.cpu.cover import cover
+from sdpa_dispatch.core.band import Band
 
 from .cases import by_engine, by_reference, check, make_call
 from .patterns import PATTERNS, as_float

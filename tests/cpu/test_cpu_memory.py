@@ -55,7 +55,7 @@ def test_training_grows_linearly(case):
 def test_a_bool_mask_is_converted_a_part_at_a_time():
     mask = torch.rand(1, 1, 6000, 6000) < 0.5
     call = make_call(1, 1, 6000, 6000, 8, mask=mask)
-    assert peak_bytes(lambda: engine.forward(call, False)) < mask.numel() * 4 / 3
+    assert peak_bytes(lambda: engine.ON_THE_CPU.forward(call, False)) < mask.numel() * 4 / 3
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -64,7 +64,10 @@ def test_a_bool_mask_is_converted_a_part_at_a_time():
 def test_quantised_decode_never_holds_a_quarter_of_the_cache(kind, dtype, kv_heads, keys):
     plain = make_call(1, 4 * kv_heads, 1, keys, 64, kv_heads=kv_heads, dtype=dtype)
     call = plain._replace(key=quantize(plain.key, kind), value=quantize(plain.value, kind))
-    assert peak_bytes(lambda: engine.forward(call, False)) < (plain.key.nbytes + plain.value.nbytes) / 4
+    assert (
+        peak_bytes(lambda: engine.ON_THE_CPU.forward(call, False))
+        < (plain.key.nbytes + plain.value.nbytes) / 4
+    )
 
 
 @pytest.mark.parametrize("keywords", [{}, {"softcap": 5.0}], ids=str)

@@ -122,9 +122,9 @@ def test_expanded_and_transposed_output_gradients(fields):
 
 def test_a_saved_output_may_come_back_in_another_layout():
     call = make_call(1, 2, 30, 30, 8)
-    result, grad_out = engine.forward(call, True), output_gradient(call)
+    result, grad_out = engine.ON_THE_CPU.forward(call, True), output_gradient(call)
     moved = result._replace(out=result.out.mT.contiguous().mT)
-    gradients = engine.backward(call, moved, grad_out, None, Wanted(True, True, True, False))
+    gradients = engine.ON_THE_CPU.backward(call, moved, grad_out, None, Wanted(True, True, True, False))
     torch.testing.assert_close(gradients[:3], by_engine(call, grad_out)[2:])
 
 
@@ -139,7 +139,9 @@ def test_only_wanted_gradients_are_returned(fields, only):
     call = make_call(1, 4, 500, 500, 32, **fields)
     grad_out = output_gradient(call)
     wanted = Wanted(*(index == only for index in range(4)))
-    gradients = engine.backward(call, engine.forward(call, True), grad_out, None, wanted)
+    gradients = engine.ON_THE_CPU.backward(
+        call, engine.ON_THE_CPU.forward(call, True), grad_out, None, wanted
+    )
     assert [gradient is not None for gradient in gradients] == list(wanted)
     assert torch.equal(gradients[only], by_engine(call, grad_out)[2 + only])
 

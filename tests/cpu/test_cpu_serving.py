@@ -6,7 +6,8 @@ from itertools import accumulate
 import pytest
 import torch
 
-from sdpa_dispatch.backends.cpu import engine, parts
+from sdpa_dispatch.backends.cpu import engine
+from sdpa_dispatch.core import parts
 from sdpa_dispatch.quantization import KINDS, QuantizedTensor, quantize
 from sdpa_dispatch_kernels.call import Packing
 
@@ -148,5 +149,5 @@ def test_shared_scales_beside_a_mask_and_plain_keys(shape):
 def test_packed_codes():
     call = packed(ROWS, KEYS, right=0, bottom_right=True)
     key, value = quantize(call.key, "uint4"), quantize(call.value, "int8", 4)
-    expected = engine.forward(call._replace(key=key.dequantize(), value=value.dequantize()), True)
+    expected = engine.ON_THE_CPU.forward(call._replace(key=key.dequantize(), value=value.dequantize()), True)
     torch.testing.assert_close(by_engine(call._replace(key=key, value=value)), expected[:2])

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from unittest import mock
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from torch.utils.checkpoint import CheckpointError, checkpoint, create_selective
 from torch.utils.flop_counter import FlopCounterMode
 
 import sdpa_dispatch as sd
+from sdpa_dispatch.backends.cpu import whole
 from sdpa_dispatch.runtime import replay
 from support.conformance import OURS, device_of, operands, prepared, usual_dtype
 
@@ -63,7 +65,7 @@ def test_a_recomputation_after_the_block_is_right_or_refused(backend, reentrant)
             gradients(out, leaves)
 
 
-@pytest.mark.parametrize(("first", "again"), itertools.permutations(FUSED, 2))
+@pytest.mark.parametrize(("first", "again"), list(itertools.permutations(FUSED, 2)))
 def test_fused_backends_recompute_each_other(first, again):
     if device_of(first) != device_of(again):
         pytest.skip("they run on different devices")
@@ -98,6 +100,20 @@ def test_selective_checkpointing(saved):
     contexts = functools.partial(create_selective_checkpoint_contexts, saved)
     out = seeded(checkpoint, dropping, *leaves, use_reentrant=False, context_fn=contexts)
     torch.testing.assert_close(gradients(out, leaves), gradients(seeded(dropping, *leaves), leaves))
+
+
+@pytest.mark.parametrize(("saved", "runs"), [([], 2), ([torch.ops.sdpa_dispatch.forward.default], 1)])
+def test_selective_checkpointing_can_save_our_output(saved, runs):
+    leaves, contexts = leaves_for("cpu"), functools.partial(create_selective_checkpoint_contexts, saved)
+    with mock.patch.object(whole, "forward", wraps=whole.forward) as forward:
+        out = checkpoint(
+            lambda *x: sd.scaled_dot_product_attention(*x).sin(),
+            *leaves,
+            use_reentrant=False,
+            context_fn=contexts,
+        )
+        out.sum().backward()
+    assert forward.call_count == runs
 
 
 def test_checkpointing_inside_a_compiled_function():

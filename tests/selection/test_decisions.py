@@ -47,12 +47,15 @@ def mask(keys=256, **options):
         ({"attn_mask": mask()}, "efficient"),
         ({"dim": 300}, "efficient"),
         ({"dtype": torch.float32, "dim": 512}, "efficient"),
-        ({"dtype": torch.float64}, "math"),
+        ({"dtype": torch.float64}, "tiled"),
         ({"keys": 0}, "math"),
         *[({"device": name}, "flash") for name in ("a100", "rtx4090", "RTX 4090", "mi300x")],
         ({"device": "t4"}, "native"),
-        ({"device": "t4", "dtype": torch.bfloat16}, "math"),
-        ({"device": "mps"}, "native"),
+        ({"device": "t4", "dtype": torch.bfloat16}, "tiled"),
+        *[({"device": name}, "native") for name in ("mps", "xpu")],
+        ({"device": "A100 no triton", "window_size": (8, 0)}, "native"),
+        ({"device": "mps", "grad": True}, "tiled"),
+        ({"device": "t4", "softcap": 30.0}, "tiled"),
         ({"device": "cpu"}, "cpu"),
         ({"device": None}, "math"),
     ],
@@ -102,6 +105,7 @@ def test_default_choice(arguments, backend):
         ("cudnn", {"is_causal": True, "scale": -1.0}, "scale", ["-1", "positive"]),
         ("cudnn", {"softcap": 30.0}, "softcap", ["soft cap"]),
         ("cudnn", {"return_lse": True}, "return_lse", ["log-sum-exp"]),
+        ("native", {"device": "mps", "grad": True}, "mps_gradient", ["query", "math"]),
         ("native", {"sinks": meta(8)}, "sinks", ["sinks"]),
         ("native", {"device": "cpu", "dropout_p": 0.5}, "dropout", ["0.5", "0"]),
         (
@@ -209,6 +213,11 @@ def test_cudnn_leads_only_where_it_should(monkeypatch, facts, arguments, words):
     assert decision.backend is B.FLASH_ATTENTION and words in str(decision)
 
 
+def test_causal_half_precision_on_mps_gets_a_mask_until_torch_is_mended(monkeypatch):
+    assert decide("mps", is_causal=True).repairs[0].startswith("one_mask")
+    assert not decide_on(monkeypatch, "mps", {"torch_version": (2, 13)}, is_causal=True).repairs
+
+
 def test_torchs_variable_demotes_cudnn(monkeypatch):
     monkeypatch.setenv("TORCH_CUDNN_SDPA_DEPRIORITIZED", "1")
     assert decide().backend is B.FLASH_ATTENTION
@@ -237,9 +246,11 @@ def test_the_text_has_a_line_for_every_backend():
         "  flash      rejected  dtype: got float32, needs float16 or bfloat16",
         "                       attn_mask: takes no mask tensor (is_causal, window_size and seqused_k need none)",
         "  efficient  selected",
+        "  flex       rejected  has_functions: needs score_mod, mask_mod or a BlockMask",
         "  cudnn      rejected  dtype: got float32, needs float16 or bfloat16",
         "  cpu        rejected  device: got cuda, needs cpu",
         "  native     eligible",
+        "  tiled      eligible",
         "  math       eligible  would need 4.0 GiB for the scores",
     ]
 

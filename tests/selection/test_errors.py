@@ -51,6 +51,18 @@ REFUSED = [
     ({"seqused_k": torch.tensor([3, 8])}, r"seqused_k\[1\] is 8; it must lie between 0 and 7"),
     ({"alibi_slopes": zeros(2)}, r"alibi_slopes has shape \(2,\); it takes \(4,\) or \(2, 4\)"),
     ({"sinks": zeros(2, 4)}, r"sinks has shape \(2, 4\); it takes \(4,\)"),
+    ({"sinks": zeros(5)}, r"sinks has shape \(5,\).*more dimensions that broadcast to \(2, 4, 5\)"),
+    ({"key_indices": zeros(2, 4, 5, 3)}, "key_indices has dtype float32"),
+    (
+        {"key_indices": zeros(2, 2, 5, 3).int()},
+        r"key_indices has shape \(2, 2, 5, 3\); it takes \(2, 4, 5, 3\)",
+    ),
+    *[
+        ({"key_indices": zeros(2, 1, 5, 3).int() + bad}, rf"key_indices\[0, 0, 0, 0\] is {bad}")
+        for bad in (-2, 7)
+    ],
+    ({"score_mod": 3}, "score_mod takes a function or None, got int"),
+    ({"query": zeros(4, 5, 8), "mask_mod": print}, "mask_mod needs plain 4-D inputs.*3-D"),
     ({"sinks": zeros(4, device="meta")}, "sinks is on device meta"),
 ]
 

@@ -109,7 +109,7 @@ def test_sdpa_backends(monkeypatch, typed, backend):
 
 
 def test_a_mistyped_backend_lists_the_valid_ones(monkeypatch):
-    valid = "cudnn, hopper, flash, efficient, cpu, native, math"
+    valid = ", ".join(backend.value for backend in sd.SDPBackend)
     with pytest.raises(ValueError, match=f"'flsh'.*{valid}"), sd.sdpa_kernel(["math", "flsh"]):
         pass
     with pytest.raises(ValueError, match=valid):

@@ -10,9 +10,9 @@ from torch.nn.attention import varlen as torch_varlen
 import sdpa_dispatch as sd
 from benchmarks.memory import peak_bytes
 from support import reference
-from support.conformance import assert_close, checked, device_of, results, usual_dtype
+from support.conformance import assert_close, checked, device_of, dropout_pattern, results, usual_dtype
 
-SERVING = ("math", "cpu", "flash")
+SERVING = ("math", "cpu", "tiled", "flash")
 
 
 def offsets(lengths, device="cpu"):
@@ -284,3 +284,56 @@ def test_cost_follows_the_tokens_and_not_the_bounds(backend, lengths):
     with sd.sdpa_kernel([backend, "math"]):
         peak = peak_bytes(lambda: sd.varlen_attn(tokens, tokens, tokens, starts, starts, 8192, 8192), "cpu")
     assert peak < 2**16 + 20 * tokens.nbytes
+
+
+@pytest.mark.parametrize("align", ["top_left", "bottom_right"])
+@pytest.mark.parametrize("backend", [*SERVING, "efficient", "padded math"])
+def test_dropout_is_that_of_a_batch_of_the_sequences(backend, align):
+    lengths, name = [9, 0, 40, 9, 9], backend.removeprefix("padded ")
+    device, keywords = device_of(name), {"is_causal": True, "dropout_p": 0.25, "align": align}
+    arguments = {
+        each: torch.randn(67, 2, 16).to(device, usual_dtype(name)) for each in ("query", "key", "value")
+    }
+    batch = torch.empty(5, 2, 40, 16, device=device)
+    state, starts = torch.get_rng_state(), offsets(lengths, device)
+    kept = dropout_pattern({"query": batch, "key": batch, "value": batch, "dropout_p": 0.25}, batch.device)
+
+    def ours(**tensors):
+        torch.set_rng_state(state)
+        with sd.sdpa_kernel(name, repair=name == backend):
+            return sd.varlen_attn(**tensors, cu_seq_q=starts, cu_seq_k=starts, max_q=40, max_k=40, **keywords)
+
+    def definition(precision, **tensors):
+        sequences = zip(*(each.transpose(0, 1).split(lengths, 1) for each in tensors.values()), strict=True)
+        outs = [
+            reference.attention(*own, **keywords, kept=kept[index, :, :length, :length], dtype=precision)[0]
+            for index, (own, length) in enumerate(zip(sequences, lengths, strict=True))
+        ]
+        return torch.cat(outs, 1).transpose(0, 1)
+
+    compare(name, ours, definition, arguments, list(arguments))
+
+
+@pytest.mark.parametrize(
+    "keywords", [{}, {"is_causal": True}, {"window_size": (20, 3), "align": "top_left"}], ids=str
+)
+@pytest.mark.parametrize(
+    "lengths", [*LENGTHS.values(), ([5, 300, 5, 7, 5], [5, 310, 5, 7, 5]), ([0, 0], [3, 4])], ids=str
+)
+def test_packed_on_torchs_kernels(lengths, keywords):
+    (rows, keys), device = lengths, device_of("native")
+    shapes = {"query": (sum(rows) or 1, 4, 16), "key": (sum(keys), 2, 16), "value": (sum(keys), 2, 16)}
+    arguments = {name: torch.randn(shape, device=device) for name, shape in shapes.items()}
+    packing = offsets(rows, device), offsets(keys, device), max(*rows, 1), max(keys)
+
+    def definition(precision, query, **others):
+        out, _ = each_alone(precision, rows, keys, query[: sum(rows)], **others, **keywords, enable_gqa=True)
+        return torch.cat([out, 0 * query[sum(rows) :]])
+
+    compare(
+        "native",
+        lambda query, key, value: sd.varlen_attn(query, key, value, *packing, **keywords, enable_gqa=True),
+        definition,
+        arguments,
+        list(arguments),
+    )

@@ -14,7 +14,7 @@ from support import reference
 from support.hopper import HAS_HOPPER
 
 HAS_GPU = torch.cuda.is_available()
-OURS = ("math", "cpu", "flash", "efficient")
+OURS = ("math", "cpu", "flash", "efficient", "tiled")
 EXACT = (*OURS, "hopper")  # on every hard input. hopper lacks the dropout and ALiBi that the others have
 MASKLESS = ("flash", "hopper")
 RUNNABLE = (*EXACT, "native", *(["cudnn"] if HAS_GPU else []))

@@ -128,7 +128,7 @@ class Launcher:
         return slot or None, head, row if per_key else None, group
 
     def inputs(self, call: Call) -> Inputs:
-        query, key, value, mask, _, seqused_k, slopes, sinks, packing, block_table, seed = call
+        query, key, value, mask, _, seqused_k, slopes, sinks, packing, block_table, seed = call[:11]
         k, k_coding = self.k_storage.bind(key)
         v, v_coding = self.v_storage.bind(value)
         fields = (

@@ -28,7 +28,7 @@ def _describe_cache(stored: Any) -> Hashable:
 
 def _signature(call: Call) -> Hashable:
     """All that a launcher reads of a call when it is made. Every call pays for this, so the usual one calls little."""
-    query, key, value, mask, _, seqused_k, slopes, sinks, packing, block_table, seed = call
+    query, key, value, mask, _, seqused_k, slopes, sinks, packing, block_table, seed = call[:11]
     dtype = query.dtype
     is_usual = (
         type(key) is type(value) is Tensor and not (query.data_ptr() | key.data_ptr() | value.data_ptr()) % 16

@@ -5,16 +5,18 @@ from torch.compiler import is_compiling
 
 from sdpa_dispatch_kernels.call import Call
 
-from .._compat import is_any_autocast_on, without_autocast
+from .._compat import is_any_autocast_on, is_function_mode_on, is_jit_tracing, without_autocast
 from ..core.arguments import check_types
 from ..core.backend import Output
 from ..core.devices import Device
 from ..runtime import plans
-from ..runtime.tracing import trace
+from ..runtime.tracing import run_portably, trace
 from ..selection.decision import Decision
 from .autocast import autocast_inputs
 from .causal_bias import without_causal_bias
 from .context_parallel import is_context_parallel, run_context_parallel
+from .functions import is_programmed, prepared, run_programmed, with_block_mask
+from .modes import is_watched_by_modes, run_through_modes
 from .nested import explain_nested, is_nested, run_nested
 from .sharded import is_sharded, local_call, run_sharded
 
@@ -25,10 +27,21 @@ def run(call: Call) -> Output:
         type(query) is type(key) is type(value) is Tensor
         and (mask is None or (type(mask) is Tensor and not mask.is_nested))
         and not (query.is_nested or key.is_nested or value.is_nested)
-        and not (is_compiling() or is_any_autocast_on() or query.is_mps)
+        and call.key_indices is call.score_mod is call.mask_mod is None
+        and not (
+            is_compiling()
+            or is_any_autocast_on()
+            or is_function_mode_on()
+            or is_jit_tracing()
+            or query.is_mps
+        )
     ):
         return plans.run(call)
     call = _unwrapped(call)
+    if is_programmed(call):
+        return run_programmed(autocast_inputs(call), _run_dense)
+    if not is_compiling() and is_watched_by_modes(call):
+        return run_through_modes(call, run)
     if is_sharded(call):
         return (run_context_parallel if is_context_parallel(call) else run_sharded)(call, run)
     return run_nested(call, _run_dense) if is_nested(call) else _run_dense(call)
@@ -36,6 +49,8 @@ def run(call: Call) -> Output:
 
 def _run_dense(call: Call, nested: str | None = None) -> Output:
     call = autocast_inputs(call)
+    if not is_compiling() and is_jit_tracing():
+        return run_portably(call)
     if is_compiling() or any(type(size) is not int for operand in call[:3] for size in operand.shape):
         return trace(call)
     with without_autocast():
@@ -44,11 +59,14 @@ def _run_dense(call: Call, nested: str | None = None) -> Output:
 
 def explain(call: Call, device: Device | None) -> Decision:
     call = _unwrapped(call)
+    if is_programmed(call):
+        call = prepared(autocast_inputs(call))
     if is_sharded(call):
         call = local_call(call)[0]
     return explain_nested(call, device) if is_nested(call) else plans.explain(autocast_inputs(call), device)
 
 
 def _unwrapped(call: Call) -> Call:
+    call = with_block_mask(call)
     check_types(call)
     return call if call.attn_mask is None else without_causal_bias(call)

@@ -96,8 +96,6 @@ def _check(call: Call) -> None:
 
 def _obstacle(call: Call) -> str | None:
     """Why the call cannot be packed."""
-    if call.options.dropout_p:
-        return f"got dropout_p {call.options.dropout_p:g} with nested tensors, needs 0"
     batches = [operand.size(0) for operand in call[:3]]
     if not batches[0] == batches[1] == batches[2]:
         return "got nested batches {}, {} and {}, needs them equal: a batch of 1 is not broadcast".format(

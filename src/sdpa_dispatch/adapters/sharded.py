@@ -75,10 +75,11 @@ def local_call(call: Call) -> tuple[Call, list[Any]]:
             return None
         if not isinstance(tensor, DTensor):
             tensor = DTensor.from_local(tensor, mesh, [Replicate()] * mesh.ndim)
+        after_heads = 1 if name == "sinks" and tensor.dim() != 1 else _AFTER_HEADS[name]
         wanted: list[Any] = []
         of_gradient: list[Any] = []
         for axis in axes:
-            own = -1 if axis is None else tensor.dim() - 1 - _AFTER_HEADS[name] - axis
+            own = -1 if axis is None else tensor.dim() - 1 - after_heads - axis
             is_split = 0 <= own < tensor.dim() and tensor.shape[own] > 1
             wanted.append(Shard(own) if is_split else Replicate())
             # What every shard reads gathers a part of its gradient from each.

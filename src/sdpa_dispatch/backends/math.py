@@ -9,39 +9,43 @@ from torch import Tensor
 
 from sdpa_dispatch_kernels.call import Call
 
+from .._compat import holds
 from ..core.backend import Backend, Memory, Output, Rank
 from ..core.dropout import draw_seed, is_kept
-from ..core.shapes import batch_shape_of, heads_of, in_query_layout
+from ..core.functions import Grid, allowed_by_functions, grid_of, mask_functions
+from ..core.shapes import batch_shape_of, broadcast_size, has_row_sinks, heads_of, in_query_layout
 from ..core.spec import Spec
 from ..core.validate import FLOATS
 from ..quantization import QuantizedTensor
 from .padding import run_padded
 
 
-def attend(call: Call) -> Output:
+def attend(call: Call, first_row: Tensor | int = 0) -> Output:
+    """`first_row` is the number that the dropout pattern knows row 0 by."""
     if call.packing is not None:
         return run_padded(attend, call)
-    weights, total, lse = softmax_terms(call)
+    weights, total, lse = softmax_terms(call, first_row)
     out = (weights @ for_each_head(call.value, call) / total).to(call.query.dtype)
     return in_query_layout(out, call.query), lse.expand(out.shape[:-1]) if call.options.return_lse else None
 
 
-def softmax_terms(call: Call) -> tuple[Tensor, Tensor, Tensor]:
+def softmax_terms(call: Call, first_row: Tensor | int = 0) -> tuple[Tensor, Tensor, Tensor]:
     """Weights after dropout, their divisor, and the log-sum-exp. A row with no key has 0, 1 and -inf."""
     scores = _scores(call)
-    sinks = scores.new_full((), -math.inf) if call.sinks is None else _by_head(call.sinks, call)
-    top = (
-        scores.detach().amax(-1, keepdim=True)
-        if scores.shape[-1]
-        else scores.sum(-1, keepdim=True) - math.inf
-    )
+    sinks = scores.new_full((), -math.inf)
+    if call.sinks is not None:
+        sinks = call.sinks[..., None].to(scores.dtype) if has_row_sinks(call) else _by_head(call.sinks, call)
+    has_no_keys = holds(scores.shape[-1] == 0)
+    top = scores.sum(-1, keepdim=True) - math.inf if has_no_keys else scores.detach().amax(-1, keepdim=True)
     top = torch.maximum(top, sinks).detach()
     is_empty = top == -math.inf
     origin = top.masked_fill(is_empty, 0)
     weights = torch.exp(scores - origin)
     total = (weights.sum(-1, keepdim=True) + torch.exp(sinks - origin)).masked_fill(is_empty, 1)
     if call.options.dropout_p:
-        weights = _dropped(weights, call, draw_seed(scores.device) if call.seed is None else call.seed)
+        weights = _dropped(
+            weights, call, draw_seed(scores.device) if call.seed is None else call.seed, first_row
+        )
     return weights, total, (top + total.log()).squeeze(-1)
 
 
@@ -53,27 +57,54 @@ def _scores(call: Call) -> Tensor:
     if call.options.bottom_right:
         positions = positions + (_keys_in_use(call) - query.shape[-2])
 
-    scores = query @ key.mT * call.scale
+    scores = query @ key.transpose(-2, -1) * call.scale
     if call.options.softcap is not None:
         scores = call.options.softcap * torch.tanh(scores / call.options.softcap)
     if call.alibi_slopes is not None:
         scores = scores - _by_head(call.alibi_slopes, call) * (positions - keys).abs()
 
-    conditions = []
-    if call.attn_mask is not None and call.attn_mask.dtype == torch.bool:
-        conditions.append(call.attn_mask)
-    elif call.attn_mask is not None:
-        scores = scores + call.attn_mask
-        conditions.append(call.attn_mask != -math.inf)
+    mask, conditions = call.attn_mask, []
+    if mask is not None:
+        conditions.append(mask if mask.dtype == torch.bool else mask != -math.inf)
     if call.seqused_k is not None:
         conditions.append(keys < _keys_in_use(call))
     if call.options.left is not None:
         conditions.append(positions - keys <= call.options.left)
     if call.options.right is not None:
         conditions.append(keys - positions <= call.options.right)
-    return (
-        torch.where(functools.reduce(operator.and_, conditions), scores, -math.inf) if conditions else scores
-    )
+    if mask_functions(call):
+        conditions.append(allowed_by_functions(call, whole_grid(call)))
+    if call.key_indices is not None:
+        counts = _each_query_head(_times_listed(call), call)
+        conditions.append(counts > 0)
+    takes_part = functools.reduce(operator.and_, conditions) if conditions else None
+
+    if call.score_mod is not None:
+        # What the function makes of a hidden score, NaN perhaps, must not flow back.
+        scores = call.score_mod(
+            whole_grid(call), scores if takes_part is None else torch.where(takes_part, scores, 0)
+        )
+        scores = scores.to(query.dtype).expand(-1, -1, query.shape[-2], key.shape[-2])
+    if mask is not None and mask.dtype != torch.bool:
+        scores = scores + mask
+    if call.key_indices is not None:
+        scores = scores + counts.to(query.dtype).log()
+    return scores if takes_part is None else torch.where(takes_part, scores, -math.inf)
+
+
+def whole_grid(call: Call) -> Grid:
+    batches, heads = (broadcast_size(*(operand.shape[axis] for operand in call[:3])) for axis in (0, 1))
+    sizes = batches, heads, call.query.shape[2], call.key.shape[2]
+    return grid_of(call.query.device, *(slice(0, size) for size in sizes))
+
+
+def _times_listed(call: Call) -> Tensor:
+    assert call.key_indices is not None
+    indices, keys = call.key_indices.long(), call.key.shape[2]
+    columns = torch.where((indices >= 0) & (indices < keys), indices, keys)
+    return indices.new_zeros(*indices.shape[:3], keys + 1).scatter_add(3, columns, torch.ones_like(columns))[
+        ..., :keys
+    ]
 
 
 def _wide(call: Call) -> torch.dtype:
@@ -103,13 +134,20 @@ def for_each_head(operand: Tensor | QuantizedTensor, call: Call) -> Tensor:
         # A weight of 0 would not hide the NaN of an unwritten cache.
         keys = torch.arange(operand.shape[-2], device=operand.device)
         operand = torch.where(keys[:, None] < _keys_in_use(call), operand, 0)
-    heads, kv_heads = heads_of(call.query.shape), heads_of(operand.shape)
-    if not call.options.enable_gqa or kv_heads == 1 or kv_heads == heads:
+    operand = _each_query_head(operand, call)
+    if call.key_indices is None:
         return operand
-    return operand.repeat_interleave(heads // kv_heads, -3)
+    return torch.where(_each_query_head(_times_listed(call).any(2), call, -2)[..., None], operand, 0)
 
 
-def _dropped(weights: Tensor, call: Call, seed: Tensor) -> Tensor:
+def _each_query_head(tensor: Tensor, call: Call, axis: int = -3) -> Tensor:
+    heads, kv_heads = heads_of(call.query.shape), tensor.shape[axis] if tensor.dim() > 2 else 1
+    if not call.options.enable_gqa or kv_heads == 1 or kv_heads == heads:
+        return tensor
+    return tensor.repeat_interleave(heads // kv_heads, axis)
+
+
+def _dropped(weights: Tensor, call: Call, seed: Tensor, first_row: Tensor | int) -> Tensor:
     if call.options.dropout_p == 1:
         return weights * 0
     shapes = [(*operand.shape[:-2], 1, 1, 1) for operand in call[:3]]
@@ -118,7 +156,9 @@ def _dropped(weights: Tensor, call: Call, seed: Tensor) -> Tensor:
         torch.arange(size, dtype=torch.int32, device=weights.device)
         for size in (math.prod(front), *weights.shape[-2:])
     )
-    kept = is_kept(seed, flat_heads.view(*front, 1, 1), rows[:, None], keys, call.options.dropout_p)
+    kept = is_kept(
+        seed, flat_heads.view(*front, 1, 1), rows[:, None] + first_row, keys, call.options.dropout_p
+    )
     return torch.where(kept, weights, 0) / (1 - call.options.dropout_p)
 
 
@@ -147,7 +187,8 @@ BACKEND = Backend(
     memory=_memory,
     features=(
         "align", "window_size", "seqused_k", "softcap", "alibi_slopes", "sinks", "return_lse", "packed",
-        "block_table", "quantized",
+        "block_table", "quantized", "row_sinks", "key_indices", "score_mod", "mask_mod", "block_mask", "shared_capture",
     ),
+    lowered=("packed",),
     torch_members=("MATH",),
 )  # fmt: skip

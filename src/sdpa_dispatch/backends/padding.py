@@ -1,6 +1,7 @@
 """A packed or paged call as a padded one, for the math backend. No value is read on the host."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,13 +9,14 @@ from torch import Tensor
 
 from sdpa_dispatch_kernels.call import Call
 
-from ..core.backend import Output, Runner
+from .._compat import holds
+from ..core.backend import Output
 from ..core.metadata import band_of, visible_keys
 from ..core.shapes import rearranged
 from ..quantization import QuantizedTensor
 
 
-def run_padded(run: Runner, call: Call) -> Output:
+def run_padded(run: Callable[[Call, Tensor], Output], call: Call) -> Output:
     assert call.packing is not None
     cu_seq_q, cu_seq_k, max_q, max_k = call.packing
     tokens, device = call.query.shape[2], call.query.device
@@ -22,7 +24,8 @@ def run_padded(run: Runner, call: Call) -> Output:
 
     # Padding goes on the side that leaves each row at its position.
     starts, ends = cu_seq_q[:-1, None].long(), cu_seq_q[1:, None].long()
-    row_tokens = (ends - max_q if call.options.bottom_right else starts) + rows
+    firsts = ends - max_q if call.options.bottom_right else starts
+    row_tokens = firsts + rows
     is_token = (row_tokens >= starts.clamp_min(0)) & (row_tokens < ends.clamp_max(tokens))
     row_tokens = torch.where(is_token, row_tokens, tokens)
 
@@ -34,11 +37,11 @@ def run_padded(run: Runner, call: Call) -> Output:
     else:
         assert call.block_table is not None
         page_size = call.key.shape[2]
-        keys = keys[: call.block_table.shape[1] * page_size]
-        pages, slots = call.block_table[:, keys // page_size], keys % page_size
+        columns = (keys // page_size).clamp_max(call.block_table.shape[1] - 1)
+        pages, slots = call.block_table[:, columns], keys % page_size
 
     def gathered(pool: Tensor) -> Tensor:
-        if pool.shape[0] == 0 or pool.shape[2] == 0:
+        if holds(pool.shape[0] == 0) or holds(pool.shape[2] == 0):
             return pool.sum((0, 2), keepdim=True).to(pool.dtype).expand(len(starts), -1, len(keys), -1)
         return pool[pages.clamp(0, pool.shape[0] - 1), :, slots.clamp(0, pool.shape[2] - 1)].transpose(1, 2)
 
@@ -58,7 +61,7 @@ def run_padded(run: Runner, call: Call) -> Output:
     padded = call._replace(
         query=query.transpose(1, 2), key=key, value=value, seqused_k=used, packing=None, block_table=None
     )
-    out, lse = run(padded)
+    out, lse = run(padded, (firsts - starts).int()[..., None, None])
 
     def repacked(result: Tensor, fill: Any) -> Tensor:
         by_row = result.transpose(1, 2)

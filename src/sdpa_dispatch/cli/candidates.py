@@ -50,7 +50,7 @@ def candidates(default: Decision, decision: Decision) -> Iterator[Candidate]:
     for name in eligible:
         is_too_large = name == "math" and spec.score_bytes > _LARGEST_SCORES
         if name != eligible[0] and (
-            is_too_large or (name in ("flash", "efficient") and spec.device.interpreted)
+            is_too_large or name == "tiled" or (name in ("flash", "efficient") and spec.device.interpreted)
         ):
             continue
         yield Candidate(name)

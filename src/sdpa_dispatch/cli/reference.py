@@ -11,9 +11,10 @@ def attention(
     is_causal: bool = False, *, scale: float | None = None, enable_gqa: bool = False, align: str = "top_left",
     window_size: Any = None, seqused_k: Tensor | None = None, softcap: float | None = None,
     alibi_slopes: Tensor | None = None, sinks: Tensor | None = None, kept: Any = None,
+    key_indices: Tensor | None = None, modify: Any = None,
     dtype: torch.dtype = torch.float64,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
-    """Returns the output and the log-sum-exp. `kept` is the dropout pattern.
+    """Returns the output and the log-sum-exp. `kept` is the dropout pattern, and `modify` changes all scores.
 
     With a `dtype` below float64 this is the plain computation in that precision, whose error is the yardstick
     for a backend's.
@@ -38,7 +39,17 @@ def attention(
     if alibi_slopes is not None:
         scores = scores - alibi_slopes.to(wide)[..., None, None] * (p - j).abs()
 
+    if modify is not None:
+        scores = modify(scores)
+
     live = (j < used) & torch.ones_like(p, dtype=torch.bool)
+    if key_indices is not None:
+        times = (
+            (key_indices[..., None] == j)
+            .sum(-2)
+            .repeat_interleave(scores.shape[1] // key_indices.shape[1], 1)
+        )
+        scores, live = scores + times.to(wide).log(), live & (times > 0)
     if attn_mask is not None and attn_mask.dtype == torch.bool:
         live = live & attn_mask
     elif attn_mask is not None:
@@ -53,7 +64,8 @@ def attention(
         live = live & (j <= p + right)
     scores = torch.where(live, scores, -torch.inf)
 
-    sink = torch.tensor(-torch.inf, device=q.device) if sinks is None else sinks[:, None, None]
+    sink = torch.tensor(-torch.inf, device=q.device) if sinks is None else sinks[..., None]
+    sink = sink[..., None] if sinks is not None and sinks.dim() == 1 else sink
     logits = torch.cat([scores, sink.to(wide).expand(*scores.shape[:-1], 1)], -1)
     top = logits.detach().amax(-1, keepdim=True)
     empty = top == -torch.inf

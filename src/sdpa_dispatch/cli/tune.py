@@ -57,7 +57,7 @@ def run(options: argparse.Namespace) -> int:
     )
     if left_out:
         print(
-            f"leaving out {left_out} packed, paged or quantised calls: their sizes alone do not describe them"
+            f"leaving out {left_out} packed, quantised, sparse or programmed calls: their sizes alone do not describe them"
         )
     facts = find_device(device)
     by_class = {

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..core.arguments import as_call
-from ..core.devices import PROFILES, find_device
+from ..core.devices import find_device
 from ..core.shapes import Shape, batch_shape_of, broadcast_size, heads_of
 from ..core.validate import validate
 from ..errors import InvalidArgumentError, unknown
@@ -28,6 +28,7 @@ _SHORT_NAMES = {
     "fp64": "float64",
 }
 TENSOR_KEYWORDS = ("seqused_k", "alibi_slopes", "sinks")
+_NOT_BY_SIZES = {"packed", "quantized", "row_sinks", "key_indices", "score_mod", "mask_mod", "block_mask"}
 _LARGEST_FILE = 64 * 2**20
 
 
@@ -106,7 +107,7 @@ def present_device(text: str | None) -> str:
         accelerator = torch.accelerator.current_accelerator(check_available=True)
         text = "cpu" if accelerator is None else accelerator.type
     device = find_device(text)
-    if device.label in PROFILES or device.kind == "meta":
+    if not device.is_present:
         raise InvalidArgumentError(
             f"this command runs kernels, so it needs a device of this machine, not {text!r}"
         )
@@ -114,7 +115,7 @@ def present_device(text: str | None) -> str:
 
 
 def load_calls(path: Path) -> tuple[list[Workload], int]:
-    """The calls that can be rebuilt from their sizes, and how many packed, paged or quantised ones cannot."""
+    """The calls that can be rebuilt from their sizes, and how many cannot."""
     try:
         if path.stat().st_size > _LARGEST_FILE:
             raise ValueError(f"it is larger than the limit of {_LARGEST_FILE} bytes")
@@ -122,7 +123,7 @@ def load_calls(path: Path) -> tuple[list[Workload], int]:
         if document["version"] != 1:
             raise ValueError(f"it has version {document['version']!r}, and this release reads version 1")
         calls = document["calls"]
-        dense = [call for call in calls if not {"packed", "quantized"} & set(call["features"])]
+        dense = [call for call in calls if not _NOT_BY_SIZES & set(call["features"])]
         return [_workload(call) for call in dense], len(calls) - len(dense)
     except OSError as error:
         raise InvalidArgumentError(f"cannot read {path}: {error.strerror}") from error

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from sdpa_dispatch_kernels.call import Call, Options
 
+from .._compat import holds
 from ..errors import InvalidArgumentError, unknown
 from ..quantization import QuantizedTensor
 
@@ -24,6 +25,7 @@ def as_call(
     query: Any, key: Any, value: Any, attn_mask: Any = None, dropout_p: Any = 0.0, is_causal: Any = False,
     scale: Any = None, enable_gqa: Any = False, align: Any = "top_left", window_size: Any = None,
     seqused_k: Any = None, softcap: Any = None, alibi_slopes: Any = None, sinks: Any = None, return_lse: Any = False,
+    score_mod: Any = None, mask_mod: Any = None, key_indices: Any = None,
 ) -> Call:  # fmt: skip
     if type(dropout_p) is not float:
         dropout_p = as_number("dropout_p", dropout_p)
@@ -39,14 +41,23 @@ def as_call(
         left, window_right = _window(window_size)
         right = 0 if is_causal else window_right
         others = (left, align == "bottom_right", _softcap(softcap), *_OTHER_OPTIONS[3:])
-    if not seqused_k is alibi_slopes is sinks is None:
-        for name, tensor in (("seqused_k", seqused_k), ("alibi_slopes", alibi_slopes), ("sinks", sinks)):
-            if tensor is not None and not isinstance(tensor, Tensor):
-                raise InvalidArgumentError(f"{name} takes a tensor or None, got {type(tensor).__name__}")
+    if not seqused_k is alibi_slopes is sinks is key_indices is score_mod is mask_mod is None:
+        _check_kinds(
+            "tensor", seqused_k=seqused_k, alibi_slopes=alibi_slopes, sinks=sinks, key_indices=key_indices
+        )
+        _check_kinds("function", score_mod=score_mod, mask_mod=mask_mod)
     options = _new(Options, (dropout_p, scale, enable_gqa, return_lse, right, *others))
     return _new(
-        Call, (query, key, value, attn_mask, options, seqused_k, alibi_slopes, sinks, None, None, None)
-    )
+        Call,
+        (query, key, value, attn_mask, options, seqused_k, alibi_slopes, sinks, None, None, None,
+         key_indices, score_mod, mask_mod, None),
+    )  # fmt: skip
+
+
+def _check_kinds(kind: str, **arguments: Any) -> None:
+    for name, each in arguments.items():
+        if each is not None and not (isinstance(each, Tensor) if kind == "tensor" else callable(each)):
+            raise InvalidArgumentError(f"{name} takes a {kind} or None, got {type(each).__name__}")
 
 
 def as_number(name: str, value: Any) -> float:
@@ -61,10 +72,14 @@ def as_number(name: str, value: Any) -> float:
 def as_count(name: str, value: Any, least: int) -> int:
     if isinstance(value, Tensor) and value.dim() == 0 and not value.is_floating_point():
         value = value.item()
-    if isinstance(value, bool) or not isinstance(value, (numbers.Integral, torch.SymInt)) or value < least:
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, (numbers.Integral, torch.SymInt))
+        or holds(value < least)
+    ):
         raise InvalidArgumentError(f"{name} takes an int of {least} or more, got {value!r}")
     count: Any = value if isinstance(value, (int, torch.SymInt)) else int(value)
-    return min(count, _LARGEST_COUNT)
+    return _LARGEST_COUNT if holds(count > _LARGEST_COUNT) else count
 
 
 def as_flag(name: str, value: Any) -> bool:

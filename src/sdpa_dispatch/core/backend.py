@@ -36,6 +36,7 @@ class Backend(NamedTuple):
     prepare: Callable[[Spec], Runner]
     memory: Callable[[Spec], Memory]
     features: tuple[str, ...] = ()  # every other one is rejected under its own name
+    lowered: tuple[str, ...] = ()  # features and checks that `selection/lowerings.py` is to stand in for
     # The members of torch's `SDPBackend` that allow it. With none, switching off any of torch's does it too.
     torch_members: tuple[str, ...] = ()
     is_fallback: bool = False  # where those members are given an order, it follows the others that they allow

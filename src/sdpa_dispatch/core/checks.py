@@ -108,3 +108,12 @@ def transforms(spec: Spec) -> str | None:
         under = "forward-mode differentiation" if spec.forward_mode else "a torch.func transform"
         return f"got a call under {under}, needs plain reverse mode"
     return None
+
+
+def functions(spec: Spec) -> str | None:
+    """No `score_mod`, `mask_mod` or `BlockMask` under torch.func or a dispatch mode."""
+    if spec.has_functions and (spec.traced or spec.transformed):
+        return (
+            "got a function under torch.func, a dispatch mode or a tensor subclass; no operator can carry one"
+        )
+    return None

@@ -20,7 +20,7 @@ from sdpa_dispatch_kernels.tiles import Gpu
 from ..errors import InvalidArgumentError, unknown
 
 _A100_SHARED_MEMORY = 166_912
-_TORCH = tuple(map(int, torch.__version__.split(".")[:2]))
+TORCH_VERSION = tuple(map(int, torch.__version__.split(".")[:2]))
 
 
 @dataclass(frozen=True)
@@ -79,6 +79,9 @@ PROFILES = {
         _nvidia("b200", (10, 0), 232_448, 148),
         _nvidia("rtx5090", (12, 0), 101_376, 170),
         Device("cuda", "mi300x", "mi300x", None, "gfx942", 65_536, 304, (3, 6)),
+        replace(_nvidia("a100-no-triton", (8, 0), _A100_SHARED_MEMORY, 108), triton=None),
+        Device("mps", "mps", "mps"),
+        Device("xpu", "xpu", "xpu"),
     )
 }
 
@@ -86,11 +89,13 @@ PROFILES = {
 def find_device(device: str | torch.device) -> Device:
     """Takes a profile's name, or a device of this machine."""
     name = str(device).strip().lower()
-    profile = PROFILES.get(re.sub(r"[ _-]", "", name))
-    if profile is not None:
+    profile = {label.replace("-", ""): each for label, each in PROFILES.items()}.get(
+        re.sub(r"[ _-]", "", name)
+    )
+    if profile is not None and not (name in ("mps", "xpu") and getattr(torch, name).is_available()):
         return replace(profile, cudnn_deprioritized=_is_cudnn_deprioritized())
     if not re.fullmatch(r"(cpu|cuda|mps|xpu|meta)(:\d+)?", name):
-        raise unknown("device or profile", device, [*PROFILES, "cpu", "cuda", "mps", "xpu"])
+        raise unknown("device or profile", device, [*PROFILES, "cpu", "cuda"])
     found = torch.device(name)
     if found.type == "cuda" and (found.index or 0) >= torch.cuda.device_count():
         raise InvalidArgumentError(
@@ -110,7 +115,7 @@ def read_device(device: torch.device) -> Device:
         triton=_triton_version(),
         interpreted=_triton_interprets(),
         is_present=device.type not in ("cuda", "meta"),
-        torch_version=_TORCH,
+        torch_version=TORCH_VERSION,
     )
     if device.type != "cuda" or not torch.cuda.is_available():
         return found  # a fake CUDA tensor can exist where no GPU does

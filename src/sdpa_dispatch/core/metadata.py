@@ -1,6 +1,6 @@
-"""Checks on the values of lengths, offsets and page numbers.
+"""Checks on the values of lengths, offsets, page numbers and key indices.
 
-They run where reading is free, which is on the CPU. On other devices the kernels clamp what they read.
+They run where reading is free, which is on the CPU. On other devices kernels clamp what they read.
 """
 
 import itertools
@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sdpa_dispatch_kernels.call import Call
+from sdpa_dispatch_kernels.call import Call, Packing
 
 from ..errors import InvalidArgumentError
 
 
 def has_checked_metadata(call: Call) -> bool:
-    return call.query.is_cpu and (call.seqused_k is not None or call.packing is not None)
+    return call.query.is_cpu and not call.seqused_k is call.packing is call.key_indices is None
 
 
 def check_metadata(call: Call) -> None:
@@ -26,9 +26,22 @@ def check_metadata(call: Call) -> None:
 def checked_when_run(call: Call) -> Call:
     """Under a tracer or a transform there are no values yet. The call then waits on an operator that checks them."""
     zero = torch.ops.sdpa_dispatch.check_metadata(*_metadata(call))
+    if call.key_indices is not None:
+        return call._replace(key_indices=call.key_indices + zero)
     if call.packing is None:
         return call._replace(seqused_k=call.seqused_k + zero)
     return call._replace(packing=call.packing._replace(cu_seq_q=call.packing.cu_seq_q + zero))
+
+
+def tightened(call: Call) -> Call:
+    """A generous `max_q` or `max_k` must cost nothing."""
+    if call.packing is None:
+        return call
+    cu_seq_q, cu_seq_k, max_q, max_k = call.packing
+    room = call.key.shape[2] * (1 if call.block_table is None else call.block_table.shape[1])
+    return call._replace(
+        packing=Packing(cu_seq_q, cu_seq_k, min(max_q, call.query.shape[2]), min(max_k, room))
+    )
 
 
 def visible_keys(rows: Tensor, used: Tensor, band: Sequence[int]) -> tuple[Tensor, Tensor]:
@@ -51,7 +64,8 @@ def band_of(call: Call) -> list[int]:
 def _metadata(call: Call) -> tuple[Any, ...]:
     cu_seq_q, cu_seq_k, max_q, max_k = call.packing or (None, None, 0, 0)
     sizes = [call.query.shape[-2], call.key.shape[-2], call.key.shape[0], max_q, max_k]
-    return call.seqused_k, cu_seq_q, cu_seq_k, call.block_table, sizes, band_of(call)
+    table = call.key_indices if call.packing is None else call.block_table
+    return call.seqused_k, cu_seq_q, cu_seq_k, table, sizes, band_of(call)
 
 
 def _check(
@@ -61,6 +75,8 @@ def _check(
     used = None if seqused_k is None else seqused_k.flatten().tolist()
     if cu_seq_q is None:
         _check_used(used, [keys] * len(used or ()), "the key length")
+        if table is not None and table.numel():
+            _check_indices(table, keys)
         return
     _check_longest("max_q", max_q, _lengths("cu_seq_q", cu_seq_q, tokens))
     if table is not None:
@@ -76,7 +92,7 @@ def _check(
 @torch.library.custom_op(
     "sdpa_dispatch::check_metadata",
     mutates_args=(),
-    schema="(Tensor? seqused_k, Tensor? cu_seq_q, Tensor? cu_seq_k, Tensor? block_table, SymInt[] sizes, "
+    schema="(Tensor? seqused_k, Tensor? cu_seq_q, Tensor? cu_seq_k, Tensor? table, SymInt[] sizes, "
     "SymInt[] band) -> Tensor",
 )
 def _operator(*metadata: Any) -> Tensor:
@@ -129,11 +145,20 @@ def _check_used(used: list[int] | None, limits: list[int], limit_name: str) -> N
 
 
 def _check_pages(table: Tensor, start: Tensor, stop: Tensor, pages: int, page_size: int) -> None:
-    firsts = torch.arange(table.shape[1], device="cpu") * page_size
+    firsts = torch.arange(table.shape[1], device=table.device) * page_size
     is_seen = torch.maximum(firsts, start[:, None]) < torch.minimum(firsts + page_size, stop[:, None])
     outside = is_seen & ((table < 0) | (table >= pages))
     if outside.any():
         row, column = outside.nonzero()[0].tolist()
         raise InvalidArgumentError(
             f"block_table[{row}, {column}] is page {int(table[row, column])}, outside the pool of {pages} pages"
+        )
+
+
+def _check_indices(indices: Tensor, keys: int) -> None:
+    least, most = map(int, indices.aminmax())
+    if least < -1 or most >= keys:
+        place = ((indices < -1) | (indices >= keys)).nonzero()[0].tolist()
+        raise InvalidArgumentError(
+            f"key_indices{place} is {int(indices[tuple(place)])}; it must lie between 0 and {keys - 1}, or be the filler -1"
         )

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from sdpa_dispatch_kernels.call import Call
 
+from .._compat import holds
 from ..quantization import QuantizedTensor
 
 Shape = tuple[int, ...]
@@ -19,7 +20,7 @@ def heads_of(shape: Sequence[int]) -> int:
 def broadcast_size(*sizes: int) -> int:
     """The common size of dimensions that are known to broadcast."""
     for size in sizes:
-        if size != 1:
+        if not holds(size == 1):
             return size
     return 1
 
@@ -34,6 +35,25 @@ def batch_shape_of(*shapes: Sequence[int]) -> Shape:
 
 def lifted(shape: Sequence[int], rank: int) -> Shape:
     return (1,) * (rank - len(shape)) + tuple(shape)
+
+
+def has_row_sinks(call: Call) -> bool:
+    """Whether the sinks are anything but one for each head."""
+    if call.sinks is None:
+        return False
+    return call.sinks.dim() != 1 or call.sinks.shape[0] != broadcast_size(
+        *(heads_of(x.shape) for x in call[:3])
+    )
+
+
+def is_prefix_of(value: Any, key: Any) -> bool:
+    """Whether the values are the first channels of the keys, as in latent attention."""
+    return (
+        type(value) is type(key) is Tensor
+        and value.shape[3] <= key.shape[3]
+        and value.stride() == key.stride()
+        and value.data_ptr() == key.data_ptr()
+    )
 
 
 def rearranged(operand: Any, change: Callable[[Tensor], Tensor]) -> Any:

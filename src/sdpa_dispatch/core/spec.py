@@ -12,7 +12,7 @@ from .. import _compat
 from ..errors import dtype_name
 from ..quantization import QuantizedTensor
 from .devices import Device
-from .shapes import Shape, batch_shape_of, broadcast_size, heads_of
+from .shapes import Shape, batch_shape_of, broadcast_size, has_row_sinks, heads_of
 
 # What a backend has to opt in to. Each is also the name of the check that rejects it.
 FEATURES = {
@@ -26,6 +26,12 @@ FEATURES = {
     "packed": "packed sequences",
     "block_table": "a paged cache",
     "quantized": "quantised K or V",
+    "row_sinks": "sinks for each row",
+    "key_indices": "key_indices",
+    "score_mod": "a score_mod",
+    "mask_mod": "a mask_mod",
+    "block_mask": "a BlockMask",
+    "shared_capture": "a score_mod that reads one learned tensor twice",
 }
 # Every backend honours these options, or sees them as a feature above. Any other is a feature by its own name.
 _BASIC_OPTIONS = ("dropout_p", "scale", "enable_gqa", "right", "left", "bottom_right", "num_splits")
@@ -74,6 +80,11 @@ class Spec:
     unpackable: str | None = None  # why nested tensors cannot run as a packed call
     traced: bool = False  # a tracer, a dispatch mode or a tensor subclass sees each operator
     tiles: TileChoice = ()  # from a tuning table
+    indices: TensorSpec | None = None  # key_indices
+    lowered: bool = (
+        False  # it is one of many pieces of a call, which may differ in length and in having a mask
+    )
+    guessed: bool = False  # some sizes depend on data, and these are examples
 
     def __setstate__(self, fields: dict[str, Any]) -> None:
         if "options" not in fields:  # pickled by 0.1.0
@@ -150,10 +161,14 @@ class Spec:
         return self.batches * self.heads * self.queries * self.keys * self.wide_itemsize
 
     @property
+    def has_functions(self) -> bool:
+        return any(name in self.features for name in ("score_mod", "mask_mod", "block_mask"))
+
+    @property
     def is_static(self) -> bool:
         """Whether its sizes are plain numbers. Comparing a traced one ties the graph to the answer."""
         sizes = (*self.query.shape, *self.key.shape, *self.value.shape, *(self.sequences or ()))
-        return all(type(size) is int for size in sizes)
+        return not self.guessed and all(type(size) is int for size in sizes)
 
     @property
     def may_backward(self) -> bool:
@@ -176,7 +191,11 @@ class Spec:
         details = {"align": "bottom_right", "window_size": f"window {self.window}", "block_table": "paged"}
         if self.sequences is not None:
             details["packed"] = f"packed {self.sequences.number} sequences"
-        words += [details.get(feature, feature) for feature in self.features if feature != "quantized"]
+        words += [
+            details.get(feature, feature)
+            for feature in self.features
+            if feature not in ("quantized", "shared_capture")
+        ]
         if self.gradients:
             words.append("grad")
         return "  ".join(words)
@@ -204,12 +223,13 @@ def describe(call: Call, device: Device) -> Spec:
 
 def geometry(call: Call, device: Device) -> dict[str, Any]:
     """The fields of a `Spec` that a repair can change."""
-    packing, mask = call.packing, call.attn_mask
+    packing, mask, indices = call.packing, call.attn_mask, call.key_indices
     return {
         "query": _describe_tensor(call.query, device),
         "key": _describe_tensor(call.key, device),
         "value": _describe_tensor(call.value, device),
         "mask": None if mask is None else TensorSpec(tuple(mask.shape), mask.dtype, (1, *mask.stride())[-1]),
+        "indices": None if indices is None else TensorSpec(tuple(indices.shape), indices.dtype),
         "options": call.options,
         "features": _features(call),
         "sequences": packing and Sequences(packing.cu_seq_q.shape[0] - 1, packing.max_q, packing.max_k),
@@ -220,7 +240,10 @@ def needed_gradients(call: Call) -> tuple[str, ...]:
     if not torch.is_grad_enabled():
         return ()
     names = ("query", "key", "value", "attn_mask", "alibi_slopes", "sinks")
-    return tuple(name for name in names if _compat.requires_grad(getattr(call, name)))
+    learns = call.score_mod is not None and any(map(_compat.requires_grad, call.score_mod.captured))
+    return (
+        tuple(name for name in names if _compat.requires_grad(getattr(call, name))) + ("score_mod",) * learns
+    )
 
 
 def is_aligned(tensor: Any) -> bool:
@@ -260,5 +283,8 @@ def _features(call: Call) -> tuple[str, ...]:
             for name, default in options._field_defaults.items()
             if name not in _BASIC_OPTIONS
         },
+        "sinks": call.sinks is not None and not has_row_sinks(call),
+        "row_sinks": has_row_sinks(call),
+        "shared_capture": call.score_mod is not None and call.score_mod.rereads_learned,
     }
     return tuple(feature for feature, is_used in used.items() if is_used)

@@ -33,12 +33,21 @@ def validate(call: Call) -> None:
     if call.packing is None:
         batch = _batch(query, key, value)
         rank = max(len(query), len(key), len(value))
-        _check_mask(call, (*batch, heads, query[-2], key[-2])[-rank:])
+        scores = (*batch, heads, query[-2], key[-2])[-rank:]
+        _check_mask(call, scores)
+        if rank == 4:
+            _check_sparsity(call, scores)
     else:
         batch = (call.packing.cu_seq_q.shape[0] - 1,)
     _check_keyword("seqused_k", call.seqused_k, INDICES, "one length for each batch", batch)
     _check_keyword("alibi_slopes", call.alibi_slopes, FLOATS, "(H,) or (B, H)", (heads,), (*batch, heads))
-    _check_keyword("sinks", call.sinks, FLOATS, "one logit for each query head", (heads,))
+    meaning, shapes = "one logit for each query head", [(heads,)]
+    if call.packing is None and call.sinks is not None:
+        meaning += f"; or, for each row, more dimensions that broadcast to {scores[:-1]}"
+        own = tuple(call.sinks.shape)
+        if (len(own) != 1 or own == (1,)) and len(own) < len(scores) and _broadcasts(own, scores[:-1]):
+            shapes = [own]
+    _check_keyword("sinks", call.sinks, FLOATS, meaning, *shapes)
 
 
 def validate_kinds(call: Call) -> None:
@@ -90,7 +99,7 @@ def _check_numbers(call: Call) -> None:
 
 
 def _beside_query(call: Call) -> Iterator[tuple[str, Any]]:
-    for name in ("key", "value", "attn_mask", "seqused_k", "alibi_slopes", "sinks"):
+    for name in ("key", "value", "attn_mask", "seqused_k", "alibi_slopes", "sinks", "key_indices"):
         if getattr(call, name) is not None:
             yield name, getattr(call, name)
 
@@ -153,6 +162,29 @@ def _check_mask(call: Call, scores: Shape) -> None:
     )
 
 
+def _check_sparsity(call: Call, scores: Shape) -> None:
+    batches, heads, rows, keys = scores
+    if call.key_indices is not None:
+        places = tuple(call.key_indices.shape[-1:])
+        shapes = [
+            (size, own, rows, *places) for size in (batches, 1) for own in (heads_of(call.key.shape), 1)
+        ]
+        _check_keyword(
+            "key_indices", call.key_indices, INDICES, "(B, 1 or KV heads, L, keys for each row)", *shapes
+        )
+    if call.block_mask is not None:
+        block_mask = getattr(call.block_mask, "source", call.block_mask)
+        shape, device = tuple(block_mask.shape), block_mask.kv_indices.device
+        if shape[-2:] != (rows, keys) or len(shape) > 4 or not _broadcasts(shape[:-2], (batches, heads)):
+            raise InvalidArgumentError(
+                f"the BlockMask was made for scores of shape {shape}, but the call has {scores}"
+            )
+        if device != call.query.device and not call.query.is_meta:
+            raise InvalidArgumentError(
+                f"the BlockMask is on device {device}, but query is on device {call.query.device}"
+            )
+
+
 def _check_keyword(
     name: str, tensor: Tensor | None, dtypes: tuple[torch.dtype, ...], meaning: str, *shapes: Shape
 ) -> None:
@@ -161,5 +193,5 @@ def _check_keyword(
     if tensor.dtype not in dtypes:
         raise InvalidArgumentError(f"{name} has dtype {dtype_name(tensor.dtype)}; it takes {_listed(dtypes)}")
     if not any(tensor.dim() == len(shape) and tuple(tensor.shape) == shape for shape in shapes):
-        takes = " or ".join(map(str, shapes))
+        takes = " or ".join(dict.fromkeys(map(str, shapes)))
         raise InvalidArgumentError(f"{name} has shape {tuple(tensor.shape)}; it takes {takes}: {meaning}")

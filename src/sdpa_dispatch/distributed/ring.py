@@ -171,6 +171,7 @@ def ring_attention(
         out, lse = RingAttention.apply(ring, query.to(dtype), key.to(dtype), value.to(dtype))
         if sinks is not None:
             out, lse = merge_attention(
-                [out, torch.zeros_like(out)], [lse, sinks.to(lse.dtype)[:, None].expand_as(lse)]
+                [out, torch.zeros_like(out)],
+                [lse, (sinks[:, None] if sinks.dim() == 1 else sinks).to(lse.dtype).expand_as(lse)],
             )
     return (out.to(dtype), lse) if return_lse else out.to(dtype)

@@ -24,7 +24,9 @@ def seen_through(function: Any) -> Callable[..., Any]:
     )
     copy.__kwdefaults__ = function.__kwdefaults__
     # Dynamo may first look the name up while this holds it, but it applies no such rule to a partial.
-    return functools.update_wrapper(functools.partial(_call, copy), function)
+    opened: Any = functools.update_wrapper(functools.partial(_call, copy), function)
+    opened.__prepare_scriptable__ = lambda: function
+    return opened
 
 
 def _call(function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:

@@ -18,7 +18,23 @@ def key_of(call: Call) -> tuple[Any, ...]:
 
     Every call pays for this function, so it reads each attribute once and calls little.
     """
-    query, key, value, mask, options, seqused_k, slopes, sinks, packing, _, _ = call
+    (
+        query,
+        key,
+        value,
+        mask,
+        options,
+        used,
+        slopes,
+        sinks,
+        packing,
+        _,
+        _,
+        listed,
+        score_mod,
+        mask_mod,
+        tiled,
+    ) = call
     query_shape, key_shape, value_shape = query.shape, key.shape, value.shape
     try:
         rows, keys = query_shape[-2], key_shape[-2]
@@ -40,7 +56,7 @@ def key_of(call: Call) -> tuple[Any, ...]:
          and len(value_shape) < 5) or (strides, keys),
         (query.is_cpu and key.is_cpu and value.is_cpu and query.itemsize > 2) or _placement(call, strides),
         mask is None or _mask(mask, keys, max(len(query_shape), len(key_shape), len(value_shape))),
-        seqused_k is slopes is sinks is None or _keywords(call),
+        used is slopes is sinks is listed is score_mod is mask_mod is tiled is None or _keywords(call),
         options, gradients, is_transformed() and (needed_gradients(call),), switches.own_state, torch_state(),
     )  # fmt: skip
 
@@ -72,8 +88,11 @@ def _mask(mask: Tensor, keys: int, rank: int) -> tuple[Any, ...]:
 
 
 def _keywords(call: Call) -> tuple[Any, ...]:
-    tensors = (call.seqused_k, call.alibi_slopes, call.sinks)
-    return tuple([None if x is None else (x.shape, x.dtype, x.device, x.requires_grad) for x in tensors])
+    tensors = (call.seqused_k, call.alibi_slopes, call.sinks, call.key_indices)
+    found: list[Any] = [None if x is None else (x.shape, x.dtype, x.device, x.requires_grad) for x in tensors]
+    if call.score_mod is not None:
+        found += [call.score_mod.rereads_learned, needed_gradients(call)]
+    return *found, call.mask_mod is None, call.block_mask is None
 
 
 def _packed(call: Call) -> tuple[Any, ...]:

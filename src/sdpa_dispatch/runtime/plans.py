@@ -31,10 +31,11 @@ _made_under: Any = None
 class Plan:
     """The backend that was selected for a kind of call, and the function that runs it. It holds no tensor."""
 
-    def __init__(self, call: Call, settings: Settings) -> None:
+    def __init__(self, call: Call, settings: Settings, guessed: bool = False) -> None:
         validate(call)
         self.device = read_device(call.query.device)
         spec = describe(call, self.device)
+        spec = replace(spec, guessed=True) if guessed else spec
         self._selection = Selection(call, spec, settings)
         self.run = self._selection.prepare(call, spec)
         self.backend = str(self._selection.backend)

@@ -5,21 +5,34 @@ is traced for autograd, so selection sees symbolic sizes and guards only on what
 """
 
 import json
+import sys
+import warnings
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from sdpa_dispatch_kernels.call import Call
+from sdpa_dispatch_kernels.call import Call, Packing
 
 from .. import _compat
 from .._compat import constant_result
-from ..backends.autograd.flat import SCALAR_SCHEMA, TENSOR_SCHEMA, TENSORS, from_schema, split, to_scalars
+from ..backends import portable
+from ..backends.autograd.flat import (
+    SCALAR_SCHEMA,
+    TENSOR_SCHEMA,
+    TENSORS,
+    from_schema,
+    join,
+    split,
+    to_scalars,
+)
 from ..core import environment
 from ..core.backend import Output
 from ..core.devices import read_device
+from ..core.metadata import check_metadata, has_checked_metadata
 from ..core.spec import describe, needed_gradients
+from ..core.validate import validate
 from ..selection import switches
 from ..selection.selector import Verdicts, decide
 from ..selection.switches import Settings
@@ -58,13 +71,73 @@ def _as_call(arguments: tuple[Any, ...]) -> Call:
     return from_schema((*arguments[: len(TENSORS)], None), arguments[len(TENSORS) :])
 
 
+def is_exporting_onnx() -> bool:
+    module = sys.modules.get("torch.onnx")
+    return module is not None and module.is_in_onnx_export()
+
+
+def run_portably(call: Call) -> Output:
+    """Under torch.jit.trace, which would bake in whatever we decided from a value or a size."""
+    with _compat.paused_jit_trace():
+        validate(call)
+        if has_checked_metadata(call):
+            check_metadata(call)
+    if call.packing is not None:  # The next batch may have longer sequences.
+        cu_seq_q, cu_seq_k = call.packing[:2]
+        keys: Any = call.seqused_k if cu_seq_k is None else cu_seq_k[1:] - cu_seq_k[:-1]
+        longest: Any = (cu_seq_q[1:] - cu_seq_q[:-1]).max(), keys.max()
+        call = call._replace(packing=Packing(cu_seq_q, cu_seq_k, *longest))
+    with warnings.catch_warnings(), _compat.without_autocast():
+        # Only ranks, counts of heads and whether there is any key become constants.
+        warnings.simplefilter("ignore", torch.jit.TracerWarning)
+        return portable.attend(call)
+
+
+def _with_example_sizes(call: Call) -> Call:
+    """No check can be asked about a size that depends on data, so the checks see an example in its place.
+
+    Unrelated sizes get different examples, and so cannot pass for equal.
+    """
+    tensors, frame = split(call)
+    sizes = [size for each in tensors if each is not None for size in each.shape]
+    if not any(map(_compat.depends_on_data, (*sizes, frame.max_q, frame.max_k))):
+        return call
+    if call.packing is None:
+        _assume_equal(call.query.shape[-2], call.attn_mask, -2)
+        _assume_equal(call.key.shape[-2], call.attn_mask, -1)
+    _assume_equal(call.key.shape[-2], call.value, -2)
+
+    def example(size: Any) -> Any:
+        return _compat.example_size(size) if _compat.depends_on_data(size) else size
+
+    def stand_in(tensor: Tensor) -> Tensor:
+        shape, strides = ([example(size) for size in each] for each in (tensor.shape, tensor.stride()))
+        return tensor.new_empty_strided(shape, strides).requires_grad_(tensor.requires_grad)
+
+    with _compat.off_the_record(has_fake_tensors=True):
+        stand_ins = [None if each is None else stand_in(each) for each in tensors]
+    return join(stand_ins, frame._replace(max_q=example(frame.max_q), max_k=example(frame.max_k)))
+
+
+def _assume_equal(size: Any, other: Any, axis: int) -> None:
+    """The graph then checks it when it runs."""
+    if other is None or other.dim() < -axis or _compat.holds(other.shape[axis] == 1):
+        return
+    if _compat.depends_on_data(size) or _compat.depends_on_data(other.shape[axis]):
+        _compat.assume(size == other.shape[axis])
+
+
 def _attention(*arguments: Any) -> list[Tensor]:
     call, settings = _as_call(arguments[:-1]), Settings.parse(arguments[-1])
     is_fake = any(_compat.is_fake(each) for each in arguments[: len(TENSORS)])
-    plan = Plan(call, settings) if is_fake else plan_for(call, arguments[-1])
+    example = _with_example_sizes(call) if is_fake else call
+    if is_exporting_onnx():
+        validate(example)
+        return [each for each in portable.attend(call) if each is not None]
+    plan = Plan(example, settings, example is not call) if is_fake else plan_for(call, arguments[-1])
     if settings.is_watched:
         with _compat.without_guards():
-            verdicts = json.dumps(plan.verdicts(call)._asdict())
+            verdicts = json.dumps(plan.verdicts(example)._asdict())
         detached = [each.detach() if isinstance(each, Tensor) else each for each in arguments[:-1]]
         gradients = needed_gradients(call)
         torch.ops.sdpa_dispatch.report(*detached, verdicts, [name in gradients for name in TENSORS])

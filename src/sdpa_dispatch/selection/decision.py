@@ -49,7 +49,8 @@ class Decision:
                 notes += [f"repair {repair}" for repair in self.repairs]
             if backend is SDPBackend.MATH and verdict != "rejected":
                 needs = "needs" if backend is self.backend else "would need"
-                notes.append(f"{needs} {in_units(self.spec.score_bytes)} for the scores")
+                padded = ", at most" if "packed" in self.spec.features else ""
+                notes.append(f"{needs} {in_units(self.spec.score_bytes)} for the scores{padded}")
             first, *others = notes or [""]
             lines.append(f"  {backend.value:<10} {verdict}  {first}".rstrip())
             lines += [" " * 23 + note for note in others]

@@ -20,7 +20,9 @@ class SDPBackend(enum.Enum):
     FLASH_ATTENTION = "triton.flash"
     EFFICIENT_ATTENTION = "triton.efficient"
     CPU_ATTENTION = "cpu"
+    FLEX_ATTENTION = "flex"
     NATIVE = "aten.native"
+    TILED_ATTENTION = "tiled"
     MATH = "math"
 
     def __new__(cls, module: str) -> "SDPBackend":

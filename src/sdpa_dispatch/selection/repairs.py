@@ -7,6 +7,7 @@ import itertools
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -17,9 +18,11 @@ from sdpa_dispatch_kernels.call import Call
 from .. import _compat
 from ..core.backend import Output, Runner
 from ..core.dropout import draw_seed, skipping_heads
+from ..core.functions import Function, TiledMask
 from ..core.shapes import Shape, batch_shape_of, broadcast_size, heads_of, rearranged, with_operands
 from ..core.spec import Spec, geometry, is_aligned
 from ..quantization import QuantizedTensor
+from . import lowerings
 
 
 class Repair(NamedTuple):
@@ -27,6 +30,7 @@ class Repair(NamedTuple):
     cures: tuple[str, ...]  # checks
     run: Callable[[Runner, Call], Output]
     note: Callable[[Spec], str]  # given the call that it leaves
+    is_lowering: bool = False
 
 
 class Repaired(NamedTuple):
@@ -51,18 +55,18 @@ def rehearse(repair: Repair, before: Repaired) -> Repaired:
 
     is_fake = _compat.is_fake(before.call.query)
     with _compat.off_the_record(is_fake):
-        given = _map_tensors(before.call, Tensor.detach if is_fake else _without_data)
+        call = given = _map_tensors(before.call, Tensor.detach if is_fake else _without_data)
         try:
             repair.run(stop, given)
         except _ReachedError as reached:
             (call,) = reached.args
-        if call is given:
+        if call is given and not repair.is_lowering:
             return before
-        spec = replace(before.spec, **geometry(call, before.spec.device))
+        spec = replace(before.spec, **geometry(call, before.spec.device), lowered=repair.is_lowering)
         owned = {id(tensor.untyped_storage()) for tensor in _operands(given)}
         copies = {name: tensor for name, tensor in zip(call._fields, _operands(call), strict=False)
                   if id(tensor.untyped_storage()) not in owned}  # fmt: skip
-    copied = before.copied_bytes + sum(each.numel() * each.element_size() for each in copies.values())
+    copied = before.copied_bytes + sum(each.untyped_storage().nbytes() for each in copies.values())
     note = f"{repair.name}: {repair.note(spec).format(copies=', '.join(copies))}"
     return Repaired(call, spec, (*before.repairs, repair.name), (*before.notes, note), copied)
 
@@ -72,6 +76,8 @@ def _operands(call: Call) -> list[Tensor]:
 
 
 def _map_tensors(holder: Any, change: Callable[[Tensor], Tensor]) -> Any:
+    if isinstance(holder, (Function, TiledMask)):
+        return holder.with_tensors(change)
     if isinstance(holder, tuple):
         return type(holder)(*(_map_tensors(field, change) for field in holder))
     return rearranged(holder, change) if isinstance(holder, (Tensor, QuantizedTensor)) else holder
@@ -154,7 +160,7 @@ def _group_heads(run: Runner, call: Call) -> Output:
     heads = broadcast_size(own, key_heads, value_heads)
     if heads == 0 or (key_heads == value_heads and (own == key_heads or call.options.enable_gqa)):
         return run(call)
-    kv_heads = math.lcm(key_heads, value_heads)
+    kv_heads, indices = math.lcm(key_heads, value_heads), call.key_indices
 
     def repeated(tensor: Tensor) -> Tensor:
         if tensor.shape[1] == 1 or tensor.shape[1] == kv_heads:
@@ -168,6 +174,7 @@ def _group_heads(run: Runner, call: Call) -> Output:
             key=rearranged(call.key, repeated),
             value=rearranged(call.value, repeated),
             options=call.options._replace(enable_gqa=True),
+            key_indices=indices if indices is None or indices.shape[1] == 1 else repeated(indices),
         )
     )
 
@@ -179,6 +186,7 @@ def _lift_mask(run: Runner, call: Call) -> Output:
 
 # In the order that they are made. Copies come first, while nothing is expanded yet.
 _ORDER = (
+    Repair("row_sinks", ("row_sinks",), lowerings.row_sinks, lambda _: "added them through the log-sum-exp"),
     Repair(
         "last_stride",
         ("last_dim_stride",),
@@ -206,4 +214,12 @@ _ORDER = (
         lambda spec: f"viewed the mask as {spec.mask and spec.mask.shape}",
     ),
 )
-REPAIRS = {repair.name: repair for repair in _ORDER}
+_LOWERINGS = {
+    "sequences": "one call for each group of sequences of one length",
+    "row_blocks": f"blocks of {lowerings.BLOCK_ROWS} rows over the keys that they see, with a small mask if they need one",
+    "one_mask": "built the mask that the keywords stand for",
+}
+REPAIRS = {repair.name: repair for repair in _ORDER} | {
+    name: Repair(name, (), getattr(lowerings, name), partial(lambda note, _: note, note), is_lowering=True)
+    for name, note in _LOWERINGS.items()
+}

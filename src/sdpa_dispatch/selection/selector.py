@@ -7,11 +7,13 @@ from typing import NamedTuple
 from sdpa_dispatch_kernels.call import Call
 
 from .._compat import without_dispatch_modes
-from ..core.backend import Memory, Output, Runner
+from ..core import checks
+from ..core.backend import Memory, Output, Runner, fused_saved_bytes
 from ..core.shapes import in_query_layout
 from ..core.spec import FEATURES, Spec
 from ..errors import NoBackendError
 from .decision import Decision, Rejection, Rejections
+from .lowerings import lowerings_for
 from .names import BACKENDS, SDPBackend
 from .repairs import REPAIRS, Repaired, rehearse
 from .switches import Settings
@@ -41,7 +43,7 @@ class Verdicts(NamedTuple):
             Rejections({SDPBackend(name): each for name, each in rejections.items()}),
             repaired.notes,
             memory.workspace + repaired.copied_bytes,
-            memory.saved,
+            max(memory.saved, fused_saved_bytes(spec, 1)) if repaired.spec.lowered else memory.saved,
             tuple(map(SDPBackend, self.rejections)),
             spec,
             spec.output_shape,
@@ -72,10 +74,14 @@ class Selection:
     def _try(self, name: str, call: Repaired) -> Repaired:
         backend, settings = BACKENDS[name], self._settings
         failures = _failures(name, call.spec)
-        for repair in REPAIRS.values() if settings.repair and not call.spec.unpackable else ():
-            if any(failure.check in repair.cures for failure in failures):
-                call = rehearse(repair, call)
-                failures = _failures(name, call.spec)
+        if settings.repair and not call.spec.unpackable:
+            for repair in REPAIRS.values():
+                can_cure = repair.name != "row_sinks" or "return_lse" in backend.features
+                if can_cure and any(failure.check in repair.cures for failure in failures):
+                    call = rehearse(repair, call)
+                    failures = _failures(name, call.spec)
+            if backend.lowered:
+                call, failures = _lowered(name, call, failures)
         if cause := settings.disabled.get(name):
             failures.insert(0, Rejection("runtime_disabled", cause))
         elif backend.opt_in and not failures and name not in (*settings.named, *self._advice.first):
@@ -111,6 +117,19 @@ class Selection:
 
 def decide(call: Call, spec: Spec, settings: Settings) -> Decision:
     return Selection(call, spec, settings).verdicts(call, spec).decision(call, spec)
+
+
+def _lowered(name: str, call: Repaired, failures: list[Rejection]) -> tuple[Repaired, list[Rejection]]:
+    """Lowers a call only if nothing else stands in its way, and else reports only what does."""
+    lowered = BACKENDS[name].lowered
+    lacking = {*call.spec.features, *(failure.check for failure in failures)}.intersection(lowered)
+    if others := [failure for failure in failures if failure.check not in lowered]:
+        return call, others
+    if not lacking or checks.nonzero_seq_len(call.spec) or checks.batch_and_heads(call.spec):
+        return call, failures
+    for lowering in lowerings_for(call.spec, lacking):
+        call = rehearse(REPAIRS[lowering], call)
+    return call, _failures(name, call.spec)
 
 
 def _failures(name: str, spec: Spec) -> list[Rejection]:

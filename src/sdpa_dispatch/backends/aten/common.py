@@ -8,10 +8,15 @@ from torch import Tensor
 
 from sdpa_dispatch_kernels.call import Call, Options
 
-from ..._compat import example_size
+from ..._compat import example_size, holds
 from ...core.backend import Memory, fused_saved_bytes
+from ...core.devices import TORCH_VERSION
 from ...core.spec import Spec, TensorSpec
-from ..math import attend
+from ..autograd.captured import by_definition
+
+# Rows see up to three future keys in half precision (pytorch/pytorch#195910). A mask tensor is not affected.
+MPS_MENDED = (2, 13)
+_LEAKS_ON_MPS = TORCH_VERSION < MPS_MENDED
 
 
 def additive_mask(call: Call) -> Tensor | None:
@@ -28,8 +33,11 @@ def additive_mask(call: Call) -> Tensor | None:
 
 
 def has_plain_causality(call: Call) -> bool:
-    is_shifted = call.options.bottom_right and call.query.shape[2] != call.key.shape[2]
-    return call.options.is_causal and call.attn_mask is None and not is_shifted
+    options, query = call.options, call.query
+    is_shifted = options.bottom_right and not holds(query.shape[2] == call.key.shape[2])
+    # The checks turn these two away, but they see only one piece of a lowered call.
+    is_faulty = (options.scale is not None and not options.scale > 0) or (query.is_mps and _LEAKS_ON_MPS)
+    return options.is_causal and call.attn_mask is None and not (is_shifted or is_faulty)
 
 
 def needs_bias(spec: Spec) -> bool:
@@ -41,7 +49,8 @@ def memory(spec: Spec) -> Memory:
     batches, heads, rows, _ = spec.mask.shape if spec.mask else (1, 1, 1, 1)
     entries = batches * heads * (spec.queries if spec.is_causal else rows) * spec.keys
     bias = entries * spec.dtype.itemsize * needs_bias(spec)
-    return Memory(2 * bias, fused_saved_bytes(spec, 1) + (bias if spec.gradients else 0))
+    # A lowering builds its masks as the kernel needs them, and they are counted as its copies.
+    return Memory(2 * bias * (not spec.lowered), fused_saved_bytes(spec, 1) + (bias if spec.gradients else 0))
 
 
 def like_output(gradient: Tensor, strides: tuple[int, ...]) -> Tensor:
@@ -75,7 +84,7 @@ def scale(spec: Spec) -> str | None:
     """A positive scale under `is_causal`, since torch's kernels mask before they scale."""
     return (
         f"got {spec.scale:g} with is_causal, needs a positive one"
-        if spec.is_causal and not spec.scale > 0
+        if spec.is_causal and not spec.scale > 0 and not spec.lowered
         else None
     )
 
@@ -107,8 +116,5 @@ class _HigherOrders(torch.autograd.Function):
         inputs: list[Any] = [
             None if tensor is None else tensor.view_as(tensor) for tensor in ctx.saved_tensors
         ]
-        out, _ = attend(Call(*inputs)._replace(options=ctx.options))
-        wanted = ctx.needs_input_grad[2:]
-        variables: list[Any] = [tensor for tensor, is_wanted in zip(inputs, wanted, strict=True) if is_wanted]
-        gradients = iter(torch.autograd.grad(out, variables, grad_out, create_graph=True))
-        return None, None, *(next(gradients) if is_wanted else None for is_wanted in wanted)
+        call = Call(*inputs)._replace(options=ctx.options)
+        return None, None, *by_definition(call, inputs, ctx.needs_input_grad[2:], grad_out)

@@ -80,7 +80,9 @@ def attn_mask(spec: Spec) -> str | None:
 
 
 def nonzero_seq_len(spec: Spec) -> str | None:
-    """At least one query and two keys."""
+    """At least one query and two keys, in sizes that do not depend on data."""
+    if spec.guessed:
+        return "got sizes that depend on data, needs to know them"
     return checks.nonzero_seq_len(spec) or ("got key length 1, needs at least 2" if spec.keys == 1 else None)
 
 

@@ -1,7 +1,9 @@
 """The native backend: whichever fused kernel torch itself would pick, and never its math."""
 
-import functools
+import contextlib
+import threading
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -11,12 +13,16 @@ from sdpa_dispatch_kernels.call import Call
 from ... import _compat
 from ..._compat import TorchBackend
 from ...core import checks
-from ...core.backend import Backend, Output, Rank
+from ...core.backend import Backend, Output, Rank, Runner
 from ...core.shapes import heads_of, in_query_layout
 from ...core.spec import Spec
 from ...core.validate import FLOATS
 from ...errors import dtype_name
+from ..portable import in_dtype
 from . import common, cudnn
+
+_switching = threading.RLock()
+_AS_IT_IS = contextlib.nullcontext()
 
 
 def _is_before_ampere(spec: Spec) -> bool:
@@ -51,7 +57,7 @@ def dropout(spec: Spec) -> str | None:
 
 def attn_mask(spec: Spec) -> str | None:
     """A bool mask or one in the query's dtype; on the CPU, float32 too for half precision, and no gradient."""
-    if spec.mask is None:
+    if spec.mask is None or spec.lowered:  # the user's own mask has passed already
         return None
     on_cpu = spec.device.kind == "cpu"
     if spec.mask.dtype not in (torch.bool, spec.dtype) and not (on_cpu and spec.dtype.itemsize == 2):
@@ -61,21 +67,25 @@ def attn_mask(spec: Spec) -> str | None:
     return None
 
 
-def mps(spec: Spec) -> str | None:
-    """On MPS, no gradients; before torch 2.13, no `is_causal` in half precision."""
-    if spec.device.kind != "mps":
-        return None
-    if spec.gradients:
+def mps_gradient(spec: Spec) -> str | None:
+    """On MPS, no gradients."""
+    if spec.device.kind == "mps" and spec.gradients:
         return f"{spec.gradients[0]} requires a gradient, for which torch has only its math on mps"
-    # Rows see up to three future keys (pytorch/pytorch#195910). A mask tensor is not affected.
+    return None
+
+
+def mps_causal(spec: Spec) -> str | None:
+    """On MPS before torch 2.13, no `is_causal` in half precision."""
+    is_flagged = spec.is_causal and not common.needs_bias(spec) and not spec.lowered
+    facts = spec.device
     if (
-        spec.is_causal
-        and not common.needs_bias(spec)
+        facts.kind == "mps"
+        and is_flagged
         and spec.dtype.itemsize == 2
-        and spec.device.torch_version < (2, 13)
+        and facts.torch_version < common.MPS_MENDED
     ):
         return "got is_causal in half precision on torch {}.{}, needs 2.13 or later".format(
-            *spec.device.torch_version
+            *facts.torch_version
         )
     return None
 
@@ -84,10 +94,11 @@ def torch_choice(spec: Spec) -> str | None:
     """On a device that is present, torch picks a fused kernel. If that is cuDNN, its guards hold."""
     if spec.device.kind not in ("cpu", "cuda", "xpu"):
         return None  # it cannot be asked
-    repeats = _repeats_heads(spec)
+    repeats = _repeats_heads(spec, common.needs_bias(spec))
     tensors = common.stand_ins(spec, spec.heads if repeats else None)
     is_causal = spec.is_causal and not common.needs_bias(spec)
-    choice = _ask_torch(*tensors, spec.dropout_p, is_causal, enable_gqa=spec.enable_gqa and not repeats)
+    with _without_cudnn(spec):
+        choice = _ask_torch(*tensors, spec.dropout_p, is_causal, enable_gqa=spec.enable_gqa and not repeats)
     if choice in (TorchBackend.MATH, TorchBackend.ERROR):
         return "torch has no enabled fused kernel for this call"
     if choice == TorchBackend.CUDNN_ATTENTION:
@@ -109,34 +120,47 @@ def _ask_torch(*arguments: Any, enable_gqa: bool) -> Any:
             return TorchBackend.ERROR
 
 
-def _repeats_heads(spec: Spec) -> bool:
+@contextlib.contextmanager
+def _cudnn_switched_off() -> Iterator[None]:
+    with _switching:
+        was_on = torch.backends.cuda.cudnn_sdp_enabled()
+        torch.backends.cuda.enable_cudnn_sdp(False)
+        try:
+            yield
+        finally:
+            torch.backends.cuda.enable_cudnn_sdp(was_on)
+
+
+def _without_cudnn(spec: Spec) -> Any:
+    """It would build a plan for each piece of a lowered call, and its guards have seen only one."""
+    return _cudnn_switched_off() if spec.lowered and spec.device.cudnn else _AS_IT_IS
+
+
+def _repeats_heads(spec: Spec, has_mask: bool) -> bool:
     """torch's memory-efficient kernel, which alone serves these calls on CUDA, may have no GQA."""
-    is_its_call = _is_before_ampere(spec) or spec.dtype == torch.float32 or common.needs_bias(spec)
+    is_its_call = _is_before_ampere(spec) or spec.dtype == torch.float32 or has_mask
     return spec.device.kind == "cuda" and is_its_call and heads_of(spec.key.shape) != spec.heads
 
 
-def _run(repeats_heads: bool, call: Call) -> Output:
-    query, key, value = call[:3]
-    if repeats_heads:
-        key, value = (
-            operand.repeat_interleave(query.shape[1] // key.shape[1], 1) for operand in (key, value)
-        )
-    mask, is_causal = common.additive_mask(call), common.has_plain_causality(call)
-    if mask is not None and not query.is_cpu:
-        mask = mask.expand(-1, -1, -1, key.shape[2])
-        mask = mask if mask.stride(3) == 1 else mask.contiguous()
-    enable_gqa = call.options.enable_gqa and not repeats_heads
-    out = _compat.torch_attention(
-        query,
-        key,
-        value,
-        mask,
-        call.options.dropout_p,
-        is_causal,
-        scale=call.options.scale,
-        enable_gqa=enable_gqa,
-    )
-    return in_query_layout(common.with_higher_orders(out, call), query), None
+def _prepare(spec: Spec) -> Runner:
+    repeats_by_mask = _repeats_heads(spec, False), _repeats_heads(spec, True)
+
+    def run(call: Call) -> Output:
+        query, key, value, _, options = call[:5]
+        mask = common.additive_mask(call)
+        if repeats := repeats_by_mask[mask is not None]:
+            key, value = (each.repeat_interleave(query.shape[1] // key.shape[1], 1) for each in (key, value))
+        if mask is not None and not query.is_cpu:
+            mask = in_dtype(mask, query).expand(-1, -1, -1, key.shape[2])
+            mask = mask if mask.stride(3) == 1 else mask.contiguous()
+        with _without_cudnn(spec):
+            out = _compat.torch_attention(
+                query, key, value, mask, options.dropout_p, options.is_causal and mask is None,
+                scale=options.scale, enable_gqa=options.enable_gqa and not repeats,
+            )  # fmt: skip
+        return in_query_layout(common.with_higher_orders(out, call), query), None
+
+    return run
 
 
 BACKEND = Backend(
@@ -144,12 +168,14 @@ BACKEND = Backend(
     FLOATS,
     checks=(
         device, dtype, checks.nested, checks.tensor_shapes, checks.batch_and_heads, head_dim, dropout, attn_mask,
-        checks.mask_shape, checks.nonzero_seq_len, checks.last_dim_stride, common.scale, mps, checks.transforms,
+        checks.mask_shape, checks.nonzero_seq_len, checks.last_dim_stride, common.scale, mps_gradient, mps_causal,
+        checks.gradient, checks.transforms, checks.functions,
     ),
     rank=lambda spec: Rank(70),
-    prepare=lambda spec: functools.partial(_run, _repeats_heads(spec)),
+    prepare=_prepare,
     memory=common.memory,
     features=("align",),
+    lowered=("align", "window_size", "seqused_k", "alibi_slopes", "packed", "mask_mod", "block_mask", "mps_causal"),
     torch_members=("CUDNN_ATTENTION", "FLASH_ATTENTION", "EFFICIENT_ATTENTION", "OVERRIDEABLE"),
     is_fallback=True,
     probe=torch_choice,

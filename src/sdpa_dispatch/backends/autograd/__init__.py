@@ -1,6 +1,7 @@
 """How a pair of passes meets autograd, torch.func and torch's tracers."""
 
 from collections.abc import Callable
+from typing import Any
 
 from sdpa_dispatch_kernels.call import Call
 
@@ -8,6 +9,7 @@ from ...core.backend import Output, Runner
 from ...core.dropout import draw_seed
 from ...core.spec import Spec
 from . import operators  # noqa: F401 (registers them)
+from .captured import with_captured
 from .flat import split
 from .kernel import LOADERS, Loader, OpaqueKernel, load_kernel
 from .reverse import Attention
@@ -33,7 +35,7 @@ def _wrapped(name: str, spec: Spec) -> Runner:
     """The cheapest wrapper that will do."""
     return_lse = spec.options.return_lse
     # A tracer, a FLOP counter or a selective checkpoint has to see one operator, not what is inside it.
-    kernel = (
+    kernel: Any = (
         OpaqueKernel(name, spec.tiles)
         if spec.traced
         else load_kernel(name, spec.options, spec.device, spec.tiles)
@@ -48,15 +50,16 @@ def _wrapped(name: str, spec: Spec) -> Runner:
         outputs = Attention.apply(kernel, call, *call[:4], call.sinks)
         return outputs if return_lse else (outputs, None)
 
+    def with_functions(call: Call) -> Output:
+        return with_captured(kernel, call)
+
     def under_transforms(call: Call) -> Output:
         tensors, frame = split(call)
         out, lse, _ = TransformedAttention.apply(kernel, frame, *tensors)
         return out, lse if return_lse else None
 
-    return (
-        under_transforms
-        if spec.transformed
-        else with_gradients
-        if spec.gradients and not spec.traced
-        else directly
-    )
+    if spec.transformed:
+        return under_transforms
+    if spec.traced or not spec.gradients:
+        return directly
+    return with_functions if spec.has_functions else with_gradients

@@ -10,7 +10,7 @@ from sdpa_dispatch_kernels.call import Call, Options, Packing
 
 from ...quantization import QuantizedTensor
 
-# The dropout seed follows them.
+# The dropout seed follows them. A dense call has no block table, and keeps its `key_indices` in that place.
 TENSORS = (
     "query", "key", "value", "attn_mask", "sinks", "seqused_k", "alibi_slopes",
     "key_scales", "key_zero_points", "value_scales", "value_zero_points", "cu_seq_q", "cu_seq_k", "block_table",
@@ -39,21 +39,24 @@ class Frame(NamedTuple):
 def split(call: Call) -> tuple[tuple[Any, ...], Frame]:
     (key, *key_terms, key_kind), (value, *value_terms, value_kind) = _parts(call.key), _parts(call.value)
     cu_seq_q, cu_seq_k, max_q, max_k = call.packing or (None, None, 0, 0)
+    table = call.key_indices if call.packing is None else call.block_table
     tensors = (
         call.query, key, value, call.attn_mask, call.sinks, call.seqused_k, call.alibi_slopes,
-        *key_terms, *value_terms, cu_seq_q, cu_seq_k, call.block_table, call.seed,
+        *key_terms, *value_terms, cu_seq_q, cu_seq_k, table, call.seed,
     )  # fmt: skip
     return tensors, Frame(call.options, key_kind, value_kind, max_q, max_k)
 
 
 def join(tensors: Sequence[Any], frame: Frame) -> Call:
-    query, key, value, mask, sinks, seqused_k, slopes, *terms, cu_seq_q, cu_seq_k, block_table, seed = tensors
+    query, key, value, mask, sinks, seqused_k, slopes, *terms, cu_seq_q, cu_seq_k, table, seed = tensors
     if frame.key_kind is not None:
         key = QuantizedTensor(key, *terms[:2], kind=frame.key_kind)
     if frame.value_kind is not None:
         value = QuantizedTensor(value, *terms[2:], kind=frame.value_kind)
-    packing = None if cu_seq_q is None else Packing(cu_seq_q, cu_seq_k, frame.max_q, frame.max_k)
-    return Call(query, key, value, mask, frame.options, seqused_k, slopes, sinks, packing, block_table, seed)
+    if cu_seq_q is None:
+        return Call(query, key, value, mask, frame.options, seqused_k, slopes, sinks, None, None, seed, table)
+    packing = Packing(cu_seq_q, cu_seq_k, frame.max_q, frame.max_k)
+    return Call(query, key, value, mask, frame.options, seqused_k, slopes, sinks, packing, table, seed)
 
 
 def to_scalars(frame: Frame) -> list[Any]:

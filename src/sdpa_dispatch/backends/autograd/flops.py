@@ -21,7 +21,9 @@ def _scores_and_dims(arguments: tuple[Any, ...]) -> tuple[int, int, int]:
     call = from_schema(arguments[:FLAT_COUNT], arguments[FLAT_COUNT:][: len(SCALARS)])
     batches, heads, rows, dim = call.query.shape
     if call.packing is None:
-        pairs = batches * rows * call.key.shape[2]
+        pairs = (
+            batches * rows * (call.key.shape[2] if call.key_indices is None else call.key_indices.shape[3])
+        )
     elif type(call.query) is not torch.Tensor:  # traced: the lengths are not known
         pairs = rows * call.packing.max_k
     else:

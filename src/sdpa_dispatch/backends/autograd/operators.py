@@ -10,7 +10,8 @@ from sdpa_dispatch_kernels.call import Call, Result, empty_output
 
 from ... import _compat
 from ...core.devices import read_device
-from ...core.metadata import check_metadata, has_checked_metadata
+from ...core.metadata import check_metadata, has_checked_metadata, tightened
+from ..math import attend
 from .flat import DIFFERENTIABLE, FLAT_COUNT, SCALAR_SCHEMA, SCALARS, TENSOR_SCHEMA, from_schema, to_frame
 from .kernel import Kernel, OpaqueKernel, load_kernel, stats_of
 from .reverse import differentiate, save
@@ -28,6 +29,11 @@ def _call(arguments: Sequence[Any]) -> Call:
 def _opaque(arguments: Sequence[Any]) -> OpaqueKernel:
     name, tiles = arguments[_SHARED - 2 : _SHARED]
     return OpaqueKernel(name, tuple(map(int, tiles.split())))
+
+
+def _is_empty(call: Call) -> bool:
+    """Sizes that depend on data were not known when the backend was selected."""
+    return 0 in (*call.query.shape, *call.key.shape, *(call.packing or ())[2:])
 
 
 def _kernel(arguments: Sequence[Any], call: Call) -> Kernel:
@@ -70,8 +76,12 @@ def forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     call = _call(arguments)
     if has_checked_metadata(call):
         check_metadata(call)
+    result: Any
     with _compat.without_autocast():
-        result: Any = _kernel(arguments, call).forward(call, True)
+        if _is_empty(call := tightened(call)):
+            result = Result(*attend(call._replace(options=call.options._replace(return_lse=True))), None)
+        else:
+            result = _kernel(arguments, call).forward(call, True)
     out, lse, stats = map(_laid_out, (*result[:2], stats_of(result)), _empty_result(*arguments))
     return out, lse, stats
 
@@ -84,12 +94,13 @@ def forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     tags=_TAGS,
 )
 def backward(*arguments: Any) -> tuple[Tensor, ...]:
-    call = _call(arguments)
+    call = tightened(_call(arguments))
     *result, grad_out, grad_lse, wanted = arguments[_SHARED:]
-    gradients = _kernel(arguments, call).backward(call, Result(*result), grad_out, grad_lse, wanted)
+    computed = (*[False] * 4, wanted[4]) if _is_empty(call) else wanted
+    gradients = _kernel(arguments, call).backward(call, Result(*result), grad_out, grad_lse, computed)
     return tuple(
-        _laid_out(each, blank) if is_wanted and each is not None else blank
-        for each, blank, is_wanted in zip(gradients, _empty_gradients(*arguments), wanted, strict=True)
+        _laid_out(each, blank) if each is not None else blank.zero_()
+        for each, blank in zip(gradients, _empty_gradients(*arguments), strict=True)
     )
 
 

@@ -78,7 +78,7 @@ def restores_weights(lse: Tensor) -> bool:
 
 def gradients(
     grad_out: Tensor,
-    operands: tuple[Tensor, Tensor, Tensor],
+    operands: tuple[Tensor, ...],
     out: Tensor,
     lse: Tensor,
     bias: Tensor | None,

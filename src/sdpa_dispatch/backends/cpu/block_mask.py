@@ -12,12 +12,15 @@ from torch import Tensor
 
 from sdpa_dispatch_kernels.call import Call
 
-from .band import Band
+from ...core.band import Band
+from ...core.functions import grid_of
+from .blocks import steps
 from .masks import compact
 
 STRIPE = 64  # rows
 CELL = 16  # keys: one vector register
 
+_ASKED_AT_ONCE = 2**20  # scores
 _DEEP = -1000.0  # a finite entry below this probably means "masked"
 _UNDERFLOW = 750.0  # exp(-750) is 0, even in float64
 _WORTH_SKIPPING = 0.04  # the share of a sample's cells that must be dead
@@ -37,6 +40,30 @@ def live_cells(call: Call, mask: Tensor, band: Band) -> np.ndarray | None:
         return None
     dead = peaks <= (_negligible(call, mask, band, peaks) if mask.is_floating_point() else 0)
     return np.broadcast_to(~dead.numpy(), (*dead.shape[:3], -(-band.keys // CELL)))
+
+
+def cells_of_functions(call: Call, band: Band) -> np.ndarray:
+    """Likewise, for a `BlockMask` from its tiles, and for a `mask_mod` by asking it about every score."""
+    batches, heads = call.query.shape[:2]
+    if call.block_mask is not None:
+        (height, width), live = call.block_mask.source.BLOCK_SIZE, call.block_mask.states.cpu().numpy() > 0
+        return _any_in_runs(_any_in_runs(live, 2, height, STRIPE, band.rows), 3, width, CELL, band.keys)
+    by_batch, by_head, by_row, _ = call.mask_mod.reads
+    entries = band.keys * (batches if by_batch else 1) * (heads if by_head else 1)
+    step = max(_ASKED_AT_ONCE // (entries * STRIPE), 1) * STRIPE if by_row else band.rows
+    found = []
+    for rows in steps(slice(0, band.rows), step):
+        grid = grid_of(call.query.device, slice(0, batches), slice(0, heads), rows, slice(0, band.keys))
+        allowed = call.mask_mod(grid).view(torch.uint8).expand(-1, -1, -1, band.keys)
+        found.append(_cell_peaks(_stripe_peaks(allowed)))
+    return torch.cat(found, 2).cpu().numpy() > 0
+
+
+def _any_in_runs(tiles: np.ndarray, axis: int, size: int, run: int, total: int) -> np.ndarray:
+    """From flags for tiles of `size`, flags for runs of another size."""
+    firsts = np.arange(0, total, run)
+    sums = np.insert(tiles.cumsum(axis, dtype=np.int32), 0, 0, axis)
+    return sums.take(-(-np.minimum(firsts + run, total) // size), axis) > sums.take(firsts // size, axis)
 
 
 def as_bits(cells: np.ndarray) -> list[int]:

@@ -1,18 +1,20 @@
 """A block: some batches, heads and rows, with all the keys that any of them needs."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from itertools import product
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from .band import Band
+from ...core.band import Band
+from ...core.functions import Grid, grid_of
 
 ALL = slice(None)
 
 
-class Block(NamedTuple):
+@dataclass(slots=True)
+class Block:
     """Its heads are whole groups of a KV head, or lie within one. Slices have both of their bounds."""
 
     batches: slice
@@ -41,12 +43,12 @@ class Block(NamedTuple):
 
     def is_inside(self, band: Band) -> bool:
         """Whether each of its rows sees each of its keys."""
-        return self._sees_first_key(band) and self.spans[-1].stop - 1 <= self.rows.start + band.high
+        return band.holds(self.rows, slice(self.spans[0].start, self.spans[-1].stop))
 
     def is_triangle(self, band: Band) -> bool:
         """Whether its row `i` sees just its first `i + 1` keys."""
         on_diagonal = len(self.spans) == 1 and self.spans[0].start == self.rows.start + band.high
-        return on_diagonal and self._sees_first_key(band)
+        return on_diagonal and self.spans[0].start >= self.rows.stop - 1 + band.low
 
     def columns(self) -> Iterator[tuple[slice, slice]]:
         """Each span, and where it lies among the block's scores."""
@@ -80,8 +82,14 @@ class Block(NamedTuple):
             target = lines if total.shape[3] == 1 else lines[..., span]
             target.add_(part[..., columns].sum_to_size(target.shape))
 
-    def _sees_first_key(self, band: Band) -> bool:
-        return self.spans[0].start >= self.rows.stop - 1 + band.low
+    def grid(self, device: torch.device) -> Grid:
+        keys = _joined([torch.arange(span.start, span.stop, device=device) for span in self.spans], 0)
+        return grid_of(device, self.batches, self.heads, self.rows, keys)
+
+    def exclude_(self, scores: Tensor, band: Band) -> None:
+        """Sets its scores to -inf outside the band."""
+        for span, columns in self.columns():
+            band.exclude_(scores[..., columns], self.rows.start, span.start)
 
     def _lines_of(self, tensor: Tensor) -> Tensor:
         batches, heads, rows, _ = tensor.shape

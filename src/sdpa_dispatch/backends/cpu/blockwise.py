@@ -9,8 +9,9 @@ from torch.nn.functional import pad
 
 from sdpa_dispatch_kernels.call import Call, Gradients, Result, Wanted
 
+from ...core.band import Band
+from ...core.shapes import is_prefix_of
 from . import aten, budgets
-from .band import Band
 from .blocks import Block, cut
 from .cover import cover
 from .masks import Biases, compact, converted
@@ -24,7 +25,9 @@ Operands = tuple[Tensor, Tensor, Tensor]
 def copies_keys(call: Call) -> bool:
     """Whether keys or values would have to be converted or padded first."""
     query = call.query
-    return _forward_dtype(call) is not query.dtype or query.shape[3] != call.value.shape[3]
+    return _forward_dtype(call) is not query.dtype or (
+        query.shape[3] != call.value.shape[3] and not is_prefix_of(call.value, call.key)
+    )
 
 
 def forward(call: Call, band: Band, keep_stats: bool) -> Result:
@@ -35,14 +38,14 @@ def forward(call: Call, band: Band, keep_stats: bool) -> Result:
     operands = _operands(call, dtype)
     blocks = _blocks(call, biases, band, dtype)
     if blocks == [Block.whole(query, band.keys)]:
-        out, lse = _attend(call, operands, *biases.of(blocks[0]), keep_stats)
+        out, lse = _attend(call, operands, biases, blocks[0], keep_stats)
         return Result(laid_out(out, query), None if lse is None else lse.contiguous(), None)
 
     result = blank_result(call, keep_stats)._replace(stats=None)
     for block in blocks:
         own = call if call.sinks is None else call._replace(sinks=call.sinks[block.heads])
         own_operands = _operands_of(block, operands, group)
-        out, lse = _attend(own, own_operands, *biases.of(block), keep_stats)
+        out, lse = _attend(own, own_operands, biases, block, keep_stats)
         block.rows_of(result.out).copy_(out)
         if result.lse is not None and lse is not None:
             block.rows_of(result.lse).copy_(lse)
@@ -59,14 +62,14 @@ def backward(call: Call, band: Band, result: Result, grad_out: Tensor, wanted: W
     lse = result.lse.nan_to_num(nan=math.nan, neginf=0.0)  # an empty row's weights must come to 0, not NaN
 
     def gradients_of(block: Block) -> Gradients:
-        padded = aten.gradients(
-            block.rows_of(grad_rows),
-            _operands_of(block, operands, group),
-            block.rows_of(out),
-            block.rows_of(lse),
-            *biases.of(block),
-            call.scale,
+        own_grad, own_query, own_out, own_lse = (
+            biases.in_order(block.rows_of(rows)) for rows in (grad_rows, operands[0], out, lse)
         )
+        own_operands = (own_query, *(block.keys_of(each, group) for each in operands[1:]))
+        of_query, *of_keys = aten.gradients(
+            own_grad, own_operands, own_out, own_lse, *biases.of(block), call.scale
+        )
+        padded = biases.in_order(of_query), *of_keys
         query, key, value = (
             gradient[..., : tensor.shape[3]] if is_wanted else None
             for gradient, tensor, is_wanted in zip(padded, call[:3], wanted, strict=False)
@@ -80,7 +83,7 @@ def backward(call: Call, band: Band, result: Result, grad_out: Tensor, wanted: W
     for block in gentle:
         _add(totals, gradients_of(block), block, group)
     if steep:
-        tiling = Tiling(call, band, first_batch=0)
+        tiling = Tiling(call, band)
         for tile in tiling.tiles(steep):
             tiling.add_gradients(tile, grad_out, None, totals)
     return totals
@@ -94,6 +97,11 @@ def _forward_dtype(call: Call) -> torch.dtype:
 def _operands(call: Call, dtype: torch.dtype) -> Operands:
     """The operator wants one head dim, and channels of zeros change no product."""
     query, key, value = call[:3]
+    if is_prefix_of(
+        value, key
+    ):  # The keys serve as values too, and the extra channels of the output are dropped.
+        key = converted(key, dtype)
+        return converted(query, dtype), key, key
     dim = max(query.shape[3], value.shape[3])
     return _widened(query, dtype, dim), _widened(key, dtype, dim), _widened(value, dtype, dim)
 
@@ -118,36 +126,40 @@ def _blocks(call: Call, biases: Biases, band: Band, dtype: torch.dtype) -> list[
     mask = biases.mask
     blocks = cover(call, mask, band)
     is_usable = mask is None or (mask.dtype is dtype and mask.stride(3) == 1)
-    if is_usable and band.is_open and all(len(block.spans) == 1 for block in blocks):
+    if biases.reverses_rows or (
+        is_usable and not biases.functions and band.is_open and all(len(block.spans) == 1 for block in blocks)
+    ):
         return blocks
     group = call.query.shape[1] // call.key.shape[1]
-    return [piece for block in blocks for piece in _with_bounded_bias(block, mask, band, group)]
+    return [piece for block in blocks for piece in _with_bounded_bias(block, biases, band, group)]
 
 
-def _with_bounded_bias(block: Block, mask: Tensor | None, band: Band, group: int) -> Iterator[Block]:
+def _with_bounded_bias(block: Block, biases: Biases, band: Band, group: int) -> Iterator[Block]:
     batches, heads, rows, keys = block.shape
-    own_batches, own_heads, own_rows = (1, 1, 1) if mask is None else mask.shape[:3]
+    by_batch, by_head, by_row = map(biases.varies_along, range(3))
     entries = keys
-    if own_rows > 1 or not band.is_open:
+    if by_row or not band.is_open:
         rows = min(rows, max(budgets.BIAS_ENTRIES // entries, budgets.TALL))
         entries *= rows
-    if own_heads > 1:
+    if by_head:
         heads = min(heads, max(budgets.BIAS_ENTRIES // entries, torch.get_num_threads()))
         entries *= heads
-    if own_batches > 1:
+    if by_batch:
         batches = max(budgets.BIAS_ENTRIES // entries, 1)
     return cut(block, band, group, (batches, heads, rows))
 
 
 def _attend(
-    call: Call, operands: Operands, bias: Tensor | None, causal: bool, keep_stats: bool
+    call: Call, operands: Operands, biases: Biases, block: Block, keep_stats: bool
 ) -> tuple[Tensor, Tensor | None]:
-    out, lse = aten.attend(*operands, bias, causal, call.scale)
+    bias, causal = biases.of(block)
+    out, lse = aten.attend(biases.in_order(operands[0]), *operands[1:], bias, causal, call.scale)
+    out = biases.in_order(out)
     if out.shape[3] != call.value.shape[3]:
         out = out[..., : call.value.shape[3]]
     if not keep_stats and call.sinks is None:
         return out, None
-    lse = aten.true_lse(lse, bias, operands[0])
+    lse = biases.in_order(aten.true_lse(lse, bias, operands[0]))
     if call.sinks is not None:
         sinks = call.sinks.to(lse.dtype)[:, None]
         share_of_keys = (lse - sinks).sigmoid_().masked_fill_(sinks == -math.inf, 1)

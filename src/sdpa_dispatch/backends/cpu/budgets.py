@@ -21,6 +21,15 @@ _LEAST_CHUNK = 2**15
 _CHUNKS_IN_CACHE = 32  # at least, so that decoding one adds little to the memory of a small cache
 
 
+def workers(device_kind: str) -> int:
+    """An accelerator counts as this many threads, which makes a tile worth its launches."""
+    return torch.get_num_threads() if device_kind == "cpu" else 32
+
+
+def scores(device_kind: str) -> int:
+    return SCORES_PER_THREAD * workers(device_kind)
+
+
 def is_small(batches: int, heads: int, rows: int, keys: int, dim: int) -> bool:
     """Whether planning would cost more than it could save."""
     work = batches * heads * (rows + READ_ROWS) * keys * 2 * dim
@@ -39,7 +48,7 @@ def runs_whole(batches: int, heads: int, rows: int, keys: int, dim: int) -> bool
     )
 
 
-def chunk(codes: int | None) -> int:
+def chunk(device_kind: str, codes: int | None) -> int:
     """The elements of K or V to convert at a time. `codes` counts those of the whole, if it is quantised."""
-    most = CHUNK_PER_THREAD * torch.get_num_threads()
+    most = CHUNK_PER_THREAD * workers(device_kind)
     return most if codes is None else min(most, max(codes // _CHUNKS_IN_CACHE, _LEAST_CHUNK))

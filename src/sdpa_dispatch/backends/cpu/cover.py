@@ -5,16 +5,16 @@ from itertools import product
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from sdpa_dispatch_kernels.call import Call
 
+from ...core.band import Band
+from ...core.functions import mask_functions
 from . import block_mask
-from .band import Band
 from .block_mask import CELL, STRIPE
 from .blocks import Block, length, steps
-from .budgets import CALL, READ_ROWS, is_small
+from .budgets import CALL, READ_ROWS, is_small, workers
 
 # Costs are in the units of `CALL`.
 _SPAN = 300_000  # slicing one more span of keys
@@ -28,9 +28,12 @@ def cover(call: Call, mask: Tensor | None, band: Band) -> list[Block]:
     whole = Block.whole(call.query, band.keys)
     blocks = [whole]
     if not is_small(batches, heads, rows, band.keys, dim):
-        cells = None if mask is None else block_mask.live_cells(call, mask, band)
+        # On an accelerator, reading a mask would wait for the device.
+        cells = None if mask is None or not mask.is_cpu else block_mask.live_cells(call, mask, band)
+        if mask_functions(call):
+            cells = block_mask.cells_of_functions(call, band) & (True if cells is None else cells)
         if cells is not None or not band.is_open:
-            blocks = _cheapest_cover(whole, band, cells, dim)
+            blocks = _cheapest_cover(whole, band, cells, _Pricing(0, dim, workers(call.query.device.type)))
     return [clipped for block in blocks if (clipped := block.within(band)).spans]
 
 
@@ -62,7 +65,7 @@ class _Pricing(NamedTuple):
         return _Run(rows, cells, gathered) if gathered < in_place else _Run(rows, filled, in_place)
 
 
-def _cheapest_cover(whole: Block, band: Band, cells: np.ndarray | None, dim: int) -> list[Block]:
+def _cheapest_cover(whole: Block, band: Band, cells: np.ndarray | None, pricing: _Pricing) -> list[Block]:
     """Tries one cover for all batches and heads, and then, where the mask tells them apart, one for each."""
     if cells is None:
         cells = np.ones((1, 1, 1, -(-band.keys // CELL)), dtype=bool)
@@ -70,14 +73,14 @@ def _cheapest_cover(whole: Block, band: Band, cells: np.ndarray | None, dim: int
     for axis in (1, 0):
         if cells.shape[axis] > 1:
             candidates.append(candidates[-1].max(axis, keepdims=True))
-    covers = (_cover(whole, band, candidate, dim) for candidate in reversed(candidates))
+    covers = (_cover(whole, band, candidate, pricing) for candidate in reversed(candidates))
     return min(covers, key=lambda cover: cover[0])[1]
 
 
-def _cover(whole: Block, band: Band, cells: np.ndarray, dim: int) -> tuple[float, list[Block]]:
+def _cover(whole: Block, band: Band, cells: np.ndarray, pricing: _Pricing) -> tuple[float, list[Block]]:
     batch_slices = steps(whole.batches, 1) if cells.shape[0] > 1 else [whole.batches]
     head_slices = steps(whole.heads, 1) if cells.shape[1] > 1 else [whole.heads]
-    pricing = _Pricing(length(batch_slices[0]) * length(head_slices[0]), dim, torch.get_num_threads())
+    pricing = pricing._replace(heads=length(batch_slices[0]) * length(head_slices[0]))
     stripes = steps(whole.rows, STRIPE)
     in_band = [_cells_of(band.reach(rows)) for rows in stripes]
     cost, blocks = 0.0, []

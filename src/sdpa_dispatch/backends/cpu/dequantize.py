@@ -9,6 +9,8 @@ from ...quantization import QuantizedTensor
 
 
 def dequantized(stored: QuantizedTensor, dtype: torch.dtype) -> Tensor:
+    if not stored.is_cpu:
+        return stored.dequantize(dtype)
     if stored.kind == "fp8_e4m3" and not _has_nan(stored.data):
         return stored.scaled(_from_fp8(stored.data), dtype)
     if stored.kind in ("int4", "uint4") and sys.byteorder == "little":

@@ -7,8 +7,9 @@ from torch import Tensor
 
 from sdpa_dispatch_kernels.call import Call
 
-from .band import Band
-from .blocks import ALL, Block
+from ...core.band import Band
+from ...core.functions import allowed_by_functions, mask_functions
+from .blocks import ALL, Block, length
 
 # The integer type of the same width, and the bits of -inf read as that type.
 _MINUS_INFINITY_BITS = {
@@ -42,6 +43,8 @@ def additive(mask: Tensor, dtype: torch.dtype) -> Tensor:
     """The mask as a bias for scores of this dtype. Beside half precision, a float32 mask keeps its own."""
     if mask.dtype is not torch.bool:
         return mask if mask.dtype is dtype else mask.to(torch.promote_types(dtype, torch.float32))
+    if not mask.is_cpu:
+        return torch.where(mask, mask.new_zeros((), dtype=dtype), -math.inf)
     if mask.numel() < _FEW_ENTRIES:
         zero, minus_infinity = _ENDS[dtype]
         return torch.where(mask, zero, minus_infinity)
@@ -61,22 +64,44 @@ class Biases:
 
     def __init__(self, call: Call, band: Band, dtype: torch.dtype) -> None:
         self.mask = None if call.attn_mask is None else compact(call.attn_mask)
-        self._band, self._dtype = band, dtype
+        self._call, self._band, self._dtype = call, band, dtype
+        self.functions = mask_functions(call)
+        # ALiBi's bias costs nothing to build or to read if a block's rows are given to the operator last first.
+        self.reverses_rows = call.alibi_slopes is not None
         # The operator's causal flag masks before it scales, so it needs a positive scale.
-        self.may_use_flag = self.mask is None and call.scale > 0
+        self.may_use_flag = (
+            self.mask is None and not (self.functions or self.reverses_rows) and call.scale > 0
+        )
         self._last_of_band: tuple[tuple[int, ...], Tensor] | None = None
+
+    def varies_along(self, axis: int) -> bool:
+        return (self.mask is not None and self.mask.shape[axis] > 1) or any(
+            x.reads[axis] for x in self.functions
+        )
+
+    def in_order(self, rows: Tensor) -> Tensor:
+        """Between a block's order of rows and its bias's, either way."""
+        return rows.flip(2) if self.reverses_rows and rows.shape[2] > 1 else rows
 
     def of(self, block: Block) -> tuple[Tensor | None, bool]:
         """A bias, or None where none is needed, and the causal flag."""
         if self.may_use_flag and block.is_triangle(self._band):
             return None, True
+        if self.reverses_rows:
+            (span,) = block.spans
+            bias = self._band.reversed_bias(self._call, block.rows, span.start, length(span))
+            return bias[block.batches if len(bias) > 1 else ALL, block.heads], False
         bias = None if self.mask is None else operator_bias(block.scores_of(self.mask), self._dtype)
+        if self.functions:
+            allowed = allowed_by_functions(self._call, block.grid(self._call.query.device))
+            of_functions = operator_bias(allowed, self._dtype)
+            bias = of_functions if bias is None else (bias + of_functions).masked_fill_(~allowed, -math.inf)
         if block.is_inside(self._band):
             return bias, False
         if bias is None:
             return self._of_band(block), False
         bias = bias.expand(-1, -1, *block.shape[2:]).clone(memory_format=torch.contiguous_format)
-        exclude_outside_band_(bias, self._band, block)
+        block.exclude_(bias, self._band)
         return bias, False
 
     def _of_band(self, block: Block) -> Tensor:
@@ -88,8 +113,3 @@ class Biases:
             self._band.exclude_(bias, block.rows.start, span.start)
             self._last_of_band = place, bias
         return self._last_of_band[1]
-
-
-def exclude_outside_band_(scores: Tensor, band: Band, block: Block) -> None:
-    for span, columns in block.columns():
-        band.exclude_(scores[..., columns], block.rows.start, span.start)

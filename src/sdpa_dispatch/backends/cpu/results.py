@@ -10,9 +10,14 @@ from ..autograd.kernel import stats_of
 from .precision import wide_dtype
 
 
-def blank_result(call: Call, keep_stats: bool) -> Result:
+def _blank(like: Tensor, dim: int, is_filled: bool) -> Tensor:
+    return empty_output(like, dim) if is_filled else empty_output(like, dim).zero_()
+
+
+def blank_result(call: Call, keep_stats: bool, is_filled: bool = False) -> Result:
+    """With `is_filled`, the caller will write every row of the output."""
     query = call.query
-    out = empty_output(query, call.value.shape[3]).zero_()
+    out = _blank(query, call.value.shape[3], is_filled)
     if not keep_stats:
         return Result(out, None, None)
     lse = query.new_full(query.shape[:3], -math.inf, dtype=wide_dtype(query.dtype))
@@ -44,10 +49,10 @@ def zero_gradients(call: Call, wanted: Wanted) -> Gradients:
     )
 
 
-def blank_gradients(call: Call, wanted: Wanted) -> Gradients:
+def blank_gradients(call: Call, wanted: Wanted, is_filled: bool) -> Gradients:
     """For parts that share no token: in the inputs' own dtypes and layouts. The mask's is still a sum."""
     query, key, value = (
-        empty_output(tensor, tensor.shape[3]).zero_() if is_wanted else None
+        _blank(tensor, tensor.shape[3], is_filled) if is_wanted else None
         for tensor, is_wanted in zip(call[:3], wanted, strict=False)
     )
     return Gradients(

@@ -1,6 +1,6 @@
 """Reads keys or values for a tile, whether they are plain, in half precision, quantised or paged."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -29,7 +29,8 @@ class Store:
         self._is_ready = codes is None and self._table is None and tensor.dtype is wide_dtype(self._dtype)
         # By the storage, since the tensor may be one sequence of a large cache.
         self._chunk = budgets.chunk(
-            None if codes is None else codes.untyped_storage().nbytes() * self._dim // codes.shape[3]
+            call.query.device.type,
+            None if codes is None else codes.untyped_storage().nbytes() * self._dim // codes.shape[3],
         )
 
     def most_heads(self, keys: int) -> int | None:
@@ -56,6 +57,13 @@ class Store:
             take = partial(_sliced, (batches, heads, keys))
         else:
             take = partial(_gathered, self._places(self._table[batches], heads, keys))
+        return self._decoded(take)
+
+    def listed(self, places: tuple[Tensor, ...]) -> Tensor:
+        """The elements at batches, heads and keys that broadcast together."""
+        return self._decoded(partial(_gathered, places))
+
+    def _decoded(self, take: Callable[[Tensor], Tensor]) -> Tensor:
         if type(self._tensor) is QuantizedTensor:
             elements = dequantized(self._tensor.rearranged(take), self._dtype)
         else:
@@ -65,11 +73,11 @@ class Store:
     def _places(self, table: Tensor, heads: slice, keys: slice) -> tuple[Tensor, ...]:
         """Pages, heads and slots that broadcast to (batches, heads, keys)."""
         page_size = self._tensor.shape[2]
-        tokens = torch.arange(keys.start, keys.stop, device="cpu")
+        tokens = torch.arange(keys.start, keys.stop, device=table.device)
         pages = table.index_select(1, tokens // page_size).long()
         return (
             pages[:, None],
-            torch.arange(heads.start, heads.stop, device="cpu")[:, None],
+            torch.arange(heads.start, heads.stop, device=table.device)[:, None],
             tokens % page_size,
         )
 

@@ -6,16 +6,15 @@ afresh: they add up to 1 even where a saved log-sum-exp would be too large to sa
 
 from collections.abc import Iterable, Iterator
 from functools import reduce
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from sdpa_dispatch_kernels.call import Call, Gradients, Result, Wanted
 
-from .band import Band
+from ...core.band import Band
 from .blocks import ALL, Block, cut
-from .budgets import SCORES_PER_THREAD, TILE_ROWS
+from .budgets import TILE_ROWS, scores
 from .cover import cover
 from .masks import converted
 from .results import blank_result, zero_gradients
@@ -25,36 +24,40 @@ from .store import Store
 _THIN = 8  # BLAS multiplies so few rows faster from the right
 
 
-def forward(call: Call, band: Band, first_batch: int, keep_stats: bool) -> Result:
-    tiling = Tiling(call, band, first_batch)
-    result = blank_result(call, keep_stats)
-    for tile in tiling.tiles(cover(call, tiling.weights.mask, band)):
-        tiling.attend(tile, result)
-    return result
-
-
-def backward(
-    call: Call, band: Band, first_batch: int, grad_out: Tensor, grad_lse: Tensor | None, wanted: Wanted
-) -> Gradients:
-    tiling = Tiling(call, band, first_batch)
-    totals = zero_gradients(call, wanted)
-    for tile in tiling.tiles(cover(call, tiling.weights.mask, band)):
-        tiling.add_gradients(tile, grad_out, grad_lse, totals)
-    return totals
-
-
 class Tiling:
     """One pass over a call. Products are batched by KV head, with a group's query heads as rows."""
 
-    def __init__(self, call: Call, band: Band, first_batch: int) -> None:
-        self.weights = Weights(call, band, first_batch)
+    def __init__(self, call: Call, band: Band, converts_once: bool = True) -> None:
+        self.weights = Weights(call, band)
         self._call, self._band = call, band
         self._group = call.query.shape[1] // call.key.shape[1]
-        self._keys = self._store(call.key)
-        self._values = self._store(call.value)
+        is_read_again = converts_once and band.rows > TILE_ROWS and call.block_table is None
+        self._keys, self._values = (
+            Store(
+                call,
+                converted(each, self.weights.dtype) if is_read_again and isinstance(each, Tensor) else each,
+            )
+            for each in call[1:3]
+        )
+
+    def forward(self, keep_stats: bool) -> Result:
+        result = blank_result(self._call, keep_stats)
+        for tile in self.all_tiles():
+            self.attend(tile, result)
+        return result
+
+    def backward(self, grad_out: Tensor, grad_lse: Tensor | None, wanted: Wanted) -> Gradients:
+        totals = zero_gradients(self._call, wanted)
+        for tile in self.all_tiles():
+            self.add_gradients(tile, grad_out, grad_lse, totals)
+        return totals
+
+    def all_tiles(self) -> Iterator[Block]:
+        """The last rows come first. Under causality they are the widest, so no buffer has to grow."""
+        return reversed(list(self.tiles(cover(self._call, self.weights.mask, self._band))))
 
     def tiles(self, blocks: Iterable[Block]) -> Iterator[Block]:
-        budget = SCORES_PER_THREAD * torch.get_num_threads()
+        budget = scores(self._call.query.device.type)
         for block in blocks:
             _, heads, rows, keys = block.shape
             rows = min(rows, TILE_ROWS)
@@ -63,7 +66,7 @@ class Tiling:
             yield from cut(block, self._band, self._group, (max(fitting // heads, 1), fitting, rows))
 
     def attend(self, tile: Block, result: Result) -> None:
-        softmax = self._softmax(tile, self._queries(tile), keep_tanh=False)
+        softmax = self._softmax(tile, self._queries(tile), for_backward=False)
         kept = self.weights.after_dropout(softmax.exponentials, tile)
         out = self._weighted_sum(kept, self._values, tile)
         torch.mul(out, self.weights.kept_factor / softmax.divisor(), out=tile.rows_of(result.out))
@@ -76,7 +79,7 @@ class Tiling:
         self, tile: Block, grad_out: Tensor, grad_lse: Tensor | None, totals: Gradients
     ) -> None:
         queries = self._queries(tile)
-        softmax = self._softmax(tile, queries, keep_tanh=True)
+        softmax = self._softmax(tile, queries, for_backward=True)
         kept = self.weights.after_dropout(softmax.exponentials, tile)
         # Dividing the output's gradient stands in for dividing the much larger tile of weights.
         divisor = softmax.divisor()
@@ -93,6 +96,14 @@ class Tiling:
         grad_scores.addcmul_(softmax.exponentials, delta.div_(divisor), value=-1)
         if totals.attn_mask is not None:
             tile.add_to_scores(totals.attn_mask, grad_scores)
+        if softmax.modified is not None:
+            before, after = softmax.modified
+            if after.requires_grad:
+                after.backward(
+                    grad_scores.to(after.dtype)
+                )  # which also adds to what the function has captured
+            grad_scores = grad_scores.zero_() if before.grad is None else before.grad
+            grad_scores = grad_scores.masked_fill(softmax.exponentials == 0, 0)
         if softmax.tanh is not None:
             grad_scores.addcmul_(grad_scores, softmax.tanh.square_(), value=-1)
 
@@ -104,18 +115,12 @@ class Tiling:
         if totals.key is not None:
             self._add_to_keys(totals.key, grad_scores, queries * scale, tile)
 
-    def _store(self, tensor: Any) -> Store:
-        is_read_again = self._band.rows > TILE_ROWS
-        if is_read_again and isinstance(tensor, Tensor) and self._call.block_table is None:
-            tensor = converted(tensor, self.weights.dtype)
-        return Store(self._call, tensor)
-
     def _queries(self, tile: Block) -> Tensor:
         return self._folded(tile.rows_of(self._call.query).to(self.weights.dtype))
 
-    def _softmax(self, tile: Block, queries: Tensor, keep_tanh: bool) -> Softmax:
+    def _softmax(self, tile: Block, queries: Tensor, for_backward: bool) -> Softmax:
         products = self._products("scores", queries * self.weights.product_scale, self._keys, tile)
-        return self.weights.softmax_(products, tile, keep_tanh)
+        return self.weights.softmax_(products, tile, for_backward)
 
     def _folded(self, lines: Tensor) -> Tensor:
         """(batches, heads, rows, n) as (KV heads of all batches, rows of a whole group, n)."""
@@ -126,7 +131,7 @@ class Tiling:
         products = self.weights.scratch.take(buffer, tile.shape, self.weights.dtype)
         folded = self._folded(products)
         for columns, elements in store.chunks(tile):
-            if 1 < rows.shape[1] <= _THIN:
+            if 1 < rows.shape[1] <= _THIN and rows.is_cpu:
                 folded[..., columns] = torch.bmm(elements, rows.mT).mT
             elif columns is ALL:
                 torch.bmm(rows, elements.mT, out=folded)

@@ -84,7 +84,10 @@ def _causal_flag(call: Call, query_shape: torch.Size, value_shape: torch.Size) -
     left, right = call.options.left, call.options.right
     batches, heads, rows, dim = query_shape
     _, _, keys, value_dim = value_shape
-    if dim != value_dim or call.sinks is not None or not runs_whole(batches, heads, rows, keys, dim):
+    is_plain = (
+        dim == value_dim and call.sinks is call.alibi_slopes is call.mask_mod is call.block_mask is None
+    )
+    if not is_plain or not runs_whole(batches, heads, rows, keys, dim):
         return None
     offset = keys - rows if call.options.bottom_right else 0
     if left is not None and left < offset + rows - 1:

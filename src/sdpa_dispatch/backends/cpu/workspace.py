@@ -10,7 +10,7 @@ from ...core.spec import Spec, TensorSpec
 from . import budgets
 from .precision import forward_dtype
 
-_TILED_FEATURES = frozenset({"softcap", "alibi_slopes", "block_table", "quantized"})
+_TILED_FEATURES = frozenset({"softcap", "block_table", "quantized", "score_mod", "key_indices"})
 _OPERATOR_KEYS = 512  # in one of the fused operator's own tiles
 
 
@@ -25,18 +25,27 @@ class _Sizes(NamedTuple):
     dim: int  # the wider of the two
 
 
+def _sizes(spec: Spec) -> _Sizes:
+    batches, dim = spec.batches if spec.sequences is None else 1, max(spec.dim, spec.value_dim)
+    return _Sizes(batches, spec.heads, heads_of(spec.key.shape), spec.queries, spec.keys, dim)
+
+
 def workspace_bytes(spec: Spec) -> int:
-    batches = spec.batches if spec.sequences is None else 1
-    dim = max(spec.dim, spec.value_dim)
-    sizes = _Sizes(batches, spec.heads, heads_of(spec.key.shape), spec.queries, spec.keys, dim)
+    batches, *_, dim = sizes = _sizes(spec)
     if not all(sizes):
         return 0
     dtype = forward_dtype(spec.dtype, sizes.rows * sizes.heads // sizes.kv_heads)
     is_copied = dtype is not spec.dtype or spec.dim != spec.value_dim
     is_small = budgets.is_small(batches, sizes.heads, sizes.rows, sizes.keys, spec.dim)
     is_long_decode = sizes.rows <= budgets.DECODE_ROWS and not is_small
-    if spec.dropout_p or _TILED_FEATURES.intersection(spec.features) or (is_long_decode and is_copied):
-        return _tiled(spec, sizes)
+    is_biased_twice = "alibi_slopes" in spec.features and (spec.mask or spec.has_functions)
+    if (
+        spec.dropout_p
+        or _TILED_FEATURES.intersection(spec.features)
+        or is_biased_twice
+        or (is_long_decode and is_copied)
+    ):
+        return tiled_bytes(spec)
     block, own_output = sizes, 0
     if not is_small and "window_size" in spec.features:
         rows = min(sizes.rows, budgets.TILE_ROWS)  # a plan follows a window in short blocks
@@ -66,7 +75,7 @@ def _copies(spec: Spec, sizes: _Sizes, dtype: torch.dtype) -> int:
 
 def _bias(spec: Spec, sizes: _Sizes, dtype: torch.dtype) -> int:
     """A mask that the operator cannot read as it is, or the band of a window, is built block by block."""
-    mask = spec.mask
+    mask = TensorSpec((sizes.rows, sizes.keys), torch.bool) if spec.has_functions else spec.mask
     has_band = "window_size" in spec.features or "align" in spec.features or (spec.is_causal and mask)
     if not has_band and (mask is None or (mask.dtype is dtype and mask.last_stride == 1)):
         return 0
@@ -80,24 +89,27 @@ def _bias(spec: Spec, sizes: _Sizes, dtype: torch.dtype) -> int:
     return entries * (dtype.itemsize + _is_bool(mask))
 
 
-def _tiled(spec: Spec, sizes: _Sizes) -> int:
-    batches, heads, kv_heads, rows, keys, dim = sizes
-    wide = spec.wide_itemsize
+def tiled_bytes(spec: Spec) -> int:
+    batches, heads, kv_heads, rows, keys, dim = _sizes(spec)
+    wide, kind = spec.wide_itemsize, spec.device.kind
+    if spec.indices is not None:  # the gathered keys and values, and their scores
+        listed = batches * kv_heads * rows * spec.indices.shape[3]
+        return 3 * min(listed * max(dim, heads // kv_heads), budgets.scores(kind)) * wide
     tile_rows = min(rows, budgets.TILE_ROWS)
     of_head = tile_rows * _keys_seen(spec, tile_rows)
-    tile_heads = min(max(budgets.SCORES_PER_THREAD * torch.get_num_threads() // of_head, 1), batches * heads)
-    # Dropout hashes a tile in two more buffers, of int32.
-    scores = tile_heads * of_head * (wide + 8 * bool(spec.dropout_p))
-    if spec.is_causal and rows > tile_rows:
-        scores = scores * 3 // 2  # the buffers grow along the diagonal
-    shared = of_head * wide * (("alibi_slopes" in spec.features) + _is_bool(spec.mask))
-    lines = 2 * tile_heads * tile_rows * dim * wide
+    # Dropout hashes a tile in two more buffers, of int32, and a function has its own results.
+    per_score = wide * (1 + 3 * ("score_mod" in spec.features)) + 8 * bool(spec.dropout_p)
+    scores = min(max(budgets.scores(kind), of_head), batches * heads * of_head) * per_score
+    shared = of_head * wide * (("alibi_slopes" in spec.features) + (spec.mask is not None))
+    # The narrower a mask leaves a tile, the more heads it has.
+    narrowest = of_head if spec.mask is None else tile_rows * min(tile_rows, keys)
+    lines = 2 * min(max(budgets.scores(kind) // narrowest, 1), batches * heads) * tile_rows * dim * wide
 
     elements = batches * kv_heads * keys * dim
     if "quantized" in spec.features:
-        converted = 2 * min(budgets.chunk(math.prod(spec.key.shape)), elements)
+        converted = 2 * min(budgets.chunk(kind, math.prod(spec.key.shape)), elements)
     elif "block_table" in spec.features or (spec.dtype.itemsize == 2 and rows == tile_rows):
-        converted = 2 * min(budgets.chunk(None), elements)  # the chunk in use, and the next
+        converted = 2 * min(budgets.chunk(kind, None), elements)  # the chunk in use, and the next
     else:
         converted = 2 * elements if spec.dtype.itemsize == 2 else 0
     return scores + shared + lines + converted * wide

@@ -41,6 +41,24 @@ class Band(NamedTuple):
         start = min(max(rows.start + self.low, 0), self.keys)
         return slice(start, max(min(rows.stop + self.high, self.keys), start))
 
+    def holds(self, rows: slice, keys: slice) -> bool:
+        """Whether each of these rows sees each of these keys."""
+        return keys.start >= rows.stop - 1 + self.low and keys.stop - 1 <= rows.start + self.high
+
+    def reversed_bias(self, call: Call, rows: slice, first_key: int, keys: int) -> Tensor:
+        """What the band and ALiBi add to these scores, with the last row first.
+
+        That depends only on key minus row. So in this order each row is the one before, moved on by one key,
+        and the whole is a view of a single line.
+        """
+        query, slopes = call.query, call.alibi_slopes
+        ahead = torch.arange(first_key - rows.stop + 1, first_key + keys - rows.start, device=query.device)
+        line = query.new_zeros((1, 1, 1))
+        if slopes is not None:
+            slopes = slopes.to(torch.promote_types(query.dtype, torch.float32))
+            line = slopes.reshape(-1, slopes.shape[-1], 1) * -(ahead - self.offset).abs()
+        return torch.where((ahead >= self.low) & (ahead <= self.high), line, -math.inf).unfold(2, keys, 1)
+
     def exclude_(self, scores: Tensor, first_row: int, first_key: int) -> None:
         """Sets a tile to -inf outside the band, whatever it held. Much faster than `masked_fill_`."""
         height, width = scores.shape[-2:]

@@ -1,0 +1,122 @@
+"""Tiles for `key_indices`. Each row's keys are gathered once, for all the query heads of their KV head."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from sdpa_dispatch_kernels.call import Call
+
+from ...core.band import Band
+from ...core.functions import Grid, grid_of
+from ...core.shapes import is_prefix_of
+from . import budgets
+from .blocks import ALL, Block, length, steps
+from .store import Store
+from .tiled import Tiling
+
+
+@dataclass(slots=True)
+class Listed(Block):
+    """Its one span counts the places in a row's list."""
+
+    indices: Tensor  # (batches, 1 or KV heads, rows, places). One that does not count repeats one that does.
+    counts: Tensor  # bools, likewise
+
+    def _by_head(self, tensor: Tensor) -> Tensor:
+        kv_heads = tensor.shape[1]
+        return tensor if kv_heads == 1 else tensor.repeat_interleave(length(self.heads) // kv_heads, 1)
+
+    def grid(self, device: torch.device) -> Grid:
+        return grid_of(device, self.batches, self.heads, self.rows, self._by_head(self.indices))
+
+    def scores_of(self, tensor: Tensor) -> Tensor:
+        lines = self._lines_of(tensor)
+        if tensor.shape[3] == 1:
+            return lines
+        return lines.expand(*self.shape[:3], -1).gather(3, self._by_head(self.indices).expand(self.shape))
+
+    def add_to_scores(self, total: Tensor, part: Tensor) -> None:
+        lines = self._lines_of(total)
+        firsts = grid_of(
+            total.device, *(slice(0, size) for size in lines.shape[:3]), self._by_head(self.indices)
+        )
+        lines.index_put_(
+            (*firsts[:3], firsts[3].clamp_max(total.shape[3] - 1).expand(self.shape)), part, accumulate=True
+        )
+
+    def exclude_(self, scores: Tensor, band: Band) -> None:
+        scores.masked_fill_(self._by_head(~self.counts), -math.inf)
+
+
+class ListedTiling(Tiling):
+    """Products are batched by KV head and row, with a group's query heads as rows."""
+
+    def __init__(self, call: Call, band: Band) -> None:
+        super().__init__(call, band, converts_once=False)
+        self._values_are_keys = is_prefix_of(call.value, call.key)
+        self._gathered: dict[Store, Tensor] = {}
+
+    def all_tiles(self) -> Iterator[Block]:
+        call, band, group = self._call, self._band, self._group
+        assert call.key_indices is not None
+        batches, heads, rows, dim = call.query.shape
+        indices, places = call.key_indices.expand(batches, -1, -1, -1), call.key_indices.shape[3]
+        lists = max(
+            budgets.scores(call.query.device.type) // (places * max(dim, call.value.shape[3], group)), 1
+        )
+        most_heads = max(lists // rows, 1) * group
+        for own_batches in steps(slice(0, batches), max(most_heads // heads, 1)):
+            for own_heads in steps(slice(0, heads), most_heads):
+                kv_heads = (
+                    slice(own_heads.start // group, own_heads.stop // group) if indices.shape[1] > 1 else ALL
+                )
+                for own_rows in steps(slice(0, rows), lists):
+                    own = indices[own_batches, kv_heads, own_rows].long()
+                    ahead = own - torch.arange(own_rows.start, own_rows.stop, device=own.device)[:, None]
+                    counts = (own >= 0) & (own < band.keys) & (ahead >= band.low) & (ahead <= band.high)
+                    own = own * counts
+                    self._gathered.clear()
+                    own = torch.where(counts, own, own.amax(3, keepdim=True))
+                    yield Listed(own_batches, own_heads, own_rows, (slice(0, places),), own, counts)
+
+    def _elements(self, store: Store, tile: Block) -> Tensor:
+        """(lists, places, dim)"""
+        assert isinstance(tile, Listed)
+        if store is self._values and self._values_are_keys:
+            return self._elements(self._keys, tile)[..., : self._call.value.shape[3]]
+        if store not in self._gathered:
+            elements = store.listed(self._places(tile))
+            is_empty = ~tile.counts.any(3, keepdim=True)[..., None]
+            if not elements.is_cpu or is_empty.any():  # such a row has read key 0, which may hold NaN
+                elements.masked_fill_(is_empty, 0)
+            self._gathered[store] = elements.flatten(0, 2)
+        return self._gathered[store]
+
+    def _places(self, tile: Listed) -> tuple[Tensor, ...]:
+        batch, head, _, key = grid_of(
+            tile.indices.device, tile.batches, tile.kv_heads(self._group), tile.rows, tile.indices
+        )
+        return batch, head, key
+
+    def _folded(self, lines: Tensor) -> Tensor:
+        return lines.unflatten(1, (-1, self._group)).transpose(2, 3).flatten(0, 2)
+
+    def _unfolded(self, folded: Tensor, tile: Block) -> Tensor:
+        batches, _, rows, _ = tile.shape
+        return folded.unflatten(0, (batches, -1, rows)).transpose(2, 3).flatten(1, 2)
+
+    def _products(self, buffer: str, rows: Tensor, store: Store, tile: Block) -> Tensor:
+        return self._unfolded(torch.bmm(rows, self._elements(store, tile).mT), tile)
+
+    def _weighted_sum(self, weights: Tensor, store: Store, tile: Block) -> Tensor:
+        return self._unfolded(torch.bmm(self._folded(weights), self._elements(store, tile)), tile)
+
+    def _add_to_keys(self, total: Tensor, weights: Tensor, rows: Tensor, tile: Block) -> None:
+        assert isinstance(tile, Listed)
+        batch, head, key = self._places(tile)
+        _, heads, keys, dim = total.shape
+        terms = torch.bmm(self._folded(weights).mT, rows).flatten(0, 1)
+        total.view(-1, dim).index_add_(0, ((batch * heads + head) * keys + key).flatten(), terms)

@@ -1,0 +1,60 @@
+"""The two passes over a call whose sequences differ in length, from those over sequences that do not."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+from torch import Tensor
+
+from sdpa_dispatch_kernels.call import Call, Gradients, Result, Wanted
+
+from ...core import parts
+from ..autograd.kernel import stats_of
+from .results import blank_gradients, blank_result, rounded
+
+
+class Ragged(NamedTuple):
+    even_forward: Callable[
+        [Call, int, bool], Result
+    ]  # also takes the number of keys, which pages do not show
+    even_backward: Callable[[Call, Result, Tensor, Tensor | None, Wanted], Gradients]
+
+    def forward(self, call: Call, keep_stats: bool) -> Result:
+        if call.seqused_k is None and call.packing is None:
+            return self.even_forward(call, call.key.shape[2], keep_stats)
+
+        def of(part: parts.Part) -> Result:
+            own, keys = part.call(call), part.keys.length
+            return self.even_forward(own, keys, keep_stats) if keys else blank_result(own, keep_stats)
+
+        pieces = list(parts.split(call))
+        if call.packing is None and len(pieces) == 1:
+            return of(pieces[0])
+        result = blank_result(call, keep_stats, is_filled=parts.cover_all(pieces, call.query, "rows"))
+        if result.lse is not None and call.sinks is not None:
+            result.lse.fill_(-math.inf)  # a token of no sequence has no sink either
+        for part in pieces:
+            own = of(part)
+            part.rows.put(result.out, own.out)
+            if result.lse is not None and own.lse is not None:
+                part.rows.put(result.lse, own.lse)
+            if result.stats is not None:
+                part.rows.put(result.stats, stats_of(own))
+        return result
+
+    def backward(
+        self, call: Call, result: Result, grad_out: Tensor, grad_lse: Tensor | None, wanted: Wanted
+    ) -> Gradients:
+        if call.seqused_k is None and call.packing is None:
+            return rounded(self.even_backward(call, result, grad_out, grad_lse, wanted), call)
+        pieces = [part for part in parts.split(call) if part.keys.length]
+        is_filled = parts.cover_all(pieces, call.query, "rows") and parts.cover_all(pieces, call.key, "keys")
+        totals = blank_gradients(call, wanted, is_filled)
+        for part in pieces:
+            take = part.rows.take
+            lse, own_grad_lse = (None if rows is None else take(rows) for rows in (result.lse, grad_lse))
+            own_result = Result(take(result.out), lse, None)
+            part.put_gradients(
+                totals, self.even_backward(part.call(call), own_result, take(grad_out), own_grad_lse, wanted)
+            )
+        return rounded(totals, call)

@@ -1,0 +1,189 @@
+"""The flex backend: torch's compiled FlexAttention, with our keywords folded into its two functions."""
+
+import functools
+from collections.abc import Callable
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sdpa_dispatch_kernels.call import Call
+
+from .. import _compat
+from ..core import checks
+from ..core.backend import Backend, Memory, Output, Rank, fused_saved_bytes
+from ..core.functions import FULL, functions_of, mask_functions
+from ..core.shapes import in_query_layout
+from ..core.spec import Spec
+from ..core.validate import FLOATS
+from .portable import cleared
+from .sinks import with_sinks
+from .triton import common
+
+MOST_COMPILATIONS = 64  # of one function with one set of keywords
+_TILE = 128
+_LOWEST = -2e38  # The kernel multiplies scores by log2(e), which would turn finfo.min into -inf.
+compiler = "inductor"
+
+
+def device(spec: Spec) -> str | None:
+    """A GPU that the Triton backends can use."""
+    return common.device(spec) if spec.device.kind == "cuda" else f"got {spec.device.kind}, needs cuda"
+
+
+def dtype(spec: Spec) -> str | None:
+    """float16, bfloat16 or float32."""
+    return checks.dtype_among(spec, FLOATS[:3])
+
+
+def head_dim(spec: Spec) -> str | None:
+    """From 16 to 256."""
+    least = min(spec.dim, spec.value_dim)
+    return f"got {least}, needs at least 16" if least < 16 else checks.head_dims_within(spec, 256)
+
+
+def dropout(spec: Spec) -> str | None:
+    """None."""
+    return f"got {spec.dropout_p:g}, needs 0" if spec.dropout_p else None
+
+
+def attn_mask(spec: Spec) -> str | None:
+    """In training, no floating-point mask: its backward cannot restore the weights of a row of `finfo.min`."""
+    if spec.mask is not None and spec.mask.dtype != torch.bool and spec.gradients:
+        return "got a floating-point mask in training, needs a bool one; a bias can go into score_mod"
+    return None
+
+
+def has_functions(spec: Spec) -> str | None:
+    """`score_mod`, `mask_mod` or a `BlockMask`. The other backends take the rest with nothing to compile."""
+    return None if spec.has_functions else "needs score_mod, mask_mod or a BlockMask"
+
+
+def attend(call: Call) -> Output:
+    """To be compiled: by `_run`, or as a part of the user's graph."""
+    from torch.nn.attention.flex_attention import AuxRequest, flex_attention
+
+    query, options = call.query, call.options
+    wants_lse = options.return_lse or call.sinks is not None
+    result: Any = flex_attention(
+        query, cleared(call.key, call.seqused_k), cleared(call.value, call.seqused_k), _score_mod(call),
+        _block_mask(call), options.scale, options.enable_gqa, return_aux=AuxRequest(lse=True) if wants_lse else None,
+    )  # fmt: skip
+    out, lse = (result[0], result[1].lse) if wants_lse else (result, None)
+    if call.sinks is not None:
+        out, lse = with_sinks(out, lse, call.sinks[:, None] if call.sinks.dim() == 1 else call.sinks)
+    return in_query_layout(out, query), lse if options.return_lse else None
+
+
+def _terms(call: Call) -> tuple[Any, Any, Any]:
+    """What the functions look up: the mask for each score, and each batch's keys in use and first position."""
+    (batches, heads, rows, _), keys = call.query.shape, call.key.shape[2]
+    mask = None if call.attn_mask is None else call.attn_mask.expand(batches, heads, rows, keys)
+    # As tensors, so that a new length is no new function.
+    used = torch.full((batches,), keys, device=call.query.device)
+    used = used if call.seqused_k is None else torch.minimum(used, call.seqused_k)
+    return mask, used, (used - rows) * int(call.options.bottom_right)
+
+
+def _score_mod(call: Call) -> Callable[..., Tensor]:
+    (mask, _, offsets), softcap = _terms(call), call.options.softcap
+    slopes = None if call.alibi_slopes is None else call.alibi_slopes.float().expand(call.query.shape[:2])
+    own = None if call.score_mod is None else call.score_mod.source
+    is_added = mask is not None and mask.dtype != torch.bool
+
+    def score_mod(score: Tensor, b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
+        if softcap is not None:
+            score = softcap * torch.tanh(score / softcap)
+        if slopes is not None:
+            score = score - slopes[b, h] * (i + offsets[b] - j).abs()
+        if own is not None:
+            score = own(score, b, h, i, j)
+        if is_added:
+            bias = mask[b, h, i, j].float()
+            score = torch.where(bias == -torch.inf, -torch.inf, score + bias.clamp_min(_LOWEST))
+        return score
+
+    return score_mod
+
+
+def _block_mask(call: Call) -> Any:
+    from torch.nn.attention.flex_attention import create_block_mask
+
+    (mask, used, offsets), tiled = _terms(call), call.block_mask
+    left, right, has_lengths = call.options.left, call.options.right, call.seqused_k is not None
+    has_flags = mask is not None and mask.dtype == torch.bool
+    own = None if call.mask_mod is None else call.mask_mod.source
+    has_own_rules = not left is right is own is None or has_lengths or has_flags
+    if not has_own_rules and (tiled is None or all(side % _TILE == 0 for side in tiled.source.BLOCK_SIZE)):
+        return None if tiled is None else tiled.source
+
+    def mask_mod(b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
+        is_live = j < used[b]
+        if left is not None:
+            is_live = is_live & (i + offsets[b] - j <= left)
+        if right is not None:
+            is_live = is_live & (j - i - offsets[b] <= right)
+        if has_flags:
+            is_live = is_live & mask[b, h, i, j]
+        if own is not None:
+            is_live = is_live & own(b, h, i, j)
+        if tiled is not None:
+            is_live = is_live & (tiled.states_at(b, h, i, j) + tiled.mask_mod.source(b, h, i, j) >= FULL)
+        return is_live
+
+    batches, heads, rows, _ = call.query.shape
+    reads = [each.reads for each in mask_functions(call)]
+    by_batch = has_lengths or has_flags or any(each[0] for each in reads)
+    by_head = (has_flags and mask.stride(1) != 0) or any(each[1] for each in reads)
+    return create_block_mask(
+        mask_mod,
+        batches if by_batch else None,
+        heads if by_head else None,
+        rows,
+        call.key.shape[2],
+        call.query.device,
+    )
+
+
+@functools.lru_cache(maxsize=256)
+def _compiled(*kind: Any) -> Callable[[Call], Output]:
+    """Dynamo counts compilations for each code object, so each kind of call gets a copy of `attend`."""
+    copy = FunctionType(attend.__code__.replace(), globals())
+    # Without `fullgraph`, it would go on unfused and in quadratic memory once it reached its limit.
+    return torch.compile(copy, fullgraph=True, backend=compiler)
+
+
+def _run(call: Call) -> Output:
+    sources = [getattr(each, "mask_mod", each).source for each in functions_of(call).values()]
+    codes = (getattr(each, "__code__", type(each)) for each in sources)
+    compiled = _compiled(call.options, call.query.dtype, call.query.shape[3], *codes)
+    too_often = (
+        f"flex has compiled this call's functions {MOST_COMPILATIONS} times. "
+        "If they capture Python numbers that change, capture tensors instead"
+    )
+    with _compat.recompile_limit(MOST_COMPILATIONS, too_often):
+        return compiled(call)
+
+
+def _memory(spec: Spec) -> Memory:
+    cleared_copies = (spec.key.nbytes + spec.value.nbytes) * ("seqused_k" in spec.features)
+    return Memory(cleared_copies, fused_saved_bytes(spec, 1))
+
+
+BACKEND = Backend(
+    "torch's compiled FlexAttention, for `score_mod`, `mask_mod` and a `BlockMask` on a GPU.",
+    FLOATS[:3],
+    checks=(
+        device, dtype, checks.nested, checks.tensor_shapes, checks.batch_and_heads, head_dim, dropout, attn_mask,
+        checks.nonzero_seq_len, checks.last_dim_stride, checks.gradient, checks.transforms, has_functions,
+        checks.functions,
+    ),
+    rank=lambda spec: Rank(45),
+    prepare=lambda spec: _run,
+    memory=_memory,
+    features=(
+        "align", "window_size", "seqused_k", "softcap", "alibi_slopes", "sinks", "row_sinks", "return_lse",
+        "score_mod", "mask_mod", "block_mask",
+    ),
+)  # fmt: skip

@@ -1,0 +1,112 @@
+"""Attention in torch's own operators, for files that must run without this library.
+
+`attention` and what it calls keep to what TorchScript can compile.
+"""
+
+import torch
+from torch import Tensor
+
+from sdpa_dispatch_kernels.call import Call
+
+from .._compat import torch_attention
+from ..core.backend import Output
+from ..core.shapes import heads_of
+from . import math
+
+
+def keywords_as_mask(
+    query: Tensor, key: Tensor, mask: Tensor | None, left: int | None, right: int | None, bottom_right: bool,
+    seqused_k: Tensor | None, alibi_slopes: Tensor | None,
+) -> Tensor:  # fmt: skip
+    """The one mask that stands for all of them."""
+    rows, keys = query.size(-2), torch.arange(key.size(-2), device=query.device)
+    positions = torch.arange(rows, device=query.device)[:, None]
+    visible = (keys >= 0)[None]
+    if seqused_k is not None:
+        used = _by_batch(seqused_k.clamp(0, key.size(-2)))
+        visible = visible & (keys < used)
+        positions = positions + used - rows if bottom_right else positions
+    elif bottom_right:
+        positions = positions + key.size(-2) - rows
+    if left is not None:
+        visible = visible & (keys >= positions - left)
+    if right is not None:
+        visible = visible & (keys <= positions + right)
+    if mask is not None and not mask.is_floating_point():
+        visible, mask = visible & mask, None
+    if alibi_slopes is not None:
+        slopes = alibi_slopes.to(torch.float64 if query.dtype == torch.float64 else torch.float32)
+        slopes = slopes[..., None, None] if max(query.dim(), key.dim()) > 2 else slopes
+        bias = -slopes * (positions - keys).abs()
+        mask = bias if mask is None else bias + mask
+    return visible if mask is None else torch.where(visible, mask, float("-inf"))
+
+
+def cleared(operand: Tensor, seqused_k: Tensor | None) -> Tensor:
+    """A weight of 0 would not hide the NaN of an unwritten cache."""
+    if seqused_k is None:
+        return operand
+    keys = torch.arange(operand.size(-2), device=operand.device)
+    return torch.where(keys[:, None] < _by_batch(seqused_k), operand, 0.0)
+
+
+def in_dtype(bias: Tensor, query: Tensor) -> Tensor:
+    """Off the CPU a bias has the query's dtype. Each row's best entry becomes 0, so that it rounds least."""
+    if query.dtype == torch.float64 and bias.is_floating_point():
+        return bias.to(query.dtype)
+    if query.is_cpu or bias.dtype == query.dtype or not bias.is_floating_point():
+        return bias
+    return (bias - bias.detach().amax(-1, keepdim=True).clamp_min(-1e9)).to(query.dtype)
+
+
+def _by_batch(lengths: Tensor) -> Tensor:
+    return lengths[..., None, None, None] if lengths.dim() > 0 else lengths
+
+
+def attention(
+    query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, dropout_p: float = 0.0,
+    is_causal: bool = False, scale: float | None = None, enable_gqa: bool = False, align: str = "top_left",
+    window_size: tuple[int, int] | None = None, seqused_k: Tensor | None = None, alibi_slopes: Tensor | None = None,
+) -> Tensor:  # fmt: skip
+    if align not in ["top_left", "bottom_right"]:
+        raise ValueError(f"unknown align {align}; the valid ones are top_left, bottom_right")
+    left: int | None = None
+    right: int | None = None
+    if window_size is not None and window_size[0] >= 0:
+        left = window_size[0]
+    if is_causal:
+        right = 0
+    elif window_size is not None and window_size[1] >= 0:
+        right = window_size[1]
+    has_flag = is_causal and attn_mask is None and align == "top_left" and (scale is None or scale > 0)
+    if left is None and (right is None or has_flag) and seqused_k is None and alibi_slopes is None:
+        mask = attn_mask
+    else:
+        has_flag = False
+        mask = keywords_as_mask(
+            query, key, attn_mask, left, right, align != "top_left", seqused_k, alibi_slopes
+        )
+    if mask is not None:
+        mask = in_dtype(mask, query)
+    key, value = cleared(key, seqused_k), cleared(value, seqused_k)
+    return torch_attention(query, key, value, mask, dropout_p, has_flag, scale=scale, enable_gqa=enable_gqa)
+
+
+def attend(call: Call) -> Output:
+    """torch's attention where a mask can say what the call does, and the definition elsewhere."""
+    query, key, value, mask, options = call[:5]
+    has_own_softmax = options.softcap is not None or options.return_lse or call.sinks is not None
+    is_gathered = call.key_indices is not None or not (isinstance(key, Tensor) and isinstance(value, Tensor))
+    if call.packing is not None or has_own_softmax or is_gathered:
+        return math.attend(call)
+    if options.enable_gqa:  # which not every exporter knows
+        heads = int(heads_of(query.shape))
+        key, value = (
+            x if x.dim() < 3 else x.repeat_interleave(heads // int(x.shape[-3]), -3) for x in (key, value)
+        )
+    left, right = (-1 if side is None else side for side in (options.left, options.right))
+    out = attention(
+        query, key, value, mask, options.dropout_p, options.is_causal, options.scale, False,
+        "bottom_right" if options.bottom_right else "top_left", (left, right), call.seqused_k, call.alibi_slopes,
+    )  # fmt: skip
+    return out, None
