@@ -10,6 +10,7 @@ from .integrations.transformers import register_transformers
 from .merge import merge_attention
 from .quantization import QuantizedTensor, quantize
 from .runtime.observe import record
+from .runtime.profile import profile
 from .selection.decision import Decision, Rejection
 from .selection.names import SDPBackend
 from .selection.switches import enable_backend, sdpa_kernel
@@ -36,6 +37,7 @@ __all__ = [
     "merge_attention",
     "nn",
     "patch",
+    "profile",
     "quantize",
     "record",
     "register_transformers",

@@ -89,6 +89,10 @@ def requires_grad(tensor: Any) -> bool:
     return tensor is not None and tensor.requires_grad
 
 
+def version_of(tensor: Tensor) -> int:
+    return tensor._version
+
+
 def writes_in_place(operator: Any) -> bool:
     return operator._schema.is_mutable
 

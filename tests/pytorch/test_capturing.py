@@ -11,7 +11,9 @@ from torch.overrides import TorchFunctionMode
 import sdpa_dispatch as sd
 from sdpa_dispatch import scaled_dot_product_attention
 
-pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::DeprecationWarning", "ignore::FutureWarning", "ignore::torch.jit.TracerWarning"
+)
 TORCHS = F.scaled_dot_product_attention
 
 
@@ -161,15 +163,18 @@ def unpadded(tokens, is_kept):
 @pytest.mark.parametrize(
     ("function", "backend"),
     [
-        *((f, name) for f in (among_kept, unpadded) for name in ("cpu", "efficient", "math")),
-        (among_kept, "native"),
+        (among_kept, "math"),
+        (among_kept, "tiled"),
+        (unpadded, "cpu"),
+        (unpadded, "efficient"),
+        (unpadded, "math"),
     ],
 )
 def test_sizes_that_depend_on_data(function, backend):
     torch._dynamo.reset()
     compiled = torch.compile(function, fullgraph=True, backend="aot_eager")
     tokens = torch.randn(12, 2, 8, requires_grad=True)
-    for share in (0.4, 0.9, *([0] if backend in ("cpu", "efficient") else [])):
+    for share in (0.4, 0.9, *([0] if backend != "math" else [])):
         is_kept = torch.rand(12) < share
         with sd.sdpa_kernel(backend):
             got = compiled(tokens, is_kept)

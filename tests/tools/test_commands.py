@@ -42,6 +42,27 @@ def test_explain_routes_a_described_call(command, flags, backend):
     assert (status, json.loads(output)["backend"]) == (0, backend)
 
 
+@pytest.mark.parametrize(
+    ("flags", "backend", "words"),
+    [
+        (
+            "-q 8192,32,128 --packed 8 --max-q 4096 --max-k 4096 --causal --grad --device t4",
+            "native",
+            "packed 8 sequences",
+        ),
+        (
+            "-q 4,32,128 -k 900,16,8,128 --gqa --packed 4 --max-q 1 --paged --quantized ' INT8' --sinks --device a100",
+            "flash",
+            "int8",
+        ),
+        ("-q 2,8,256,64 --causal --scale=-1 --device h100", "flash", "causal"),
+    ],
+)
+def test_explain_takes_packed_paged_and_quantised_calls(command, flags, backend, words):
+    decision = json.loads(command(f"explain --json {flags}")[1])
+    assert decision["backend"] == backend and words in decision["call"]
+
+
 def test_explain_exits_with_1_when_no_backend_is_left(command, monkeypatch):
     monkeypatch.setenv("SDPA_BACKENDS", "flash")
     status, output = command("explain -q 1,8,128,64 --dtype fp32 --device h100")
@@ -53,6 +74,10 @@ def test_explain_exits_with_1_when_no_backend_is_left(command, monkeypatch):
     ("flags", "cause"),
     [
         ("-q 1,8,many,64", "many"),
+        ("-q 1,8,128,64 --packed 2", "TOKENS,H,E"),
+        ("-q 128,8,64 --paged", "need --packed"),
+        ("-q 128,8,64 --packed two", "two"),
+        ("-q 1,8,128,64 --quantized int3", "int3"),
         ("-q 1,8,128,64 --dtype int3", "int3"),
         ("-q 1,8,128,64 --device h9000", "h9000"),
         ("-q 1,8,128,64 -k 1,2,128,64", "enable_gqa"),

@@ -15,7 +15,7 @@ PACKAGE = ROOT / "src" / "sdpa_dispatch"
 LAYERS = [
     ("__main__",),
     ("cli",),
-    ("integrations", "nn", "distributed", "flash_attn", "profiler"),
+    ("integrations", "nn", "distributed", "flash_attn"),
     ("varlen",),
     ("api", "merge"),
     ("adapters",),

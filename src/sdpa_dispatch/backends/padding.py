@@ -31,7 +31,7 @@ def run_padded(run: Callable[[Call, Tensor], Output], call: Call) -> Output:
 
     used = call.seqused_k
     if cu_seq_k is not None:
-        stored = cu_seq_k.diff()
+        stored = cu_seq_k[1:] - cu_seq_k[:-1]
         used = stored if used is None else torch.minimum(used, stored)
         pages, slots = torch.zeros_like(keys), cu_seq_k[:-1, None] + keys
     else:

@@ -5,13 +5,19 @@ import sys
 from collections.abc import Sequence
 
 from ..errors import InvalidArgumentError
-from . import check, explain, info, tune
+from . import check, explain, info, profile, tune
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m sdpa_dispatch")
     commands = parser.add_subparsers(dest="command", required=True)
-    for name, module in (("info", info), ("explain", explain), ("check", check), ("tune", tune)):
+    for name, module in (
+        ("info", info),
+        ("explain", explain),
+        ("profile", profile),
+        ("check", check),
+        ("tune", tune),
+    ):
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)
         command.set_defaults(run=module.run)

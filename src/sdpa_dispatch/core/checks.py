@@ -117,3 +117,12 @@ def functions(spec: Spec) -> str | None:
             "got a function under torch.func, a dispatch mode or a tensor subclass; no operator can carry one"
         )
     return None
+
+
+def known_sizes(spec: Spec) -> str | None:
+    """In a graph, no size that depends on data."""
+    return (
+        "got a size that depends on data, which torch's kernels cannot be chosen for"
+        if spec.guessed
+        else None
+    )

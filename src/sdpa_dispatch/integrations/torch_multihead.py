@@ -15,6 +15,12 @@ from torch.compiler import is_dynamo_compiling
 from .._compat import constant_result, multihead_helpers
 
 
+class _Partial(functools.partial):
+    """TorchScript asks only what passes for a function whether it has a form to compile."""
+
+    __class__ = FunctionType  # type: ignore[assignment]
+
+
 def seen_through(function: Any) -> Callable[..., Any]:
     if not isinstance(function, FunctionType):
         return function  # someone else's stand-in
@@ -24,7 +30,7 @@ def seen_through(function: Any) -> Callable[..., Any]:
     )
     copy.__kwdefaults__ = function.__kwdefaults__
     # Dynamo may first look the name up while this holds it, but it applies no such rule to a partial.
-    opened: Any = functools.update_wrapper(functools.partial(_call, copy), function)
+    opened: Any = functools.update_wrapper(_Partial(_call, copy), function)
     opened.__prepare_scriptable__ = lambda: function
     return opened
 

@@ -27,8 +27,12 @@ def attention_weights(query: Tensor, key: Tensor, value: Tensor, **keywords: Any
     """The output, and the (B, H, L, S) weights after dropout."""
     call = _checked_call(query, key, value, keywords)
     if not torch.compiler.is_compiling() and observe.is_watched():
-        observe.observe(_decide(call, read_device(query.device)))
-    with torch.autocast("cpu" if query.is_meta else query.device.type, enabled=False):
+        return observe.observe(_decide(call, read_device(query.device)), call, _with_weights)
+    return _with_weights(call)
+
+
+def _with_weights(call: Call) -> tuple[Tensor, Tensor]:
+    with torch.autocast("cpu" if call.query.is_meta else call.query.device.type, enabled=False):
         weights, total, _ = softmax_terms(call)
         weights = weights / total
         return (weights @ for_each_head(call.value, call)).to(call.query.dtype), weights.to(call.query.dtype)

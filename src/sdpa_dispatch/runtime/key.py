@@ -18,23 +18,7 @@ def key_of(call: Call) -> tuple[Any, ...]:
 
     Every call pays for this function, so it reads each attribute once and calls little.
     """
-    (
-        query,
-        key,
-        value,
-        mask,
-        options,
-        used,
-        slopes,
-        sinks,
-        packing,
-        _,
-        _,
-        listed,
-        score_mod,
-        mask_mod,
-        tiled,
-    ) = call
+    query, key, value, mask, options, used, slopes, sinks, packing, _, _, listed, score_mod, mask_mod, tiled = call  # fmt: skip
     query_shape, key_shape, value_shape = query.shape, key.shape, value.shape
     try:
         rows, keys = query_shape[-2], key_shape[-2]

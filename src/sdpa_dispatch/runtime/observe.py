@@ -1,4 +1,4 @@
-"""Who is told of each decision: `record` blocks, and the SDPA_DEBUG log."""
+"""Who is told of each decision: `record` and `profile` blocks, and the SDPA_DEBUG log."""
 
 import contextlib
 import json
@@ -7,12 +7,15 @@ import os
 import sys
 import sysconfig
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
+
+from sdpa_dispatch_kernels.call import Call
 
 from ..core import environment
 from ..core.spec import Spec, TensorSpec
@@ -42,7 +45,8 @@ class Calls(list[Decision]):
             first, lengths = group[0], [decision.spec.keys for decision in group]
             span = f"  (key lengths {min(lengths)} to {max(lengths)})" if min(lengths) < max(lengths) else ""
             lines.append(f"{len(group):>6}  {_name(first):<9}  {first.spec}{span}")
-            lines += [f"{'':>19}{note}" for note in _passed_over(first)]
+            notes = [*passed_over(first), *(f"repair {repair}" for repair in first.repairs)]
+            lines += [f"{'':>19}{note}" for note in notes]
         counts = ", ".join(f"{count} {name}" for name, count in Counter(map(_name, self)).most_common())
         return "\n".join([*lines, f"{len(self):>6}  in all{': ' if self else ''}{counts}"])
 
@@ -57,15 +61,14 @@ def _name(decision: Decision) -> str:
     return decision.backend.value if decision.backend else "none"
 
 
-def _passed_over(decision: Decision) -> Iterator[str]:
+def passed_over(decision: Decision) -> Iterator[str]:
     """Why the backends for this device that rank above the selected one did not run."""
     for backend in decision.order:
         if backend is decision.backend:
             break
         rejections = decision.rejections[backend]
-        if all(check != "device" for check, _ in rejections):
+        if all(check not in ("device", "has_functions") for check, _ in rejections):
             yield f"not {backend.value}: {rejections[0].check}: {rejections[0].message}"
-    yield from (f"repair {repair}" for repair in decision.repairs)
 
 
 def _fields(spec: Spec) -> dict[str, Any]:
@@ -83,22 +86,28 @@ def _fields(spec: Spec) -> dict[str, Any]:
 
 
 recorders: list[Calls] = []
+profilers: list[Callable[..., Any]] = []
 is_recording = False  # for torch.compile to guard on
 _logged: set[Any] = set()
 
 
 @contextlib.contextmanager
-def record() -> Iterator[Calls]:
-    """Collects the `Decision` of every call in the block, from any thread."""
+def listening(listeners: list[Any], listener: Any) -> Iterator[None]:
     global is_recording
-    calls = Calls()
-    recorders.append(calls)
+    listeners.append(listener)
     is_recording = True
     try:
-        yield calls
+        yield
     finally:
-        recorders[:] = [other for other in recorders if other is not calls]
-        is_recording = bool(recorders)
+        listeners[:] = [other for other in listeners if other is not listener]
+        is_recording = bool(recorders or profilers)
+
+
+@contextlib.contextmanager
+def record() -> Iterator[Calls]:
+    """Collects the `Decision` of every call in the block, from any thread."""
+    with listening(recorders, calls := Calls()):
+        yield calls
 
 
 def debug_level() -> int:
@@ -113,7 +122,16 @@ def is_watched() -> bool:
     return is_recording or debug_level() > 0
 
 
-def observe(decision: Decision) -> None:
+def observe(decision: Decision, call: Call | None = None, run: Callable[[Call], Any] | None = None) -> Any:
+    """Also runs the call, if it is given the means, so that a profiler can time it."""
+    _tell(decision)
+    for profiler in list(profilers):
+        timed = partial(profiler, _call_site(), decision, run=run)
+        run = timed if run else timed(call)
+    return run(call) if run and call else None
+
+
+def _tell(decision: Decision) -> None:
     level = debug_level()
     if decision.backend is not None:
         for calls in list(recorders):

@@ -75,7 +75,7 @@ def run(call: Call, nested: str | None = None) -> Output:
     if plan.admit:
         call = plan.admit(call)
     if observe.is_recording or (getenv(b"SDPA_DEBUG") and observe.debug_level()):
-        observe.observe(plan.decision(call, nested))
+        return observe.observe(plan.decision(call, nested), call, plan.run)
     return plan.run(call)
 
 

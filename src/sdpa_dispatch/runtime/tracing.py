@@ -160,9 +160,9 @@ def _report(*arguments: Any) -> None:
     gradients = tuple(name for name, is_wanted in zip(TENSORS, arguments[-1], strict=True) if is_wanted)
     spec = replace(describe(call, read_device(call.query.device)), gradients=gradients)
     if isinstance(stored, list):  # a program from 0.1.0 holds only its settings
-        observe.observe(decide(call, spec, Settings(*stored)))
+        observe.observe(decide(call, spec, Settings(*stored)), call)
     else:
-        observe.observe(Verdicts(**stored).decision(call, spec))
+        observe.observe(Verdicts(**stored).decision(call, spec), call)
 
 
 _report.register_fake(lambda *arguments: None)

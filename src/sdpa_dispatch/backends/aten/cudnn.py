@@ -80,9 +80,7 @@ def attn_mask(spec: Spec) -> str | None:
 
 
 def nonzero_seq_len(spec: Spec) -> str | None:
-    """At least one query and two keys, in sizes that do not depend on data."""
-    if spec.guessed:
-        return "got sizes that depend on data, needs to know them"
+    """At least one query and two keys."""
     return checks.nonzero_seq_len(spec) or ("got key length 1, needs at least 2" if spec.keys == 1 else None)
 
 
@@ -192,7 +190,7 @@ BACKEND = Backend(
     checks=(
         device, dtype, checks.nested, checks.tensor_shapes, batch_and_heads, head_dim, dropout, attn_mask,
         checks.mask_shape, nonzero_seq_len, checks.last_dim_stride, checks.alignment, backward_lengths,
-        common.scale, deterministic, checks.transforms,
+        common.scale, deterministic, checks.transforms, checks.known_sizes,
     ),
     rank=_rank,
     prepare=_prepare,

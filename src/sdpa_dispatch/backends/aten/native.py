@@ -169,7 +169,7 @@ BACKEND = Backend(
     checks=(
         device, dtype, checks.nested, checks.tensor_shapes, checks.batch_and_heads, head_dim, dropout, attn_mask,
         checks.mask_shape, checks.nonzero_seq_len, checks.last_dim_stride, common.scale, mps_gradient, mps_causal,
-        checks.gradient, checks.transforms, checks.functions,
+        checks.gradient, checks.transforms, checks.functions, checks.known_sizes,
     ),
     rank=lambda spec: Rank(70),
     prepare=_prepare,

@@ -1,0 +1,163 @@
+"""A step of generation: the append, rotary embedding, and attention over the cache."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..errors import InvalidArgumentError
+from ..varlen import varlen_attn
+from .layout import Window, as_keywords, check_rank, dense
+
+
+def flash_attn_with_kvcache(
+    q: Tensor, k_cache: Tensor, v_cache: Tensor, k: Tensor | None = None, v: Tensor | None = None,
+    rotary_cos: Tensor | None = None, rotary_sin: Tensor | None = None, cache_seqlens: int | Tensor | None = None,
+    cache_batch_idx: Tensor | None = None, cache_leftpad: Tensor | None = None, block_table: Tensor | None = None,
+    softmax_scale: float | None = None, causal: bool = False, window_size: Window = (-1, -1), softcap: float = 0.0,
+    rotary_interleaved: bool = True, alibi_slopes: Tensor | None = None, num_splits: int = 0,
+    return_softmax_lse: bool = False,
+) -> Any:  # fmt: skip
+    """Writes `k` and `v` into the cache after `cache_seqlens` tokens, and attends to it. There is no backward pass.
+
+    The cache is (batches, room, Hk, E), or with `block_table` (pages, page size, Hk, E). Rotary embedding applies to
+    `q` and `k`. Unless the call is causal or has a window, every row of `q` takes the position of the first.
+    """
+    cache = _Cache(q, k_cache, v_cache, cache_seqlens, cache_batch_idx, cache_leftpad, block_table)
+    keywords = as_keywords(softmax_scale, causal, window_size, softcap, alibi_slopes)
+    if (k is None) != (v is None) or (rotary_cos is None) != (rotary_sin is None):
+        raise InvalidArgumentError("k needs v, and rotary_cos needs rotary_sin: pass both or neither")
+    with torch.no_grad():
+        if k is None or v is None:
+            if rotary_cos is not None:
+                raise InvalidArgumentError("rotary_cos and rotary_sin need the new k and v")
+            return cache.attend(q, 0, num_splits, return_softmax_lse, keywords)
+        positions, places = cache.room_for(k, v)
+        if rotary_cos is not None and rotary_sin is not None:
+            steps = torch.arange(q.shape[1], device=q.device) * int(causal or max(window_size) >= 0)
+            q = _rotated(q, rotary_cos, rotary_sin, positions[:, :1] + steps, rotary_interleaved)
+            k = _rotated(k, rotary_cos, rotary_sin, positions, rotary_interleaved)
+        overwritten = k_cache[places], v_cache[places]
+        k_cache[places], v_cache[places] = k, v
+        try:
+            return cache.attend(q, k.shape[1], num_splits, return_softmax_lse, keywords)
+        except (RuntimeError, TypeError):  # A refused call changes nothing.
+            k_cache[places], v_cache[places] = overwritten
+            raise
+
+
+def _rotated(x: Tensor, cos: Tensor, sin: Tensor, positions: Tensor, is_interleaved: bool) -> Tensor:
+    if cos.dim() != 2 or cos.shape != sin.shape or 2 * cos.shape[1] > x.shape[3]:
+        raise InvalidArgumentError(
+            f"rotary_cos and rotary_sin must both be (positions, at most {x.shape[3] // 2}), "
+            f"got {tuple(cos.shape)} and {tuple(sin.shape)}"
+        )
+    _check_range("a position for rotary_cos", positions, len(cos))
+    dim, wide = 2 * cos.shape[1], torch.promote_types(x.dtype, torch.float32)
+    cos, sin = (each[positions][:, :, None].to(wide) for each in (cos, sin))
+    axis = -1 if is_interleaved else -2
+    first, second = x[..., :dim].unflatten(-1, (-1, 2) if is_interleaved else (2, -1)).unbind(axis)
+    turned = torch.stack([first * cos - second * sin, first * sin + second * cos], axis).flatten(-2)
+    return torch.cat([turned.to(x.dtype), x[..., dim:]], -1)
+
+
+def _check_range(name: str, indices: Tensor, stop: int) -> None:
+    """Only where reading is free, as for the other calls."""
+    if indices.is_cpu and not torch.compiler.is_compiling() and ((indices < 0) | (indices >= stop)).any():
+        outside = indices[(indices < 0) | (indices >= stop)]
+        raise InvalidArgumentError(f"{name} is {int(outside[0])}; it must lie between 0 and {stop - 1}")
+
+
+class _Cache:
+    """Where each batch's keys lie."""
+
+    def __init__(
+        self, q: Tensor, keys: Tensor, values: Tensor, lengths: Any, owners: Any, pads: Any, table: Any
+    ) -> None:
+        for name, tensor in (("q", q), ("k_cache", keys), ("v_cache", values)):
+            check_rank(name, tensor)
+        if table is not None and not owners is pads is None:
+            raise InvalidArgumentError("block_table takes neither cache_batch_idx nor cache_leftpad")
+        lengths = q.new_full(q.shape[:1], lengths, dtype=torch.int32) if isinstance(lengths, int) else lengths
+        by_batch = {
+            "cache_seqlens": lengths,
+            "cache_batch_idx": owners,
+            "cache_leftpad": pads,
+            "block_table": table,
+        }
+        for name, tensor in by_batch.items():
+            if tensor is not None:
+                check_rank(name, tensor, "(batch, pages)" if name == "block_table" else "(batch)")
+                if len(tensor) != len(q) or tensor.is_floating_point():
+                    raise InvalidArgumentError(f"{name} takes integers for each of the {len(q)} batches of q")
+        if table is None and owners is None and len(keys) < len(q):
+            raise InvalidArgumentError(f"k_cache has {len(keys)} batches, and q has {len(q)}")
+        if owners is not None:
+            _check_range("an entry of cache_batch_idx", owners, len(keys))
+        self.keys, self.values, self.lengths, self.owners, self.pads, self.table = (
+            keys,
+            values,
+            lengths,
+            owners,
+            pads,
+            table,
+        )
+        self.batches, self.room = len(q), keys.shape[1] * (1 if table is None else table.shape[1])
+
+    def _pages(self) -> Tensor:
+        """A cache without pages has one for each batch."""
+        if self.table is not None:
+            return self.table
+        return (torch.arange(self.batches, device=self.keys.device) if self.owners is None else self.owners)[
+            :, None
+        ]
+
+    def room_for(self, k: Tensor, v: Tensor) -> tuple[Tensor, tuple[Tensor, Tensor]]:
+        """The positions of new tokens, and their pages and slots."""
+        if self.lengths is None:
+            raise InvalidArgumentError("k and v need cache_seqlens, to say where they go")
+        for name, new, cache in (("k", k, self.keys), ("v", v, self.values)):
+            check_rank(name, new)
+            fitting = (self.batches, k.shape[1], *cache.shape[2:])
+            if new.shape != fitting or new.dtype != cache.dtype or new.device != cache.device:
+                raise InvalidArgumentError(
+                    f"{name} must be {fitting} {cache.dtype} on {cache.device}, "
+                    f"got {tuple(new.shape)} {new.dtype} on {new.device}"
+                )
+        positions = self.lengths[:, None] + torch.arange(k.shape[1], device=k.device)
+        _check_range("a new token's place in the cache", positions, self.room)
+        pages = self._pages().gather(1, positions // self.keys.shape[1])
+        _check_range("a new token's page in block_table", pages, len(self.keys))
+        return positions, (pages, positions % self.keys.shape[1])
+
+    def attend(
+        self, q: Tensor, added: int, num_splits: int, return_lse: bool, keywords: dict[str, Any]
+    ) -> Any:
+        (batches, rows), keys, values = q.shape[:2], self.keys, self.values
+        used = None if self.lengths is None else self.lengths + added
+        if self.owners is self.pads is self.table is None and not num_splits:
+            return dense(
+                q, keys[:batches], values[:batches], seqused_k=used, return_lse=return_lse, **keywords
+            )
+        used = q.new_full((batches,), self.room, dtype=torch.int32) if used is None else used
+        steps = torch.arange(batches + 1, device=q.device)
+        table, starts = self._pages(), None
+        if self.pads is not None:  # Packed keys may start anywhere.
+            keys, values = (
+                x[slice(batches) if self.owners is None else self.owners].flatten(0, 1)
+                for x in (keys, values)
+            )
+            table, starts, used = (
+                None,
+                steps * self.room + torch.nn.functional.pad(self.pads, (0, 1)),
+                used - self.pads,
+            )
+        results = varlen_attn(
+            q.flatten(0, 1), keys, values, steps * rows, starts, rows, self.room,
+            seqused_k=used, block_table=table, num_splits=num_splits, return_lse=return_lse, **keywords,
+        )  # fmt: skip
+        if isinstance(results, Tensor):
+            return results.unflatten(0, (batches, rows))
+        return results[0].unflatten(0, (batches, rows)), results[1].unflatten(1, (batches, rows)).transpose(
+            0, 1
+        )

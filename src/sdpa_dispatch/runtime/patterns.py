@@ -1,0 +1,114 @@
+"""Finds the keywords that say exactly what all of a call site's masks do.
+
+Each mask is reduced on its own device to a few numbers, and a site keeps their maxima. So nothing waits for
+the device until the report is written.
+"""
+
+import torch
+from torch import Tensor
+
+_OPEN = 2**40  # a side of a window that no row reaches
+_HIDING = -1e4  # beside an entry of 0, a key with this one has a weight of exactly 0
+_BANDS = [(is_padded, bottom_right) for is_padded in (False, True) for bottom_right in (False, True)]
+_DOCUMENTS = (
+    "varlen_attn(query, key, value, offsets, offsets, longest, longest{}) on the tokens as (total, H, E)"
+)
+
+
+def misfits(mask: Tensor, rows: int, keys: int, is_causal: bool) -> Tensor:
+    """For `replacement`. Each number is a flag that rules a pattern out, or a bound on a window."""
+    mask = mask[(None,) * (4 - mask.dim())]
+    allowed = mask if mask.dtype == torch.bool else mask == 0
+    is_bias = ~(allowed | (mask <= _HIDING)).all()
+    hides_any = ~allowed.all()
+    allowed = allowed.expand(-1, -1, -1, keys)
+    row, key = torch.arange(rows, device=mask.device), torch.arange(keys, device=mask.device)
+    allowed = allowed & (key <= row[:, None]) if is_causal else allowed
+    counts, starts = allowed.sum(3), allowed.to(torch.uint8).argmax(3)
+    if mask.is_floating_point():  # A row of low but finite entries hides nothing.
+        is_bias = is_bias | ((counts == 0) & (mask > -torch.inf).any(3)).any()
+    runs = (allowed[..., 1:] & ~allowed[..., :-1]).sum(3) + allowed[..., 0]
+    starts, stops = (each.expand(-1, -1, rows) for each in (starts, starts + counts))
+
+    last = allowed[:, :, -1:]
+    differs_by_row = (allowed != last).any()
+    is_not_causal = (allowed != (last & (key <= row[:, None] + keys - rows))).any()
+    found = [
+        is_bias,
+        hides_any,
+        (runs != 1).any(),
+        differs_by_row,
+        is_not_causal,
+        *_as_documents(starts, stops, row, keys),
+    ]
+    for is_padded, bottom_right in _BANDS:
+        used = stops.amax((1, 2), keepdim=True) if is_padded else keys
+        positions = row + (used - rows) * bottom_right
+        for reach, is_cut in ((positions - starts, starts > 0), (stops - 1 - positions, stops < used)):
+            found += [
+                reach.max(),
+                -torch.where(is_cut, reach, _OPEN).min(),
+            ]  # the least and the most that it can be
+    return torch.stack([each.long() for each in found])
+
+
+def _as_documents(starts: Tensor, stops: Tensor, row: Tensor, keys: int) -> tuple[Tensor, Tensor]:
+    """Flags that rule out causal documents, and documents that see themselves whole."""
+    begins = starts == row
+    is_broken = ~(begins | (starts == starts.roll(1, 2))).all() | (starts != starts[:, :1]).any()
+    is_broken = is_broken | ~begins[..., 0].all() | (len(row) != keys)
+    ends = torch.where(begins.roll(-1, 2), row + 1, stops.roll(-1, 2))
+    return is_broken | (stops != row + 1).any(), is_broken | (stops != ends).any()
+
+
+def replacement(found: list[int], has_keywords: bool, has_rows: bool) -> str | None:
+    """`has_keywords`: a call has others that place its rows. `has_rows`: some mask has more than one."""
+    (
+        is_bias,
+        hides_any,
+        has_gaps,
+        differs_by_row,
+        is_not_causal,
+        not_causal_documents,
+        not_documents,
+        *bounds,
+    ) = found
+    if is_bias:
+        return None
+    if not hides_any:
+        return "the mask hides nothing: pass attn_mask=None"
+    if has_keywords:
+        return None
+    for index, (is_padded, bottom_right) in enumerate(() if has_gaps else _BANDS):
+        least_left, most_left, least_right, most_right = bounds[4 * index : 4 * index + 4]
+        if max(least_left, 0) <= -most_left and max(least_right, 0) <= -most_right:
+            return _band(
+                *(None if -most == _OPEN else -most for most in (most_left, most_right)),
+                is_padded,
+                bottom_right,
+            )
+    if not has_gaps and not (not_causal_documents and not_documents):
+        call = _DOCUMENTS.format("" if not_causal_documents else ", is_causal=True")
+        return f"the mask is packed documents: call {call}"
+    if has_rows and not differs_by_row:
+        return "the mask is padding, the same in every row: pass attn_mask=mask[..., -1:, :]"
+    if has_rows and not is_not_causal:
+        return 'the mask is causal with padding: pass attn_mask=mask[..., -1:, :], is_causal=True, align="bottom_right"'
+    return None
+
+
+def _band(left: int | None, right: int | None, is_padded: bool, bottom_right: bool) -> str:
+    kinds, keywords = [], []
+    if (left, right) == (None, 0):
+        kinds, keywords = ["causal"], ["is_causal=True"]
+    elif (left, right) != (None, None):
+        kinds, keywords = ["a window"], [f"window_size=({left}, {right})"]
+    keywords += ['align="bottom_right"'] * bottom_right + ["seqused_k=lengths"] * is_padded
+    meaning = ", with the number of real keys in each batch" * is_padded
+    return f"the mask is {' with '.join(kinds + ['padding'] * is_padded)}: in its place pass {', '.join(keywords)}{meaning}"
+
+
+def unlike_neighbours(key: Tensor, value: Tensor) -> Tensor:
+    """For each head but the first, whether its keys or values differ from those of the one before."""
+    of_key, of_value = ((each[:, 1:] != each[:, :-1]).any((0, 2, 3)) for each in (key, value))
+    return of_key | of_value

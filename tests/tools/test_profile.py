@@ -1,0 +1,200 @@
+"""`profile`: its table, and advice that holds when it is followed."""
+
+import json
+import random
+import re
+from unittest import mock
+
+import pytest
+import torch
+
+import sdpa_dispatch as sd
+from sdpa_dispatch.cli import main
+from sdpa_dispatch.runtime.stopwatch import Stopwatch
+
+attention = sd.scaled_dot_product_attention
+
+
+def advice_for(*calls):
+    with sd.profile() as report:
+        for arguments in calls:
+            attention(**arguments)
+    (site,) = report.sites
+    return site.advice
+
+
+def masked(mask, rows=100, keys=100, **others):
+    query, key, value = (torch.randn(2, 4, length, 8) for length in (rows, keys, keys))
+    return {"query": query, "key": key, "value": value, "attn_mask": mask, **others}
+
+
+I, J = torch.arange(100)[:, None], torch.arange(100)  # noqa: E741
+REAL = torch.tensor([100, 41])[:, None, None, None] > J
+CAUSAL, LOWEST = J <= I, torch.finfo(torch.float32).min
+
+
+@pytest.mark.parametrize(
+    ("mask", "words"),
+    [
+        (CAUSAL, "in its place pass is_causal=True$"),
+        (torch.where(CAUSAL, 0, LOWEST), "pass is_causal=True$"),
+        (CAUSAL & (I - J < 64), r"pass window_size=\(63, 0\)$"),
+        (REAL, "is padding: in its place pass seqused_k=lengths"),
+        (REAL & CAUSAL, "pass is_causal=True, seqused_k=lengths"),
+        (REAL.flip(3) & CAUSAL, "causal with padding: pass attn_mask=mask"),
+        (REAL.flip(3).expand(2, 1, 100, 100), "the same in every row"),
+        (CAUSAL & (I // 30 == J // 30), "packed documents.*is_causal=True"),
+        (I // 30 == J // 30, r"packed documents.*longest\)"),
+        (torch.zeros(100, 100), "hides nothing"),
+        (CAUSAL ^ ((I == 70) & (J == 3)), None),
+        (CAUSAL.float().log() + 0.01 * J, None),
+        (torch.where(REAL.flip(3) & CAUSAL, 0, LOWEST), None),
+        (torch.zeros(100, 100, requires_grad=True), None),
+    ],
+)
+def test_a_mask_is_named_only_for_what_it_is(mask, words):
+    advice = advice_for(masked(mask))
+    assert len(advice) == bool(words) and (not words or re.search(words, advice[0])), advice
+
+
+def test_pasted_advice_gives_the_same_results():
+    followed = 0
+    for seed in range(150):
+        rng, calls = random.Random(seed), []
+        left, right, is_padded, shifts = (
+            rng.choice([2, 5, 99]),
+            rng.choice([0, 0, 2, 99]),
+            *rng.choices([0, 1], k=2),
+        )
+        for _ in range(2):
+            rows, keys = rng.choice([(1, 9), (7, 7), (4, 12)])
+            lengths = torch.tensor([keys, rng.randint(rows, keys) if is_padded else keys])
+            used, j = lengths[:, None, None, None], J[:keys]
+            gaps = I[:rows] + (used - rows) * shifts - j
+            mask = (
+                (gaps <= left)
+                & (-gaps <= right)
+                & (j < used)
+                & (torch.rand(rows, keys) > rng.choice([0, 0, 0, 0.1]))
+            )
+            calls.append(
+                masked(None if rng.random() < 0.1 else mask, rows, keys, is_causal=rng.random() < 0.1)
+            )
+        for advice in advice_for(*calls):
+            for call in calls if "documents" not in advice else ():
+                mask = (
+                    torch.ones(2, 1, 1, call["key"].shape[2], dtype=torch.bool)
+                    if call["attn_mask"] is None
+                    else call["attn_mask"]
+                )
+                seen = (
+                    mask & (J[: mask.shape[3]] <= I[: call["query"].shape[2]]) if call["is_causal"] else mask
+                )
+                names = {"mask": mask, "lengths": (seen * (J[: mask.shape[3]] + 1)).amax((1, 2, 3))}
+                keywords = eval(f"dict({advice.partition('pass ')[2].partition(', with')[0]})", names)
+                torch.testing.assert_close(
+                    attention(**call | {"attn_mask": None} | keywords), attention(**call), msg=advice
+                )
+                followed += 1
+    assert followed > 100
+
+
+def test_advice_must_suit_every_call_of_a_site():
+    assert not advice_for(masked(CAUSAL), masked(~CAUSAL | (I == J)))
+    (advice,) = advice_for(masked(CAUSAL), masked(None, rows=1))
+    assert advice.endswith('is_causal=True, align="bottom_right"')
+
+
+def test_a_mask_that_changes_in_place_is_read_again():
+    arguments = masked(CAUSAL.clone())
+    with sd.profile() as report:
+        for _ in range(2):
+            attention(**arguments)
+            arguments["attn_mask"][50, 20] = False
+    assert not report.sites[0].advice
+
+
+def test_repeated_heads_a_copy_and_a_fall_to_math():
+    plain = masked(None)
+    repeated = {name: plain[name][:, :2].repeat_interleave(2, 1) for name in ("key", "value")}
+    assert "repeat each head 2 times: pass their 2 own heads" in advice_for(plain | repeated)[0]
+    assert not advice_for(plain | {"key": repeated["key"]}) and not advice_for(plain | repeated, plain)
+    assert "copied key" in advice_for(plain | {"key": torch.randn(2, 4, 8, 100).mT})[0]
+    (fall,) = advice_for(plain | {"alibi_slopes": torch.ones(4, requires_grad=True)})
+    assert "fell to math" in fall and "not cpu: gradient: alibi_slopes requires" in fall
+
+
+def test_a_row_for_each_site_most_costly_first():
+    leaves = torch.randn(3, 1, 4, 512, 32, requires_grad=True)
+    with sd.profile() as report, sd.record() as calls:
+        for keys in range(10, 110):
+            attention(*(torch.randn(1, 2, length, 8) for length in (1, keys, keys)))
+        attention(*leaves, is_causal=True).mul(2).sum().backward()
+    decode, train = sorted(report.sites, key=lambda site: site.line)
+    assert (decode.calls, decode.sizes["S"], decode.backends, decode.backward_seconds) == (
+        100,
+        (10, 109),
+        {"cpu": 100},
+        0,
+    )
+    assert train.backward_seconds > 0 and train.forward_seconds > 0 and decode.share + train.share < 1
+    assert report.sites[0].share >= report.sites[1].share and len(calls) == 101
+    assert "1, 2, 1, 10-109, 8" in str(report) and len(str(report).splitlines()) == 4
+    assert json.loads(json.dumps(report.to_dict()))["sites"][0]["file"] == __file__
+    torch.testing.assert_close(
+        leaves.grad, torch.autograd.grad(attention(*leaves, is_causal=True).mul(2).sum(), leaves)[0]
+    )
+
+
+def test_calls_in_a_graph_are_counted_and_read():
+    torch._dynamo.reset()
+    with sd.profile() as report:
+        torch.compile(attention, fullgraph=True, backend="aot_eager")(**masked(CAUSAL))
+    assert "1 calls in graphs are not timed" in str(report) and "is_causal=True" in str(report)
+
+
+def test_device_events_are_awaited_only_at_the_end():
+    watch, events = (
+        Stopwatch(),
+        [mock.Mock(**{"query.return_value": False, "elapsed_time.return_value": 2.0}) for _ in range(4)],
+    )
+    watch.add(*events[:2])
+    watch.add(*events[2:])
+    assert not any(event.synchronize.called for event in events)
+    assert watch.total() == pytest.approx(0.004)
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_no_call_waits():
+    arguments = {name: each.cuda() for name, each in masked(CAUSAL).items()}
+    attention(**arguments)
+    with sd.profile() as report:
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            attention(**arguments)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    assert report.sites[0].forward_seconds > 0 and "is_causal=True" in str(report)
+
+
+def test_with_no_call_it_says_why():
+    tokens = torch.randn(5, 2, 8)
+    with sd.patch(), sd.profile() as report:
+        torch.nn.MultiheadAttention(8, 2)(tokens, tokens, tokens)
+    assert not report.sites and "need_weights=True" in str(report)
+
+
+@pytest.mark.parametrize(("ending", "status"), [("", 0), ("sys.exit(3)", 3), ("1 / 0", 1)])
+def test_the_command_runs_a_script_unchanged(tmp_path, capsys, ending, status):
+    (tmp_path / "sizes.py").write_text("HEADS = 3")
+    (tmp_path / "script.py").write_text(f"""import sys, torch, sizes
+if __name__ == "__main__" and sys.argv[1] == "--json":
+    torch.nn.functional.scaled_dot_product_attention(*torch.randn(3, 1, sizes.HEADS, int(sys.argv[2]), 8))
+{ending}""")
+    assert (
+        main(["profile", "--json", str(tmp_path / "out.json"), str(tmp_path / "script.py"), "--json", "17"])
+        == status
+    )
+    assert re.search(r"script.py:3 +1 +1, 3, 17, 17, 8 +cpu", capsys.readouterr().out)
+    assert json.loads((tmp_path / "out.json").read_text())["sites"][0]["calls"] == 1
+    assert main(["profile", str(tmp_path / "missing.py")]) == 2
