@@ -26,6 +26,7 @@ class Attention(Problem):
     dtype: torch.dtype = torch.float32
     kv_heads: int = 0
     value_dim: int = 0
+    is_latent: bool = False  # the values are the keys' first channels
     train: bool = False
     five_d: bool = False
     mask: Mask | None = None
@@ -71,6 +72,8 @@ class Attention(Problem):
             "value": normal(*front, kv_heads, keys, self.value_dim or dim),
             **({"enable_gqa": True} if self.kv_heads else {}),
         }
+        if self.is_latent:
+            found["value"] = found["key"][..., : self.value_dim]
         tensors = {
             "seqused_k": torch.tensor(uneven_lengths(batches, keys), dtype=torch.int32),
             "alibi_slopes": 2 ** (-8 * torch.arange(1, heads + 1) / heads),

@@ -23,7 +23,14 @@ class Decode(AroundCall):
             return (self._quantised if self.kind else self._paged)(arguments, Checker(definition, arguments))
         contenders, tolerance, facts = self.call.contest(device)
         batches, heads, _, keys, dim = self.call.sizes
-        size = 2 * batches * (self.call.kv_heads or heads) * keys * dim * self.call.dtype.itemsize
+        size = (
+            (2 - self.call.is_latent)
+            * batches
+            * (self.call.kv_heads or heads)
+            * keys
+            * dim
+            * self.call.dtype.itemsize
+        )
         return Contest(contenders | _copy(size, device), tolerance, facts | {"cache_bytes": size})
 
     def _paged(self, arguments, checker):
@@ -34,6 +41,7 @@ class Decode(AroundCall):
             x.transpose(1, 2).reshape(len(order), self.page_size, -1, x.shape[3])[order.argsort()]
             for x in (key, value)
         )
+        value_pool = key_pool[..., : value.shape[3]] if self.call.is_latent else value_pool
         offsets = torch.arange(batches + 1, dtype=torch.int32, device=key.device)
         table, used = order.view(batches, -1).int(), offsets.new_full((batches,), keys)
 
@@ -51,7 +59,7 @@ class Decode(AroundCall):
             "torch": checker.contender(gathered, pools),
             "contiguous": checker.contender(sd.scaled_dot_product_attention, arguments),
         }
-        size = key.nbytes + value.nbytes
+        size = key.nbytes + value.nbytes * (not self.call.is_latent)
         return Contest(contenders | _copy(size, key.device), checker.tolerance, {"cache_bytes": size})
 
     def _quantised(self, arguments, unquantised):

@@ -1,5 +1,6 @@
 """Mask patterns, as FlexAttention's functions of indices. Tensors are made from the same functions."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -38,6 +39,14 @@ class Mask(NamedTuple):
             case "left padding":
                 starts = keys - torch.tensor(uneven_lengths(batches, keys), device=device)
                 return lambda b, h, q, k: k >= starts[b]
+            case "neighbours":  # in a square image, `span` by `span`
+                side, reach = math.isqrt(keys), span // 2
+                return lambda b, h, q, k: (
+                    ((q // side - k // side).abs() <= reach) & ((q % side - k % side).abs() <= reach)
+                )
+            case "listed":  # `span` keys in each row, spread over all
+                places, shifts = draw(keys).argsort(), (draw(keys) * keys).long()
+                return lambda b, h, q, k: (places[k] + shifts[q]) % keys < span
             case "blocks" | "random":
                 share, block = (0.2, tokens // span) if self.pattern == "blocks" else (0.5, tokens)
                 count = int(block[-1]) + 1

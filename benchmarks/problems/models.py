@@ -26,6 +26,7 @@ class Model(Problem):
     new_tokens: int = 0
     is_padded: bool = False  # on the left, or for an encoder on the right
     dtype: torch.dtype = torch.float32
+    document: int = 0  # in training, the length of the documents that each row packs
 
     def __str__(self):
         return f"{self.batches} x {self.tokens} tokens" + f", then {self.new_tokens}" * bool(self.new_tokens)
@@ -35,6 +36,7 @@ class Model(Problem):
         small |= {"num_attention_heads": 2, "num_key_value_heads": 1, "sliding_window": 8}
         config = {name: small.get(name, size) for name, size in self.config.items()}
         sizes = {"batches": min(self.batches, 2), "tokens": 24, "new_tokens": min(self.new_tokens, 2)}
+        sizes["document"] = min(self.document, 8)
         return replace(self, config=config, dtype=interpretable(self.dtype), **sizes)
 
     def contest(self, device):
@@ -78,7 +80,10 @@ class Model(Problem):
 
     def _run(self, model, ids, mask):
         if self.task == "train":
-            loss = model(ids, attention_mask=mask, labels=ids, use_cache=False).loss
+            layout = {"attention_mask": mask}
+            if self.document:
+                layout = {"position_ids": (mask.cumsum(1) - 1) % self.document}
+            loss = model(ids, **layout, labels=ids, use_cache=False).loss
             gradients = torch.autograd.grad(loss, list(model.parameters()))
             return [loss.detach(), *gradients]
         with torch.no_grad():

@@ -111,11 +111,11 @@ def is_exporting() -> bool:
 
 def holds(condition: Any) -> bool:
     """Whether it is known to. Of a size that depends on data, little is."""
-    if type(condition) is bool and not torch.compiler.is_dynamo_compiling():
-        return condition
+    if not (torch.compiler.is_dynamo_compiling() or isinstance(condition, torch.SymBool)):
+        return bool(condition)
     from torch.fx.experimental.symbolic_shapes import guard_or_false
 
-    return guard_or_false(bool(condition) if isinstance(condition, Tensor) else condition)
+    return guard_or_false(condition)
 
 
 def depends_on_data(size: Any) -> bool:

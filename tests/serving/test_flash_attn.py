@@ -11,7 +11,8 @@ from sdpa_dispatch import flash_attn as fa
 from support import reference
 from support.conformance import assert_close, device_of, usual_dtype
 
-SHARED = "dropout_p=0.0 softmax_scale=None causal=False window_size=(-1,-1) softcap=0.0 alibi_slopes=None deterministic=False return_attn_probs=False"
+SHARED = "dropout_p=0.0 softmax_scale=None causal=False window_size=(-1,-1) softcap=0.0 alibi_slopes=None "
+SHARED += "deterministic=False return_attn_probs=False"
 BOUNDS = "cu_seqlens_q cu_seqlens_k max_seqlen_q max_seqlen_k"
 SIGNATURES = {
     "flash_attn_func": f"q k v {SHARED}",

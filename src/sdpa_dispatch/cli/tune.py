@@ -57,7 +57,7 @@ def run(options: argparse.Namespace) -> int:
     )
     if left_out:
         print(
-            f"leaving out {left_out} packed, quantised, sparse or programmed calls: their sizes alone do not describe them"
+            f"leaving out {left_out} calls that their sizes alone do not describe, such as packed or quantised ones"
         )
     facts = find_device(device)
     by_class = {

@@ -160,5 +160,5 @@ def _check_indices(indices: Tensor, keys: int) -> None:
     if least < -1 or most >= keys:
         place = ((indices < -1) | (indices >= keys)).nonzero()[0].tolist()
         raise InvalidArgumentError(
-            f"key_indices{place} is {int(indices[tuple(place)])}; it must lie between 0 and {keys - 1}, or be the filler -1"
+            f"key_indices{place} is {int(indices[tuple(place)])}; it takes a key from 0 to {keys - 1}, or -1 for none"
         )

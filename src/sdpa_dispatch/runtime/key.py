@@ -18,7 +18,7 @@ def key_of(call: Call) -> tuple[Any, ...]:
 
     Every call pays for this function, so it reads each attribute once and calls little.
     """
-    query, key, value, mask, options, used, slopes, sinks, packing, _, _, listed, score_mod, mask_mod, tiled = call  # fmt: skip
+    query, key, value, mask, options, used, slopes, sinks, packing = call[:9]
     query_shape, key_shape, value_shape = query.shape, key.shape, value.shape
     try:
         rows, keys = query_shape[-2], key_shape[-2]
@@ -40,7 +40,8 @@ def key_of(call: Call) -> tuple[Any, ...]:
          and len(value_shape) < 5) or (strides, keys),
         (query.is_cpu and key.is_cpu and value.is_cpu and query.itemsize > 2) or _placement(call, strides),
         mask is None or _mask(mask, keys, max(len(query_shape), len(key_shape), len(value_shape))),
-        used is slopes is sinks is listed is score_mod is mask_mod is tiled is None or _keywords(call),
+        used is slopes is sinks is call.key_indices is call.score_mod is call.mask_mod is call.block_mask is None
+        or _keywords(call),
         options, gradients, is_transformed() and (needed_gradients(call),), switches.own_state, torch_state(),
     )  # fmt: skip
 

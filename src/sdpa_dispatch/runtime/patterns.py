@@ -19,7 +19,7 @@ def misfits(mask: Tensor, rows: int, keys: int, is_causal: bool) -> Tensor:
     """For `replacement`. Each number is a flag that rules a pattern out, or a bound on a window."""
     mask = mask[(None,) * (4 - mask.dim())]
     allowed = mask if mask.dtype == torch.bool else mask == 0
-    is_bias = ~(allowed | (mask <= _HIDING)).all()
+    is_bias = (~allowed & ~(mask <= _HIDING)).any() & mask.is_floating_point()
     hides_any = ~allowed.all()
     allowed = allowed.expand(-1, -1, -1, keys)
     row, key = torch.arange(rows, device=mask.device), torch.arange(keys, device=mask.device)
@@ -105,7 +105,8 @@ def _band(left: int | None, right: int | None, is_padded: bool, bottom_right: bo
         kinds, keywords = ["a window"], [f"window_size=({left}, {right})"]
     keywords += ['align="bottom_right"'] * bottom_right + ["seqused_k=lengths"] * is_padded
     meaning = ", with the number of real keys in each batch" * is_padded
-    return f"the mask is {' with '.join(kinds + ['padding'] * is_padded)}: in its place pass {', '.join(keywords)}{meaning}"
+    kind = " with ".join(kinds + ["padding"] * is_padded)
+    return f"the mask is {kind}: in its place pass {', '.join(keywords)}{meaning}"
 
 
 def unlike_neighbours(key: Tensor, value: Tensor) -> Tensor:

@@ -9,8 +9,8 @@ from ..selection.decision import in_units
 _NO_CALLS = """no attention call arrived. That may be because:
   - torch's function was called outside `patch()`;
   - it was imported by name before the patch (`from torch.nn.functional import scaled_dot_product_attention`);
-  - `nn.MultiheadAttention` ran with need_weights=True, its default, which computes attention by hand: pass need_weights=False;
-  - the model has unfused attention of its own, or another library's: in transformers, pass attn_implementation="sdpa"."""
+  - `nn.MultiheadAttention` ran with need_weights=True, its default and unfused: pass need_weights=False;
+  - the model has unfused attention, or another library's: in transformers, pass attn_implementation="sdpa"."""
 
 
 @dataclass(frozen=True)

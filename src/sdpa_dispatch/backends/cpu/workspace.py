@@ -51,6 +51,9 @@ def workspace_bytes(spec: Spec) -> int:
         rows = min(sizes.rows, budgets.TILE_ROWS)  # a plan follows a window in short blocks
         block = sizes._replace(rows=rows, keys=_keys_seen(spec, rows))
         own_output = batches * sizes.heads * rows * dim * dtype.itemsize
+    if "alibi_slopes" in spec.features:  # a block's rows of the query and the output, reversed
+        own_output = 2 * batches * sizes.heads * block.rows * dim * dtype.itemsize
+        return _copies(spec, sizes, dtype) + _operator(spec, block) + own_output
     return _copies(spec, sizes, dtype) + _operator(spec, block) + _bias(spec, block, dtype) + own_output
 
 

@@ -1,11 +1,11 @@
 """The tiled backend: the cpu backend's tiles, which are plain torch operations, on any other device."""
 
-from ..core.backend import Memory, Rank, fused_saved_bytes
-from ..core.spec import Spec
-from . import cpu
-from .autograd import preparing
-from .cpu import engine
-from .cpu.workspace import tiled_bytes
+from ...core.backend import Memory, Rank, fused_saved_bytes
+from ...core.spec import Spec
+from .. import cpu
+from ..autograd import preparing
+from ..cpu import engine
+from ..cpu.workspace import tiled_bytes
 
 
 def device(spec: Spec) -> str | None:

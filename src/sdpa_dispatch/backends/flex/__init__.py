@@ -10,16 +10,16 @@ from torch import Tensor
 
 from sdpa_dispatch_kernels.call import Call
 
-from .. import _compat
-from ..core import checks
-from ..core.backend import Backend, Memory, Output, Rank, fused_saved_bytes
-from ..core.functions import FULL, functions_of, mask_functions
-from ..core.shapes import in_query_layout
-from ..core.spec import Spec
-from ..core.validate import FLOATS
-from .portable import cleared
-from .sinks import with_sinks
-from .triton import common
+from ... import _compat
+from ...core import checks
+from ...core.backend import Backend, Memory, Output, Rank, fused_saved_bytes
+from ...core.functions import FULL, functions_of, mask_functions
+from ...core.shapes import in_query_layout
+from ...core.spec import Spec
+from ...core.validate import FLOATS
+from ..portable import cleared
+from ..sinks import with_sinks
+from ..triton import common
 
 MOST_COMPILATIONS = 64  # of one function with one set of keywords
 _TILE = 128
