@@ -112,9 +112,13 @@ class Attention(Problem):
             learned = {"attn_mask": definition.bias} if self.bias else {}  # which its closure holds
             for name, flex in flex_functions(definition, self.flex_backend).items():
                 contenders[name] = checker.contender(_of_operands(flex), operands | learned)
+        return Contest(
+            contenders, checker.tolerance, {"flops": self.flops(definition), "keys": self.sizes[3]}
+        )
+
+    def flops(self, definition):
         dims = self.sizes[4] + (self.value_dim or self.sizes[4])
-        flops = 2 * scores * definition.live_share() * dims * (3.5 if self.train else 1)
-        return Contest(contenders, checker.tolerance, {"flops": flops, "keys": self.sizes[3]})
+        return 2 * math.prod(self.sizes[:4]) * definition.live_share() * dims * (3.5 if self.train else 1)
 
     def _in_torch(self, arguments, definition):
         """torch's function where it can give the result, or else eager code. A mask is built beforehand."""

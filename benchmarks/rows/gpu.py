@@ -7,11 +7,15 @@ from itertools import product
 import torch
 
 from ..problems import attention
+from ..problems.backward import Backward
 from ..problems.changing import Changing, Cold
 from ..problems.decode import Decode
+from ..problems.graphs import Replayed
+from ..problems.hopper import OnHopper
 from ..problems.masks import Mask
 from ..problems.models import Model
 from ..problems.packed import Packed
+from ..problems.prompts import Prompts
 from .row import CAUSAL, KINDS, NO_FLEX, ONLY_TORCH, Row, Target, faster, square
 
 HALF = torch.bfloat16
@@ -58,10 +62,47 @@ def by_length(series, **fields):
         )
 
 
+def replayed(batches, keys):
+    problem = Replayed(replace(decode(batches, keys), keywords={"seqused_k": True}))
+    return Row(f"{batches} x {keys}, CUDA graph", problem, faster(1.0), batches == 1)
+
+
+def hopper_dense(dim, length, is_causal, is_backward):
+    sizes = square(16384 // length, 2048 // dim, length, dim)
+    call = Attention(sizes, train=is_backward, keywords={"is_causal": is_causal}, rivals=NO_FLEX)
+    name = f"E {dim}, {length}" + ", causal" * is_causal + ", backward" * is_backward
+    over_flash, of_cudnn = (1.5, 0.85) if is_backward else (1.7, 0.95)
+    targets, is_headline = faster(over_flash, "torch:flash") + faster(of_cudnn, "torch:cudnn"), sizes == LONG
+    return Row(name, OnHopper(Backward(call) if is_backward else call), targets * is_headline, is_headline)
+
+
+def hopper_beyond_cudnn(name, problem, peer):
+    for train in BOTH:
+        yield Row(
+            name + ", train" * train, OnHopper(replace(problem, train=train)), faster(1.3, peer), not train
+        )
+
+
 AS_FLEX = faster(1.0, "torch:flex")
 BOTH = (False, True)
 MEANS = {"all": 2.0}
+WINDOWED = Attention(LONG, keywords={"window_size": (1023, 0)})
+# torch's function would be eager code here, with 8 GiB of scores.
+CAPPED = Attention(LONG, keywords=CAUSAL | {"softcap": 30.0}, rivals=("pinned", "flex"))
 GROUPS = {
+    "hopper": [
+        *(hopper_dense(128, 8192, is_causal, is_backward) for is_backward in BOTH for is_causal in BOTH),
+        *hopper_beyond_cudnn("window of 1024", WINDOWED, "torch:flex"),
+        *hopper_beyond_cudnn("soft cap", CAPPED, "torch:flex"),
+        *hopper_beyond_cudnn("packed, 8 up to 8192", Packed((8, 16, 8192, 128), HALF), "torch:varlen"),
+        # Where it should rank.
+        *(
+            hopper_dense(dim, length, True, is_backward)
+            for dim, length in ((128, 512), (128, 2048), (64, 2048), (64, 8192))
+            for is_backward in BOTH
+        ),
+        hopper_dense(256, 8192, True, False),
+    ],
     "masked": [
         *masked("padding", Attention(square(8, 16, 2048, 128), mask=Mask("padding"))),
         *masked("causal mask", Attention(SHORTER, mask=Mask("causal")), faster(1.0)),
@@ -92,6 +133,7 @@ GROUPS = {
     "decode": [
         *(decode_row(1, keys) for keys in (1024, 8192, 32768, 131072)),
         *(decode_row(*sizes) for sizes in ((8, 8192), (8, 32768), (64, 1024), (64, 8192))),
+        *(replayed(*sizes) for sizes in ((1, 8192), (8, 8192), (64, 1024))),
         Row(
             "8 x 32768, pages of 16",
             Decode(decode(8, 32768), page_size=16),
@@ -114,6 +156,13 @@ GROUPS = {
     ],
     "changing": [
         Row("prefill", Changing(Attention(square(1, 16, 4096, 128), keywords=CAUSAL)), is_quick=True),
+        # No other row has 24 heads, so none leaves a plan for these shapes.
+        Row(
+            "prompts, all lengths differ",
+            Prompts(Attention(square(1, 24, 4096, 128), kv_heads=8, keywords=CAUSAL)),
+            faster(1.0) + faster(1.0, "torch:flash"),
+            True,
+        ),
         Row("growing cache", Changing(decode(4, 8192))),
         Row("first call", Cold(Attention(square(1, 16, 2048, 128), keywords=CAUSAL))),
     ],
