@@ -16,6 +16,7 @@ from sdpa_dispatch.cli.workload import present_device
 from . import table
 from .contest import summary
 from .figures import failures_of
+from .jobs import OUT_OF_TIME, UNFINISHED
 from .results import Results, default_path
 from .rows import cpu, gpu
 
@@ -81,9 +82,9 @@ def main(argv=None):
             print(f"\n### {group}\n\n{table.header()}", flush=True)
             last_group = group
         if time.monotonic() - start > options.deadline:
-            measured = {"skipped": "not run: out of time"}
+            measured = {"skipped": OUT_OF_TIME}
         else:
-            results.put(group, row, {"failure": "the process ended during this row"})
+            results.put(group, row, {"failure": UNFINISHED})
             measured = _measured(row, device, seconds)
         print(table.line(results.put(group, row, measured)), flush=True)
         if not _release(device):

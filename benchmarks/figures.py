@@ -54,8 +54,9 @@ def means_of(rows, targets):
     for row in rows:
         if "torch / ours" in row["figures"]:
             groups.setdefault(row["group"], []).append(row["figures"])
-    if groups:
-        groups["all"] = [figures for group in groups.values() for figures in group]
+    # That group times a backend which no call reaches by default.
+    if by_default := [figures for name, group in groups.items() if name != "hopper" for figures in group]:
+        groups["all"] = by_default
     return {
         name: {"rows": len(group), "target": targets.get(name)}
         | {

@@ -1,210 +1,298 @@
-"""The GPU tests, compute-sanitizer and the benchmark in 8 minutes, with no network and no install.
+"""All that needs a GPU, in 8 minutes, with no network and no install: `python benchmarks/gpu_run.py`.
 
-Run it as `python benchmarks/gpu_run.py`. Logs and results are written as it goes, and a stage that fails or
-runs out of time does not stop the others.
+The most useful things come first: one forward and backward of each backend against float64, the quick rows,
+the race of hopper's variants, the tests and compute-sanitizer, and then the other rows. A stage that fails or
+runs out of time does not stop the others, and the archive and the summary are kept up to date throughout.
 """
 
 import argparse
-import contextlib
 import importlib.util
 import json
 import os
 import re
 import shutil
 import signal
-import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parent.parent
-TESTS = ("tests/kernels", "tests/conformance", "tests/serving", "tests/selection", "tests/pytorch")
+if not __package__:
+    sys.path[0] = str(Path(__file__).resolve().parent.parent)
+
+from benchmarks.jobs import ARCHIVE, OUT_OF_TIME, ROOT, SUMMARY, UNFINISHED, Run
+
+TESTS = (
+    "tests/hopper",
+    "tests/kernels",
+    "tests/conformance",
+    "tests/serving",
+    "tests/selection",
+    "tests/pytorch",
+)
 SANITIZED_TESTS = ("tests/kernels/test_kernel_results.py", "tests/kernels/test_kernel_serving.py")
-STAGES = ("tests", "sanitizer", "benchmark")
+STAGES = ("first", "race", "tests", "sanitizer", "benchmark")
 
-_UNTIMED_SHARE = 0.4  # of the time, for the stages that run side by side
-_LAST_ROW = 25  # seconds kept free for the row that is running at the deadline
-_STALLED = 90  # seconds without a new row, after which the benchmark starts again at the next one
+_CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+_FIRST_CALL = 90  # seconds, however short the run: a call that takes longer counts as hanging
+_LAST_ROW = 15  # seconds kept free for the row that is running at the deadline
+_STALLED = 60  # seconds without a new row, after which the benchmark starts again at the next one
 _CUDA_PROBE = "import torch; torch.ones(1, device='cuda').sum().item()"
-
-
-class Job:
-    """A process and its children, writing to a log."""
-
-    def __init__(self, name, command, options, **variables):
-        self.name, self.log = name, options.output / f"{name}.log"
-        with self.log.open("a") as log:
-            self._process = subprocess.Popen(
-                command,
-                cwd=ROOT,
-                env=_environment(options.rehearse) | variables,
-                stdout=log,
-                stderr=subprocess.STDOUT,
-                start_new_session=True,
-            )
-
-    def wait(self, deadline, patience=None):
-        """The exit status, or None if it was ended at the deadline or after `patience` seconds of silence."""
-        try:
-            while (status := self._process.poll()) is None:
-                is_stalled = patience and time.time() - self.log.stat().st_mtime > patience
-                if is_stalled or time.monotonic() > deadline:
-                    break
-                time.sleep(0.1)
-            return status
-        finally:
-            self.end()
-
-    def end(self):
-        if self._process.poll() is None:
-            os.killpg(self._process.pid, signal.SIGKILL)
-            self._process.wait()
+_LIST_BACKENDS = "import sdpa_dispatch as sd; print('backends:', *(each.value for each in sd.SDPBackend))"
+_FAILED_TEST = re.compile(
+    r"^(?:\[gw\d+\] .*?\] (?:FAILED|ERROR) (\S+::.*?) *$|(\S+::.*) (?:FAILED|ERROR) )", re.M
+)
+_MOST_FAILURES_SHOWN = 15
 
 
 def parser():
     found = argparse.ArgumentParser(description=__doc__)
     add = found.add_argument
     add("filter", nargs="*", help="of the benchmark's rows, as `python -m benchmarks` takes it")
-    add("--rehearse", action="store_true", help="on the CPU at tiny sizes, in Triton's interpreter")
+    add("--rehearse", action="store_true", help="on the CPU at tiny sizes, interpreted or simulated")
     add("--stages", nargs="+", choices=STAGES, default=STAGES)
     add("--minutes", type=float, default=8.0, help="for everything")
     add(
         "--output",
         type=lambda text: Path(text).resolve(),
         default=os.environ.get("OUT", str(ROOT / "benchmarks/results/gpu-run")),
-        help="a folder for logs and results.json; by default $OUT, or benchmarks/results/gpu-run",
+        help=f"a folder for {SUMMARY} and {ARCHIVE}; by default $OUT, or benchmarks/results/gpu-run",
     )
     return found
 
 
 def main(argv=None):
-    start, options = time.monotonic(), parser().parse_args(argv)
-    deadline = start + options.minutes * 60 - 5
+    options = parser().parse_args(argv)
+    deadline = time.monotonic() + options.minutes * 60 - 10
     options.output.mkdir(parents=True, exist_ok=True)
-    for name in ("probe", "tests", "sanitizer", "memcheck", "racecheck", "checks", "benchmark"):
-        (options.output / f"{name}.log").unlink(missing_ok=True)
-    if not options.rehearse:
-        probe = Job("probe", [sys.executable, "-c", _CUDA_PROBE], options)
-        if probe.wait(deadline) != 0:
-            parser().error(f"torch cannot use a CUDA device (see {probe.log}); --rehearse needs none")
-
-    is_timed = "benchmark" in options.stages
-    is_shared = is_timed and len(options.stages) > 1
-    verdicts = _untimed(options, start + (deadline - start) * _UNTIMED_SHARE if is_shared else deadline)
-    if is_timed:
-        verdicts["benchmark"] = _benchmark(options, deadline)
-    lines = [f"{name}: {verdict}" for name, verdict in verdicts.items()]
-    report = "\n".join([*lines, f"Took {time.monotonic() - start:.0f} s."])
-    (options.output / "summary.txt").write_text(report + "\n")
-    print(f"{report}\nLogs and results are in {options.output}")
-    return int(any(not verdict.startswith(("passed", "skipped")) for verdict in verdicts.values()))
+    with tempfile.TemporaryDirectory() as folder:
+        run = Run(Path(folder), options.output, _environment(options.rehearse))
+        try:
+            Stages(run, options).take(deadline)
+        finally:
+            run.close()
+    print(f"{run.summary()}\nLogs and results are in {options.output / ARCHIVE}")
+    return int(any(not verdict.startswith(("passed", "skipped")) for verdict in run.verdicts.values()))
 
 
-def _untimed(options, deadline):
-    """These spend their time compiling on the host, so they share the GPU."""
-    verdicts, jobs, compilers = {}, [], []
-    with contextlib.ExitStack() as stack:
+class Stages:
+    def __init__(self, run, options):
+        self.run, self.options, self.backends = run, options, []
+        self.device = "cpu" if options.rehearse else "cuda"
+        self.results = run.folder / "results.json"
+        self.hopper_hangs = False  # If so, it gets no more of the time.
 
-        def started(name, command, **variables):
-            job = Job(name, command, options, **variables)
-            stack.callback(job.end)
-            return job
+    def take(self, deadline):
+        wanted = set(self.options.stages)
+        if "first" in wanted or not self.options.rehearse:
+            self.probe(deadline)
+        has_quick_rows = "benchmark" in wanted and not self.options.filter
+        # Each may take its share of the time that is left, and what it does not need passes on.
+        steps = [
+            step
+            for step, is_wanted in (
+                ((self.first, 3), "first" in wanted),
+                ((self.compile_quick_rows, 3), has_quick_rows),
+                ((self.quick_rows, 4), has_quick_rows),
+                ((self.race, 3), "race" in wanted),
+                ((self.untimed, 5), wanted & {"tests", "sanitizer"}),
+                ((self.other_rows, 3), "benchmark" in wanted),
+            )
+            if is_wanted
+        ]
+        self.run.verdicts |= {name: "not finished" for name in STAGES if name in wanted}
+        for index, (step, share) in enumerate(steps):
+            now = time.monotonic()
+            seconds = (deadline - now) * share / sum(later for _, later in steps[index:])
+            step(min(now + max(seconds, _FIRST_CALL * (step == self.first)), deadline))
+            self.run.save()
 
-        if "tests" in options.stages:
-            jobs.append(started("tests", _pytest(TESTS, options, workers=(os.cpu_count() or 1) // 2)))
-        if "benchmark" in options.stages and len(options.stages) > 1:
-            # They leave the rows' kernels in the caches on disk, where the timed run finds them.
-            count = min(max((os.cpu_count() or 1) // 4, 1), 4)
-            for index in range(count):
-                own = ("--seconds", "0", "--shard", str(index), str(count))
-                compilers.append(started("checks", _rows(options, f"checks-{index}.json", *own)))
-        if "sanitizer" in options.stages:
+    def probe(self, deadline):
+        program = _LIST_BACKENDS if self.options.rehearse else f"{_CUDA_PROBE}; {_LIST_BACKENDS}"
+        job = self.run.start("probe", [sys.executable, "-c", program])
+        self.run.wait([job], deadline)
+        if job.status != 0:
+            self.run.verdicts["probe"] = "FAILED"
+            cause = job.text.strip().rpartition("\n")[2] or "no answer in time"
+            parser().error(f"torch cannot use a CUDA device ({cause}); --rehearse needs none")
+        self.backends = re.search(r"^backends: (.*)", job.text, re.MULTILINE)[1].split()
+
+    def first(self, deadline):
+        """A process for each backend, so that none can hang or crash another."""
+        check = _module("sdpa_dispatch", "check", "--quick", "--device", self.device, "--backend")
+        jobs = {name: self.run.start(f"first-{name}", [*check, name]) for name in self.backends}
+        self.run.wait([*jobs.values(), self.run.start("info", _module("sdpa_dispatch", "info"))], deadline)
+        lines, failed = [], []
+        for name, job in jobs.items():
+            own = re.findall(rf"^{self.device}\S* +({name} .*)", job.text, re.MULTILINE)
+            lines += own or [f"{name:<10} {'out of time' if job.was_ended else 'crashed'}"]
+            if job.status != 0 and not (own and " skipped " in own[0]):
+                failed.append(name)
+        self.hopper_hangs = jobs["hopper"].was_ended or "hung for" in jobs["hopper"].text
+        self.run.verdicts["first"] = f"FAILED ({', '.join(failed)})" if failed else "passed"
+        self.run.reports["first"] = "\n".join(lines)
+
+    def race(self, deadline):
+        if self.hopper_hangs:
+            self.run.verdicts["race"] = "skipped: hopper did not finish its first call"
+            return
+        own = ["--rehearse", "--seconds", "0.01", "forward, E 256"] if self.options.rehearse else []
+        own += ["--patience", str(max((deadline - time.monotonic()) / 2, 30))]
+        job = self.run.start(
+            "race", _module("benchmarks.race", *own, "--output", self.run.folder / "race.json")
+        )
+        self.run.wait([job], deadline)
+        skipped = re.search(r"^skipped: .*", job.text, re.MULTILINE)
+        self.run.verdicts["race"] = skipped[0] if skipped else _verdict(job)
+        self.run.reports["race"] = "\n".join(
+            re.findall(r"(?m)^(?:(?:forward|backward), |  \w\S* ).*", job.text)
+        )
+
+    def untimed(self, deadline):
+        """These spend their time compiling on the host, so they share the GPU."""
+        start, wanted, jobs = self.run.start, self.options.stages, []
+        compilers = self._compilers(_CORES // 4) if "benchmark" in wanted else []
+        if "tests" in wanted:
+            # Apart, so that a hang in one part costs no other, and the tests that only a GPU can run come early.
+            parts = {
+                "tests-gpu": ("gpu", "not hopper"),
+                "tests-hopper": ("", "hopper and not test_simulator"),
+                "tests": ("not gpu", "not hopper"),
+            }
+            if self.hopper_hangs:
+                del parts["tests-hopper"]
+            jobs += [start(name, self._pytest(TESTS, _CORES // 4, *part)) for name, part in parts.items()]
+        if "sanitizer" in wanted:
+            jobs += self._sanitized(deadline)
+        self.run.wait(jobs, deadline)
+        self.run.wait(compilers, deadline)
+        self.run.verdicts |= {job.name: _verdict(job) for job in jobs}
+        failures = [name for job in jobs for name in _failed_tests(job.text)[:_MOST_FAILURES_SHOWN]]
+        self.run.reports["tests"] = "\n".join(f"FAILED {name}" for name in failures)
+
+    def _sanitized(self, deadline):
+        """A rehearsal runs the same commands without the tool."""
+        prefix = []
+        if not self.options.rehearse:
             tool = shutil.which("compute-sanitizer") or shutil.which("/usr/local/cuda/bin/compute-sanitizer")
-            if reason := _without_sanitizer(tool, options, deadline):
-                verdicts["sanitizer"] = f"skipped: {reason}"
-            else:
-                # With torch's caching allocator, a stray access would mostly land in memory that it owns.
-                uncached = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
-                for name, command in _sanitized(tool, options).items():
-                    jobs.append(started(name, command, **uncached))
-        verdicts |= {job.name: _verdict(job.wait(deadline), job.log) for job in jobs}
-        for job in compilers:
-            job.wait(deadline)
-    return verdicts
+            if tool is None:
+                self.run.verdicts["sanitizer"] = "skipped: compute-sanitizer is not installed"
+                return []
+            prefix = [tool, "--error-exitcode", "1", "--target-processes", "all"]
+            probe = self.run.start("sanitizer", [*prefix, sys.executable, "-c", _CUDA_PROBE])
+            self.run.wait([probe], deadline)
+            if probe.status != 0:
+                self.run.verdicts["sanitizer"] = "skipped: compute-sanitizer does not work on this machine"
+                return []
+        del self.run.verdicts["sanitizer"]
+        backends = ["flash", "efficient"] + ["hopper"] * (not self.hopper_hangs)
+        commands = {
+            "memcheck": self._pytest(SANITIZED_TESTS, 0),
+            "racecheck": _module("sdpa_dispatch", "check", "--device", self.device, "--backend", *backends),
+        }
+        commands["racecheck"] += ["--quick"] * self.options.rehearse
+        # With torch's caching allocator, a stray access would mostly land in memory that it owns.
+        uncached = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
+        return [
+            self.run.start(name, [*(prefix and [*prefix, "--tool", name]), *command], **uncached)
+            for name, command in commands.items()
+        ]
 
+    def _pytest(self, paths, workers, marks="", keywords=""):
+        command = _module("pytest", *paths, "-v", "--tb=short", "-p", "no:cacheprovider", "-k", keywords)
+        command += ["-m", " and ".join(filter(None, ["not network and not compiles", marks]))]
+        if self.options.rehearse:  # the test suite itself runs them without a GPU
+            return [*command, "--collect-only", "-qq"]
+        is_parallel = workers > 1 and importlib.util.find_spec("xdist")
+        return [*command, "-n", str(workers), "--dist", "loadgroup"] if is_parallel else command
 
-def _without_sanitizer(tool, options, deadline):
-    if options.rehearse:
-        return None
-    if tool is None:
-        return "compute-sanitizer is not installed"
-    probe = Job("sanitizer", [tool, "--error-exitcode", "1", sys.executable, "-c", _CUDA_PROBE], options)
-    return None if probe.wait(deadline) == 0 else "compute-sanitizer does not work on this machine"
+    def compile_quick_rows(self, deadline):
+        self.run.wait(self._compilers(_CORES * 3 // 4, "--quick"), deadline)
 
+    def _compilers(self, count, *selection):
+        """They check rows side by side, and leave the kernels in the caches on disk for the timed run."""
+        count = min(count, 12)
+        return [
+            self.run.start(
+                "checks",
+                self._rows(f"checks-{index}.json", *selection, "--seconds", 0, "--shard", index, count),
+            )
+            for index in range(count)
+        ]
 
-def _sanitized(tool, options):
-    """A rehearsal runs the same commands without the tool."""
-    commands = {
-        "memcheck": _pytest(SANITIZED_TESTS, options, workers=0),
-        "racecheck": [sys.executable, "-m", "sdpa_dispatch", "check"],
-    }
-    if options.rehearse:
-        return commands
-    return {name: [tool, "--tool", name, "--error-exitcode", "1", *rest] for name, rest in commands.items()}
+    def _rows(self, file, *arguments):
+        filters = self.options.filter
+        if self.hopper_hangs:
+            filters = [f"^(?!hopper/)(?=.*?(?:{each}))" for each in filters or [""]]
+        where = ["--suite", "gpu", "--device", self.device] + ["--rehearse"] * self.options.rehearse
+        return _module("benchmarks", *filters, *where, *arguments, "--output", self.run.folder / file)
 
+    def quick_rows(self, deadline):
+        self._time_rows(deadline, "--quick")
+        self.run.verdicts["benchmark"] = f"not finished; quick rows: {self._tabulate()}"
 
-def _pytest(paths, options, workers):
-    command = [sys.executable, "-m", "pytest", *paths, "-v", "--tb=short", "-p", "no:cacheprovider"]
-    command += ["-m", "not network and not compiles"]
-    if options.rehearse:  # the test suite itself runs them in the interpreter
-        return [*command, "--collect-only", "-qq"]
-    is_parallel = workers > 1 and importlib.util.find_spec("xdist")
-    return [*command, "-n", str(workers), "--dist", "loadgroup"] if is_parallel else command
+    def other_rows(self, deadline):
+        self._time_rows(deadline)
+        self.run.verdicts["benchmark"] = self._tabulate()
 
+    def _measured(self):
+        return json.loads(self.results.read_text())["rows"] if self.results.exists() else []
 
-def _rows(options, file, *arguments):
-    command = [sys.executable, "-m", "benchmarks", *options.filter, "--suite", "gpu", *arguments]
-    where = ["--rehearse", "--device", "cpu"] if options.rehearse else ["--device", "cuda"]
-    return [*command, *where, "--output", str(options.output / file)]
-
-
-def _benchmark(options, deadline):
-    """A few rows of each group first, so that a run that is cut short still covers them all."""
-    results = options.output / "results.json"
-    results.unlink(missing_ok=True)
-
-    def rows():
-        return json.loads(results.read_text())["rows"] if results.exists() else []
-
-    for selection in ([],) if options.filter else (["--quick"], []):
+    def _time_rows(self, deadline, *selection):
         # A row can end the process, hang, or leave CUDA unusable. The next process starts after it.
         while (left := deadline - time.monotonic()) > 0:
-            own = [*selection, "--resume", "--deadline", str(left - _LAST_ROW)]
-            own += ["--seconds", "0.01"] if options.rehearse else []
-            before = rows()
-            job = Job("benchmark", _rows(options, results.name, *own), options)
-            if job.wait(deadline, _STALLED) == 0 or rows() == before:
+            own = [*selection, "--resume", "--deadline", max(left - _LAST_ROW, left / 2)]
+            own += ["--seconds", 0.01] if self.options.rehearse else []
+            before = self._measured()
+            job = self.run.start("benchmark", self._rows(self.results.name, *own))
+            self.run.wait([job], deadline, _STALLED)
+            if job.was_ended and time.monotonic() >= deadline:
+                self._excuse_last_row(before)
+            if job.status == 0 or self._measured() == before:
                 break
-    if not rows():
-        return "FAILED before its first row"
-    table = Job("table", [sys.executable, "-m", "benchmarks.table", str(results)], options)
-    table.wait(deadline + 4)
-    text = table.log.read_text()
-    table.log.replace(options.output / "results.md")
-    print(text[text.rfind("| group |") :])
-    failed, skipped = text.count("FAILED"), sum("skipped" in row for row in rows())
-    verdict = "FAILED" if failed else "out of time" if skipped else "passed"
-    return f"{verdict} ({len(rows()) - skipped} rows run, {skipped} not run, {failed} failures)"
+
+    def _excuse_last_row(self, before):
+        """It was recorded as a failure before it began, in case it ended the process."""
+        if not self.results.exists():
+            return
+        document = json.loads(self.results.read_text())
+        for row in document["rows"]:
+            if row.get("failure") == UNFINISHED and row not in before:
+                del row["failure"]
+                row["skipped"] = OUT_OF_TIME
+        self.results.write_text(json.dumps(document))
+
+    def _tabulate(self):
+        rows = self._measured()
+        if not rows:
+            return "FAILED before its first row"
+        job = self.run.start("table", _module("benchmarks.table", self.results))
+        self.run.wait([job], time.monotonic() + 8)
+        text = job.text
+        job.log.replace(self.run.folder / "results.md")
+        self.run.reports["benchmark"] = text[text.rfind("| group |") :].strip()
+        failed = sum(
+            "failure" in entry for row in rows for entry in (row, *row.get("contenders", {}).values())
+        )
+        skipped = [row["skipped"] for row in rows if "skipped" in row]
+        verdict = "FAILED" if failed else "out of time" if OUT_OF_TIME in skipped else "passed"
+        return f"{verdict} ({len(rows) - len(skipped)} rows run, {len(skipped)} not run, {failed} failures)"
 
 
-def _verdict(status, log):
-    text = log.read_text(errors="replace")
-    passed = len(re.findall(r"\bPASSED\b", text))
-    failed = len(set(re.findall(r"(\S+::\S+) (?:FAILED|ERROR)|\] (?:FAILED|ERROR) (\S+)", text)))
-    faults = len(re.findall(r"^=+ (?:Invalid|Error: Race)", text, re.MULTILINE))
+def _module(*arguments):
+    return [sys.executable, "-m", *map(str, arguments)]
+
+
+def _failed_tests(text):
+    return list(dict.fromkeys("".join(groups) for groups in _FAILED_TEST.findall(text)))
+
+
+def _verdict(job):
+    passed, failed = len(re.findall(r"\bPASSED\b", job.text)), len(_failed_tests(job.text))
+    faults = len(re.findall(r"^=+ (?:Invalid|Error: Race)", job.text, re.MULTILINE))
     counts = {"passed": passed, "failed": failed, "bad accesses": faults}
     details = ", ".join(f"{count} {name}" for name, count in counts.items() if count)
-    verdict = "FAILED" if status or failed or faults else "out of time" if status is None else "passed"
+    verdict = "FAILED" if job.status or failed or faults else "out of time" if job.was_ended else "passed"
     return f"{verdict} ({details})" if details else verdict
 
 
@@ -220,4 +308,5 @@ def _environment(is_rehearsal):
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that the jobs end too
     sys.exit(main())

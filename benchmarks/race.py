@@ -9,9 +9,10 @@ import json
 import os
 import queue
 import sys
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack
 from functools import cache, partial
+from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
 
@@ -83,7 +84,7 @@ def _attending(variant, device):
 
     def attend(*operands, **keywords):
         call = as_call(*operands, **keywords)
-        return Differentiated.apply(kernel(call.options), call, *call[:3])
+        return Differentiated.apply(kernel(call.options), call, *call[:4], call.sinks)
 
     return attend
 
@@ -112,7 +113,10 @@ def trial(call, variant, device):
 
 
 def trials(heats, device, workers, patience):
-    """Each variant's verdict in each heat. The children leave the compiled kernels on disk."""
+    """Each heat, with its variants' verdicts. The children leave the compiled kernels on disk.
+
+    They take a few heats at a time, so that a race that is cut off has results, and rest while those are timed.
+    """
     with ExitStack() as stack, ThreadPoolExecutor(workers) as threads:
         idle = queue.SimpleQueue()
         for _ in range(workers):
@@ -127,11 +131,14 @@ def trials(heats, device, workers, patience):
             finally:
                 idle.put(child)
 
-        verdicts = {
-            heat: {name: threads.submit(tried, call, variant) for name, variant in entrants(call).items()}
-            for heat, call in heats.items()
-        }
-        return {heat: {name: each.result() for name, each in own.items()} for heat, own in verdicts.items()}
+        for _, group in groupby(heats.items(), key=lambda item: item[0].split(", ")[1:3]):
+            verdicts = {
+                heat: {name: threads.submit(tried, call, variant) for name, variant in entrants(call).items()}
+                for heat, call in group
+            }
+            wait([each for own in verdicts.values() for each in own.values()])
+            for heat, own in verdicts.items():
+                yield heat, {name: each.result() for name, each in own.items()}
 
 
 def timed(call, verdicts, device, seconds):
@@ -182,7 +189,7 @@ def main(argv=None):
         if reason := why_not(device):
             print(f"skipped: {reason}")
             return 0
-        for heat, verdicts in trials(heats, device, options.workers, options.patience).items():
+        for heat, verdicts in trials(heats, device, options.workers, options.patience):
             results[heat] = timed(heats[heat], verdicts, device, options.seconds)
             print(report(heat, results[heat]), flush=True)
             if options.output:

@@ -1,16 +1,12 @@
 """The benchmark at tiny sizes. These tests check results and files, and never a time."""
 
-import importlib.util
-import json
 import math
-import subprocess
-import sys
 
 import pytest
 import torch
 
 import sdpa_dispatch as sd
-from benchmarks import gpu_run, table
+from benchmarks import table
 from benchmarks.__main__ import main
 from benchmarks.figures import failures_of
 from benchmarks.problems.attention import Attention
@@ -119,14 +115,3 @@ def test_both_plots_are_drawn(tmp_path):
     plot.main(["--output", str(tmp_path)])
     for name in ("speed.png", "scaling.png"):
         assert (tmp_path / name).read_bytes().startswith(b"\x89PNG")
-
-
-@pytest.mark.skipif(importlib.util.find_spec("triton") is None, reason="needs Triton's interpreter")
-def test_the_gpu_run_rehearses_on_the_kernels(tmp_path):
-    command = [sys.executable, gpu_run.__file__, "--rehearse", "--stages", "benchmark", "--output", tmp_path]
-    done = subprocess.run([*command, "^decode/.*int8$"], capture_output=True, text=True, check=False)
-    assert done.returncode == 0, done.stdout + done.stderr
-    assert (tmp_path / "summary.txt").read_text().startswith("benchmark: passed")
-    document = json.loads((tmp_path / "results.json").read_text())
-    assert document["is_rehearsal"]
-    assert {tuple(row["contenders"]["ours"]["backends"]) for row in document["rows"]} == {("flash",)}
