@@ -74,8 +74,8 @@ def seq_len(spec: Spec) -> str | None:
     for name, size in (
         ("query rows", spec.query.shape[-2]),
         ("keys", spec.key.shape[-2]),
-        ("keys", spec.keys * ("block_table" in spec.features)),
-        ("pages", spec.key.shape[0] * ("block_table" in spec.features)),
+        ("keys", spec.keys if "block_table" in spec.features else 0),
+        ("pages", spec.key.shape[0] if "block_table" in spec.features else 0),
     ):
         if size >= tiles.LONGEST:
             return f"got {tiles.LONGEST} {name} or more, needs fewer"
