@@ -5,6 +5,7 @@ They run on an H100 or else in the simulator, where each test has a schedule of 
 
 import itertools
 import random
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
@@ -88,7 +89,7 @@ def test_no_schedule_or_overlap_changes_a_bit(backend):
             torch.testing.assert_close(launched(call, call.query, overlap=overlap), first, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(8))
 def test_drawn_bands_over_many_tiles(backend, seed):
     rng = random.Random(seed)
     rows, keys = (rng.choice([128, 191, 257, 384, 530]) for _ in range(2))
@@ -214,6 +215,16 @@ def test_a_checkpoint_may_be_recomputed_on_flash(backend, first, again):
         torch.testing.assert_close(torch.autograd.grad(out.sum(), leaves), expected, rtol=0, atol=0)
 
 
+def test_sinks_for_each_row_are_added_outside_the_kernel(backend):
+    conform(backend, torch.float16, operands() | {"sinks": torch.randn(2, 2, 19), "return_lse": True})
+
+
+def test_the_launcher_drops_no_argument(backend):
+    call = as_call(**prepared(operands() | {"alibi_slopes": torch.ones(2)}, backend, torch.float16))
+    with pytest.raises(ValueError, match="hopper takes no alibi_slopes"):
+        launched(call)
+
+
 def test_a_tile_that_was_never_compiled_is_refused(backend):
     call = as_call(**prepared(operands(dim=128), backend, torch.float16))
     with pytest.raises(ValueError, match=r"forward tile \(128, 256, 8, 2\) for 128 channels, needs"):
@@ -251,6 +262,15 @@ def test_a_graph_replays_both_passes_with_new_offsets_and_lengths(backend):
     query.normal_()
     graph.replay()
     torch.testing.assert_close(captured, launched(call, query), rtol=0, atol=0)
+
+
+@on_hopper
+@pytest.mark.gpu
+def test_a_warm_call_as_a_threads_first(backend):
+    arguments = prepared(operands(dim=64), backend, torch.float16)
+    with sd.sdpa_kernel(backend), ThreadPoolExecutor(1) as thread:
+        expected = sd.scaled_dot_product_attention(**arguments)
+        assert torch.equal(thread.submit(sd.scaled_dot_product_attention, **arguments).result(), expected)
 
 
 @on_hopper

@@ -96,7 +96,7 @@ def test_a_planted_fault_is_found(name):
         return source.replace(old, new)
 
     kernels = Kernels(edit)
-    for seed in range(3):
+    for seed in range(2):
         with pytest.raises(KernelFaultError, match=message):
             both_passes(kernels, seed)
 

@@ -97,7 +97,7 @@ def _tile_loops(instructions):
     }
     # A wait that fails spins at the end of the listing, and then jumps back. That jump closes no loop.
     spans = [
-        (start, end) for end, start in targets.items() if start < end and targets.get(end - 1) != end - 2
+        (start, end) for end, start in targets.items() if start < end and targets.get(end - 1, end) >= end
     ]
     spans = [span for span in spans if any("HGMMA" in each[1] for each in instructions[slice(*span)])]
     innermost = [(start, end) for start, end in spans if sum(start <= a and b <= end for a, b in spans) == 1]

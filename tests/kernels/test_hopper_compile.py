@@ -26,7 +26,7 @@ CALLS = {
     "left only, negative scale": HopperCall(0, Options(left=99, scale=-0.1)),
     "everything": HopperCall(0, Options(left=99, right=0, softcap=30.0), is_packed=True),
 }
-SAMPLE = ("128, causal", "128, everything", "64, soft cap in float16", "256, causal")
+SAMPLE = ("128, causal", "128, everything", "64, full", "256, causal")
 FIRST_TURN_BARRIER = 8
 
 

@@ -31,6 +31,7 @@ from .variants import (
 
 _LOG2_E = math.log2(math.e)
 _ROW_TERMS_WARPS = 8
+_TAKEN = {"query", "key", "value", "options", "seqused_k", "sinks", "packing"}
 
 
 def prepare(options: Options, gpu: Gpu, overlap: Overlap | None = None) -> Passes:
@@ -54,11 +55,13 @@ class _Arguments:
     """What all kernels of one pass have in common."""
 
     def __init__(self, call: Call, options: Options) -> None:
-        refused = (call.attn_mask, call.alibi_slopes, call.block_table, call.seed)
-        if any(each is not None for each in refused) or not all(
-            isinstance(each, Tensor) for each in call[:3]
-        ):
-            raise ValueError("hopper takes no mask, ALiBi slopes, block table, dropout or quantised cache")
+        given = (name for name, field in zip(call._fields, call, strict=True) if field is not None)
+        if refused := [name for name in given if name not in _TAKEN]:
+            raise ValueError(f"hopper takes no {' or '.join(refused)}")
+        if call.query.is_cuda:
+            # A new thread has no CUDA context before its first runtime call, and Triton has the driver encode
+            # descriptors before it looks for one. This call is cheap, and legal while a graph is captured.
+            torch.cuda.is_current_stream_capturing()
         self.device, self.packed = call.query.get_device(), call.packing is not None
         self.dtype, self.width = call.query.dtype, width_for(call.query.shape[3], call.value.shape[3])
         self.q = to_read(call.query, self.packed)
