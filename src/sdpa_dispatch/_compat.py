@@ -89,6 +89,14 @@ def requires_grad(tensor: Any) -> bool:
     return tensor is not None and tensor.requires_grad
 
 
+def tensor_guards(
+    tensors: list[Tensor], sizes: list[list[Any]], strides: list[list[Any]]
+) -> Callable[..., bool]:
+    """A test of whether other tensors are like these, under the same modes. A None lets that number differ."""
+    guards: Any = torch._C._dynamo.guards
+    return guards.TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
+
+
 def version_of(tensor: Tensor) -> int:
     return tensor._version
 
@@ -137,7 +145,7 @@ def example_size(size: Any) -> int:
 @constant_result
 def may_break_graph() -> bool:
     """Not under `fullgraph`, nor in an export."""
-    if torch.compiler.is_exporting():
+    if is_exporting():
         return False
     return not sys.modules["torch._dynamo.symbolic_convert"].InstructionTranslator.current_tx().one_graph
 

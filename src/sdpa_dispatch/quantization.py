@@ -100,19 +100,11 @@ class QuantizedTensor:
 
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
         """The values that the codes stand for."""
-        codes = self.data
-        if self.kind == "int4":
-            codes = codes.view(torch.int8)
-            codes = torch.stack([codes << 4 >> 4, codes >> 4], -1).flatten(-2)
-        elif self.kind == "uint4":
-            codes = torch.stack([codes & 15, codes >> 4], -1).flatten(-2)
-        return self.scaled(codes, dtype or self.dtype)
+        return self.scaled(one_code_each(self.kind, self.data), dtype or self.dtype)
 
     def scaled(self, unpacked: Tensor, dtype: torch.dtype) -> Tensor:
         values = unpacked.to(torch.float32, memory_format=torch.contiguous_format)
-        if self.zero_points is not None:
-            _in_groups(values, self.zero_points).sub_(self.zero_points.float().unsqueeze(-1))
-        _in_groups(values, self.scales).mul_(self.scales.float().unsqueeze(-1))
+        apply_terms_(values, self.scales, self.zero_points)
         return values.to(dtype)
 
     def rearranged(self, change: Callable[[Tensor], Tensor]) -> "QuantizedTensor":
@@ -229,6 +221,22 @@ def _kind_name(kind: str) -> str:
     if name not in KINDS:
         raise unknown("kind", kind, KINDS)
     return str(name)
+
+
+def one_code_each(kind: str, data: Tensor) -> Tensor:
+    if kind == "int4":
+        data = data.view(torch.int8)
+        return torch.stack([data << 4 >> 4, data >> 4], -1).flatten(-2)
+    return torch.stack([data & 15, data >> 4], -1).flatten(-2) if kind == "uint4" else data
+
+
+def apply_terms_(codes: Tensor, scales: Tensor, zero_points: Tensor | None = None) -> None:
+    """Turns codes that are held in float32 into their values."""
+    for terms, apply in ((zero_points, Tensor.sub_), (scales, Tensor.mul_)):
+        if terms is not None and terms.shape[-1] == 1:
+            apply(codes, terms.float())
+        elif terms is not None:
+            apply(_in_groups(codes, terms), terms.float().unsqueeze(-1))
 
 
 def _in_groups(values: Tensor, terms: Tensor) -> Tensor:

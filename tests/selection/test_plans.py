@@ -1,17 +1,20 @@
 """One plan serves a kind of call, and reports what it runs."""
 
+import contextlib
 import random
 from collections import namedtuple
 from unittest import mock
 
 import pytest
 import torch
+from torch.autograd import forward_ad
+from torch.utils.flop_counter import FlopCounterMode
 
 import sdpa_dispatch as sd
 from sdpa_dispatch.backends.aten import cudnn
 from sdpa_dispatch.core.arguments import as_call
 from sdpa_dispatch.core.devices import PROFILES
-from sdpa_dispatch.runtime import plans
+from sdpa_dispatch.runtime import plans, recent
 from sdpa_dispatch.runtime.key import key_of
 from sdpa_dispatch.selection import selector
 from sdpa_dispatch_kernels.call import Options, Wanted
@@ -55,6 +58,62 @@ def test_calls_with_one_key_get_one_decision(device):
                 shared += other.key.shape != call.key.shape
                 assert outcome(call, PROFILES[device]) == outcome(other, PROFILES[device])
     assert shared > 10, "the draws must put different calls under one key"
+
+
+def test_the_short_way_finds_the_plan_that_the_key_does():
+    rng, hits = random.Random(0), 0
+    plans.clear()
+    for _ in range(1500):
+        rows, keys = rng.choice([1, 1, 40]), rng.choice([1, 40, 41, 63, 64])
+        tensors = [torch.zeros(1, 2, length, 8) for length in (rows, keys, keys)]
+        tensors.append(rng.choice([None, torch.ones(1, 1, 1, keys, dtype=torch.bool)]))
+        change = rng.choice(
+            [
+                *[torch.clone] * 6,
+                torch.Tensor.double,
+                lambda x: x[:, :1],
+                lambda x: x[:, :, :1],
+                lambda x: x[..., :1],
+                lambda x: x.mT.contiguous().mT,
+                lambda x: x.float().requires_grad_(),
+            ]
+        )
+        at = rng.randrange(3 + (tensors[3] is not None))
+        tensors[at] = change(tensors[at])
+        with (
+            torch.set_grad_enabled(rng.random() < 0.8),
+            sd.sdpa_kernel(rng.choice([["cpu", "math"]] * 5 + ["math"])),
+        ):
+            call = as_call(*tensors)
+            if runner := recent.runner_for(call):
+                hits += 1
+                assert runner is plans.plan_for(call).run or any(each.requires_grad for each in tensors[:3])
+                assert runner.__name__ == plans.plan_for(call).run.__name__
+            with contextlib.suppress(sd.InvalidArgumentError):
+                sd.scaled_dot_product_attention(*tensors)
+    assert hits > 200
+
+
+def test_the_short_way_is_closed_under_any_mode():
+    call, found = as_call(X, X + 1, X + 2), []
+    plans.clear()
+    for _ in range(2):
+        sd.scaled_dot_product_attention(*call[:3])
+    assert recent.runner_for(call)
+    for mode in (
+        torch.autocast("cpu"),
+        torch.device("cpu"),
+        FlopCounterMode(display=False),
+        forward_ad.dual_level(),
+    ):
+        with mode:
+            found.append(recent.runner_for(call))
+    torch.vmap(lambda x: found.append(recent.runner_for(call)) or x)(X)
+    with pytest.warns():
+        torch.jit.trace(
+            lambda x: found.append(recent.runner_for(call)) or x + bool(x.sum()), X, check_trace=False
+        )
+    assert found == [None] * 6
 
 
 def test_record_and_the_log_select_nothing_again(monkeypatch):

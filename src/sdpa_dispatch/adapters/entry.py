@@ -10,6 +10,7 @@ from ..core.arguments import check_types
 from ..core.backend import Output
 from ..core.devices import Device
 from ..runtime import plans
+from ..runtime.recent import runners
 from ..runtime.tracing import run_portably, trace
 from ..selection.decision import Decision
 from .autocast import autocast_inputs
@@ -22,6 +23,8 @@ from .sharded import is_sharded, local_call, run_sharded
 
 
 def run(call: Call) -> Output:
+    if not is_compiling() and runners and (output := plans.run_again(call)):
+        return output
     query, key, value, mask = call[:4]
     if (
         type(query) is type(key) is type(value) is Tensor
@@ -36,7 +39,7 @@ def run(call: Call) -> Output:
             or query.is_mps
         )
     ):
-        return plans.run(call)
+        return plans.run(call, None, True)
     call = _unwrapped(call)
     if is_programmed(call):
         return run_programmed(autocast_inputs(call), _run_dense)

@@ -89,7 +89,15 @@ class TiledMask:
         return self.states[batch if batches > 1 else 0, head if heads > 1 else 0, row // rows, key // keys]
 
     def __call__(self, grid: Grid) -> Tensor:
-        return self.states_at(*grid) + self.mask_mod(grid) >= FULL
+        batch, head, row, key = grid
+        height = self.source.BLOCK_SIZE[0]
+        if key.shape[2] > 1:
+            return self.states_at(*grid) + self.mask_mod(grid) >= FULL
+        # Where all rows have the same keys, whole lines are copied, which is far quicker than a lookup for each score.
+        lines = self.states_at(
+            batch, head, torch.arange(self.states.shape[2], device=row.device)[:, None] * height, key
+        )
+        return lines.index_select(2, row.flatten() // height) + self.mask_mod(grid) >= FULL
 
     def with_tensors(self, change: Callable[[Tensor], Tensor]) -> "TiledMask":
         return TiledMask(self.source, change(self.states), self.mask_mod.with_tensors(change))

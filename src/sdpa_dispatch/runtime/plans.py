@@ -17,7 +17,7 @@ from ..selection import tables
 from ..selection.decision import Decision
 from ..selection.selector import Selection, Verdicts, decide
 from ..selection.switches import Settings, current_settings
-from . import observe
+from . import observe, recent
 from .key import key_of
 from .replay import check_dropout_source
 
@@ -45,6 +45,11 @@ class Plan:
         self.admit: Callable[[Call], Call] | None = None
         if self._checks_metadata or call.options.dropout_p:
             self.admit = self._admit
+        # Whether nothing but sizes, types and last strides matters to it.
+        self.is_plain = (
+            self.backend == "cpu" and self._has_values and not (self.admit or self._selection.repairs)
+        )
+        self.has_run = False
         self._verdicts: Verdicts | None = None
         self._last: Decision | None = None
 
@@ -69,9 +74,25 @@ class Plan:
         return last
 
 
-def run(call: Call, nested: str | None = None) -> Output:
-    """`nested` is the layout of the nested tensors that a packed call stands for."""
+def run_again(call: Call) -> Output | None:
+    """None unless the call is like a recent plain one."""
+    if observe.is_recording or getenv(b"SDPA_DEBUG") or _environment() != _made_under:
+        return None
+    runner = recent.runner_for(call)
+    return runner and runner(call)
+
+
+def _environment() -> tuple[Any, ...]:
+    return getenv(b"SDPA_BACKENDS"), getenv(b"SDPA_TUNING"), tables.revision
+
+
+def run(call: Call, nested: str | None = None, is_plain: bool = False) -> Output:
+    """`nested` is the layout of the nested tensors that a packed call stands for. `is_plain`: it needed no adapter."""
     plan = plan_for(call)
+    if is_plain and plan.is_plain and not observe.is_recording:
+        if plan.has_run:  # Guards take a while to make, and a prompt's length seldom returns.
+            recent.remember(call, plan.run)
+        plan.has_run = True
     if plan.admit:
         call = plan.admit(call)
     if observe.is_recording or (getenv(b"SDPA_DEBUG") and observe.debug_level()):
@@ -83,7 +104,7 @@ def plan_for(call: Call, frozen: str | None = None) -> Plan:
     """`frozen` is the JSON of the settings that a graph was traced with."""
     global _made_under
     # A plan may have followed a tuning table, so a change here drops them all and the table is read again.
-    state = getenv(b"SDPA_BACKENDS"), getenv(b"SDPA_TUNING"), tables.revision
+    state = _environment()
     if state != _made_under:
         clear()
         _made_under = state
@@ -103,6 +124,7 @@ def plan_for(call: Call, frozen: str | None = None) -> Plan:
 def clear() -> None:
     with _lock:
         _plans.clear()
+        recent.runners.clear()
 
 
 def explain(call: Call, device: Device | None = None, nested: str | None = None) -> Decision:

@@ -64,11 +64,11 @@ class Selection:
         self._rejections: dict[str, list[Rejection]] = {}
         self.backend: str | None = None
         self._spec = spec
-        self._repairs: tuple[str, ...] = ()
+        self.repairs: tuple[str, ...] = ()
         for name in self._order:
             repaired = self._try(name, Repaired(call, spec))
             if not self._rejections[name]:
-                self.backend, self._spec, self._repairs = name, repaired.spec, repaired.repairs
+                self.backend, self._spec, self.repairs = name, repaired.spec, repaired.repairs
                 break
 
     def _try(self, name: str, call: Repaired) -> Repaired:
@@ -100,7 +100,7 @@ class Selection:
                 self._try(name, Repaired(call, spec))
         rejections = {name: self._rejections[name] for name in self._order}
         demotions = {name: rank.demotion for name, rank in self._ranks.items() if rank.demotion}
-        return Verdicts(self.backend, self._repairs, rejections, demotions, self._advice.note(self.backend))
+        return Verdicts(self.backend, self.repairs, rejections, demotions, self._advice.note(self.backend))
 
     def prepare(self, call: Call, spec: Spec) -> Runner:
         """The selected backend's runner, inside its repairs."""
@@ -110,9 +110,9 @@ class Selection:
             )
         tiles = self._advice.tiles(self.backend)
         run = BACKENDS[self.backend].prepare(replace(self._spec, tiles=tiles) if tiles else self._spec)
-        for name in reversed(self._repairs):
+        for name in reversed(self.repairs):
             run = functools.partial(REPAIRS[name].run, run)
-        return functools.partial(_restoring_layout, run) if self._repairs else run
+        return functools.partial(_restoring_layout, run) if self.repairs else run
 
 
 def decide(call: Call, spec: Spec, settings: Settings) -> Decision:

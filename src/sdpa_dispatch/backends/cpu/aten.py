@@ -13,7 +13,7 @@ from ..._compat import cpu_backward, cpu_forward
 from .budgets import DECODE_ROWS
 from .precision import HALVES
 
-_VECTOR = 16  # keys
+VECTOR = 16  # keys
 STEEP = 64.0  # beyond this, the rounding of a log-sum-exp would show in the weights that it restores
 # The elements in a KV head from which folding pays. Two or three heads gain only once it outgrows the cache.
 _FOLD_FROM = 2**11
@@ -28,18 +28,23 @@ def attend(
     query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, causal: bool, scale: float | None
 ) -> tuple[Tensor, Tensor]:
     """The output and the log-sum-exp, in any layout. A row with no key has a log-sum-exp of 0."""
-    batches, heads, rows, dim = query.shape
+    batches, heads, rows, dim = shape = query.shape
     _, kv_heads, keys, _ = key.shape
-    group = heads // kv_heads
-    worth_folding = keys * dim >= (_FOLD_FROM if group >= 4 else _FOLD_FEW_FROM) or query.dtype in HALVES
-    if worth_folding and group > 1 and rows <= DECODE_ROWS and not causal:
-        fold = _heads_to_fold(batches, heads, group, torch.get_num_threads())
+    if not causal and may_fold(shape, kv_heads, keys, query.dtype):
+        fold = _heads_to_fold(batches, heads, heads // kv_heads, torch.get_num_threads())
         if fold > 1:
             query = query.reshape(batches, -1, fold * rows, dim)
             bias = None if bias is None else _folded_bias(bias, fold, rows)
             out, lse = attend_by_head(query, key, value, bias, False, scale)
             return out.reshape(batches, heads, rows, dim), lse
     return attend_by_head(query, key, value, bias, causal, scale)
+
+
+def may_fold(query_shape: tuple[int, ...], kv_heads: int, keys: int, dtype: torch.dtype) -> bool:
+    _, heads, rows, dim = query_shape
+    group = heads // kv_heads
+    is_long = keys * dim >= (_FOLD_FROM if group >= 4 else _FOLD_FEW_FROM)
+    return group > 1 and rows <= DECODE_ROWS and (is_long or dtype in HALVES)
 
 
 def attend_by_head(
@@ -52,7 +57,7 @@ def attend_by_head(
 ) -> tuple[Tensor, Tensor]:
     """`attend` without folding the heads of a group into rows."""
     if bias is None:
-        if key.shape[2] >= _VECTOR:
+        if key.shape[2] >= VECTOR:
             return cpu_forward(query, key, value, 0.0, causal, scale=scale)
         # The operator's scalar loop turns a NaN query into zeros, unless there is a bias.
         return cpu_forward(query, key, value, 0.0, causal, attn_mask=_ZERO_BIAS[query.dtype], scale=scale)
@@ -73,7 +78,7 @@ def true_lse(lse: Tensor, bias: Tensor | None, query: Tensor) -> Tensor:
 
 def restores_weights(lse: Tensor) -> bool:
     """Whether `gradients` can trust this log-sum-exp."""
-    return float(lse.abs().max()) <= STEEP
+    return float(torch.linalg.vector_norm(lse, math.inf)) <= STEEP
 
 
 def gradients(

@@ -17,6 +17,7 @@ SCORES_PER_THREAD = 2**19  # in a tile: enough to hide the cost of its Python
 TILE_ROWS = 128
 
 CHUNK_PER_THREAD = 2**18  # elements of K or V: a chunk is still in cache when it is multiplied
+KEYS_PER_LINE = 8  # in a chunk, at least, for each query row of its KV head: or merging outputs would show
 _LEAST_CHUNK = 2**15
 _CHUNKS_IN_CACHE = 32  # at least, so that decoding one adds little to the memory of a small cache
 

@@ -5,17 +5,20 @@ import sys
 import torch
 from torch import Tensor
 
-from ...quantization import QuantizedTensor
+from ...quantization import QuantizedTensor, one_code_each
 
 
 def dequantized(stored: QuantizedTensor, dtype: torch.dtype) -> Tensor:
-    if not stored.is_cpu:
-        return stored.dequantize(dtype)
-    if stored.kind == "fp8_e4m3" and not _has_nan(stored.data):
-        return stored.scaled(_from_fp8(stored.data), dtype)
-    if stored.kind in ("int4", "uint4") and sys.byteorder == "little":
-        return stored.scaled(_unpacked(stored.data, is_signed=stored.kind == "int4"), dtype)
-    return stored.dequantize(dtype)
+    return stored.scaled(unpacked(stored.kind, stored.data), dtype)
+
+
+def unpacked(kind: str, data: Tensor) -> Tensor:
+    """One number for each code."""
+    if data.is_cpu and kind == "fp8_e4m3" and not _has_nan(data):
+        return _from_fp8(data)
+    if data.is_cpu and kind in ("int4", "uint4") and sys.byteorder == "little":
+        return _from_pairs(data, is_signed=kind == "int4")
+    return one_code_each(kind, data)
 
 
 def _has_nan(fp8: Tensor) -> bool:
@@ -29,7 +32,7 @@ def _from_fp8(fp8: Tensor) -> Tensor:
     return bits.mul_(2**7).bitwise_and_(~0x4000).view(torch.float16).float().mul_(256)
 
 
-def _unpacked(pairs: Tensor, is_signed: bool) -> Tensor:
+def _from_pairs(pairs: Tensor, is_signed: bool) -> Tensor:
     """Each byte is widened to two, with a code in each."""
     wide = pairs.view(torch.uint8).to(torch.int16, memory_format=torch.contiguous_format)
     codes = wide.bitwise_or_(wide * 2**4).bitwise_and_(0x0F0F).view(torch.int8)

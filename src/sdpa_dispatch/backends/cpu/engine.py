@@ -7,7 +7,7 @@ from sdpa_dispatch_kernels.call import Call, Gradients, Result, Wanted
 from ...core.band import Band
 from ...core.functions import mask_functions
 from ...quantization import QuantizedTensor
-from . import aten, blockwise, whole
+from . import aten, blockwise, chunked, whole
 from .budgets import DECODE_ROWS, is_small
 from .listed import ListedTiling
 from .ragged import Ragged
@@ -31,12 +31,16 @@ def _tiled_backward(
 def _forward(call: Call, keys: int, keep_stats: bool) -> Result:
     if _needs_tiles(call):
         return _tiled_forward(call, keys, keep_stats)
-    if result := whole.forward(call, keep_stats):
-        return result
-    batches, heads, rows, dim = call.query.shape
-    if rows <= DECODE_ROWS and not is_small(batches, heads, rows, keys, dim) and blockwise.copies_keys(call):
-        return _tiled_forward(call, keys, keep_stats)  # which converts a chunk at a time, in cache
-    return blockwise.forward(call, Band.of(call, keys), keep_stats)
+    if call.block_table is None and QuantizedTensor not in (type(call.key), type(call.value)):
+        if result := whole.forward(call, keep_stats):
+            return result
+        batches, heads, rows, dim = call.query.shape
+        if rows > DECODE_ROWS or is_small(batches, heads, rows, keys, dim) or not blockwise.copies_keys(call):
+            return blockwise.forward(call, Band.of(call, keys), keep_stats)
+    # Both of these read the cache a chunk at a time.
+    if chunked.takes(call) and not mask_functions(call):
+        return chunked.forward(call, Band.of(call, keys), keep_stats)
+    return _tiled_forward(call, keys, keep_stats)
 
 
 def _backward(
@@ -53,10 +57,8 @@ def _needs_tiles(call: Call) -> bool:
     return bool(
         call.options.dropout_p
         or call.options.softcap
-        or not call.block_table is call.key_indices is call.score_mod is None
+        or not call.key_indices is call.score_mod is None
         or (call.alibi_slopes is not None and (call.attn_mask is not None or mask_functions(call)))
-        or type(call.key) is QuantizedTensor
-        or type(call.value) is QuantizedTensor
         # The operator's log-sum-exp is too coarse to weigh keys against so large a sink.
         or (call.sinks is not None and call.sinks.nan_to_num(neginf=0).abs().max() > aten.STEEP)
     )

@@ -26,11 +26,13 @@ class Scratch:
         self._buffers: dict[str, Tensor] = {}
 
     def take(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        size = math.prod(shape)
         buffer = self._buffers.get(name)
+        if buffer is not None and buffer.shape == shape:
+            return buffer
+        size = math.prod(shape)
         if buffer is None or buffer.numel() < size:
-            buffer = self._buffers[name] = torch.empty(size, dtype=dtype, device=self._device)
-        return buffer[:size].view(shape)
+            buffer = self._buffers[name] = torch.empty(shape, dtype=dtype, device=self._device)
+        return buffer.view(-1)[:size].view(shape)
 
 
 class Softmax(NamedTuple):

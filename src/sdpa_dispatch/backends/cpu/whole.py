@@ -5,6 +5,7 @@ from torch import Tensor
 
 from sdpa_dispatch_kernels.call import Call, Gradients, Result, Wanted
 
+from ..._compat import cpu_forward
 from ...core.backend import Output, Runner
 from ...core.spec import Spec
 from . import aten
@@ -29,7 +30,11 @@ def shortcut(spec: Spec) -> Runner | None:
         or not (is_short or (spec.mask is None and (rows == 1 or dtype.itemsize > 2)))
     ):
         return None
-    attend = aten.attend if heads != kv_heads else aten.attend_by_head
+    attend = (
+        aten.attend
+        if aten.may_fold(spec.query.shape, kv_heads, 2 * spec.keys, dtype)
+        else aten.attend_by_head
+    )
 
     def run(call: Call) -> Output:
         query, key, value, mask = call[:4]
@@ -38,7 +43,12 @@ def shortcut(spec: Spec) -> Runner | None:
         )
         return out if rows == 1 and out.is_contiguous() else laid_out(out, query), None
 
-    return run
+    def run_one_row(call: Call) -> Output:
+        out = cpu_forward(*call[:3])[0]
+        return out if out.is_contiguous() else laid_out(out, call.query), None
+
+    is_bare = rows == 1 and attend is aten.attend_by_head and spec.keys >= aten.VECTOR and spec.mask is None
+    return run_one_row if is_bare and not causal and scale is None else run
 
 
 def forward(call: Call, keep_stats: bool) -> Result | None:

@@ -1,0 +1,136 @@
+"""Decode over a cache that must be gathered or converted first.
+
+Each chunk is made in one buffer, and the fused operator reads it while it is still in the processor's cache.
+"""
+
+import math
+from collections.abc import Iterator
+from itertools import pairwise, repeat
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sdpa_dispatch_kernels.call import Call, Result
+
+from ...core.band import Band
+from ...core.shapes import is_prefix_of
+from ...quantization import QuantizedTensor, apply_terms_
+from ..sinks import with_sinks
+from . import aten, budgets
+from .dequantize import unpacked
+from .precision import wide_dtype
+from .results import blank_result
+from .softmax import Scratch
+
+_MERGED_AT_ONCE = 12
+
+
+def takes(call: Call) -> bool:
+    has_one_dim = call.query.shape[3] == call.value.shape[3] or is_prefix_of(call.value, call.key)
+    return (
+        call.query.shape[2] <= budgets.DECODE_ROWS
+        and has_one_dim
+        and call.attn_mask is call.alibi_slopes is None
+    )
+
+
+def forward(call: Call, band: Band, keep_stats: bool) -> Result:
+    result, rows = blank_result(call, keep_stats)._replace(stats=None), slice(0, band.rows)
+    edges, values_are_keys = _edges(call, band.reach(rows)), is_prefix_of(call.value, call.key)
+    if edges[0] == edges[-1]:
+        return result
+    queries, scratch = call.query.to(wide_dtype(call.query.dtype)), Scratch(call.query.device)
+    biases = [_bias(call, band, slice(*keys), queries.dtype) for keys in pairwise(edges)]
+    for batch, query in enumerate(queries.split(1)):
+        keys = _chunks(call, "key", batch, edges, scratch)
+        values = repeat(None) if values_are_keys else _chunks(call, "value", batch, edges, scratch)
+        outs: list[Tensor] = []
+        lses: list[Tensor] = []
+        for key, value, bias in zip(keys, values, biases, strict=False):
+            out, lse = aten.attend(
+                query, key, key if value is None else value, bias, False, call.options.scale
+            )
+            if len(outs) == _MERGED_AT_ONCE:
+                outs, lses = ([each] for each in _merged(outs, lses))
+            outs.append(out)
+            lses.append(aten.true_lse(lse, bias, query))
+        out, lse = _merged(outs, lses)
+        if call.sinks is not None:
+            out, lse = with_sinks(out, lse, call.sinks[:, None])
+        result.out[batch] = out[0, ..., : call.value.shape[3]]
+        if result.lse is not None:
+            result.lse[batch] = lse[0]
+    return result
+
+
+def _bias(call: Call, band: Band, keys: slice, dtype: torch.dtype) -> Tensor | None:
+    rows = slice(0, band.rows)
+    if band.holds(rows, keys):
+        return None
+    return band.reversed_bias(call, rows, keys.start, keys.stop - keys.start).flip(2).to(dtype).contiguous()
+
+
+def _merged(outs: list[Tensor], lses: list[Tensor]) -> tuple[Tensor, Tensor]:
+    if len(outs) == 1:
+        return outs[0], lses[0]
+    stacked = torch.stack(lses)
+    lse = stacked.logsumexp(0)
+    shares = stacked.softmax(0).masked_fill_(lse == -math.inf, 0)
+    return torch.stack(outs).mul_(shares.unsqueeze(4)).sum(0), lse
+
+
+def _edges(call: Call, seen: slice) -> list[int]:
+    """Where the chunks meet. None has a page that no row sees, and each is whole pages or lies in one."""
+    _, kv_heads, page_size, dim = call.key.shape
+    stored = call.key.data.untyped_storage().nbytes() if isinstance(call.key, QuantizedTensor) else None
+    lines = call.query.shape[1:3].numel() // kv_heads
+    step = max(budgets.chunk("cpu", stored) // (2 * kv_heads * dim), budgets.KEYS_PER_LINE * lines, 1)
+    if call.block_table is not None:
+        step = max(step - step % page_size, page_size)
+    return [seen.start, *range(seen.start - seen.start % step + step, seen.stop, step), seen.stop]
+
+
+def _chunks(call: Call, name: str, batch: int, edges: list[int], scratch: Scratch) -> Iterator[Tensor]:
+    """Each is (1, KV heads, keys, dim) in the wide dtype, and lasts until the next is asked for."""
+    stored, dtype = getattr(call, name), call.query.dtype
+    is_quantized = isinstance(stored, QuantizedTensor)
+    parts = [
+        x.expand(*stored.shape[:3], -1)
+        for x in (stored.parts() if is_quantized else [stored])
+        if x is not None
+    ]
+    pieces: list[Any]
+    if call.block_table is None:
+        sizes = [stop - start for start, stop in pairwise(edges)]
+        pieces = [part[batch : batch + 1, :, edges[0] : edges[-1]].split(sizes, 2) for part in parts]
+    else:
+        pieces = [
+            _pages(part, call.block_table[batch], edges, scratch, f"{name} {n}")
+            for n, part in enumerate(parts)
+        ]
+    for data, *terms in zip(*pieces, strict=True):
+        if not is_quantized and dtype.itemsize > 2:
+            yield data
+            continue
+        data = unpacked(stored.kind, data) if is_quantized else data
+        elements = scratch.take(name, data.shape, torch.float32).copy_(data)
+        if is_quantized:
+            apply_terms_(elements, *terms)
+            elements = elements.copy_(elements.to(dtype)) if dtype.itemsize == 2 else elements.to(dtype)
+        yield elements
+
+
+def _pages(pool: Tensor, table: Tensor, edges: list[int], scratch: Scratch, name: str) -> Iterator[Tensor]:
+    by_slot = pool.transpose(1, 2)
+    _, size, heads, dim = by_slot.shape
+    for start, stop in pairwise(edges):
+        pages = table[start // size : -(-stop // size)]
+        if len(pages) == 1:
+            chunk = pool[int(pages)][None]
+        else:
+            chunk = torch.index_select(
+                by_slot, 0, pages, out=scratch.take(name, (len(pages), size, heads, dim), pool.dtype)
+            )
+            chunk = chunk.view(1, -1, heads, dim).transpose(1, 2)
+        yield chunk if stop - start == chunk.shape[2] else chunk.narrow(2, start % size, stop - start)

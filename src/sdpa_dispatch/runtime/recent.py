@@ -1,0 +1,67 @@
+"""A shorter way to the plans of plain CPU calls, which can be so small that making their key shows.
+
+One call of torch's tensor guards stands for most of the key: types, dtypes, sizes, last strides, gradients, and
+every mode that would take the call another way.
+"""
+
+from typing import Any
+
+from torch import is_grad_enabled
+
+from sdpa_dispatch_kernels.call import Call
+from sdpa_dispatch_kernels.tiles import FEW_ROWS
+
+from .._compat import is_function_mode_on, tensor_guards, torch_state
+from ..core.backend import Runner
+from ..selection import switches
+
+_CAPACITY = 256
+
+runners: dict[Any, tuple[Any, Runner]] = {}
+
+
+def _label(call: Call) -> Any:
+    """The rest of the key. The guards leave the key length open, so that a cache may grow."""
+    query, key, value, mask, options = call[:5]
+    shape, keys = query.shape, key.shape[2]
+    return (
+        shape, -keys.bit_length() if shape[2] <= FEW_ROWS and shape[2] < keys else keys, value.shape[2] == keys,
+        mask is None or (mask.shape[3] == keys,), options, is_grad_enabled(), switches.own_state, torch_state(),
+    )  # fmt: skip
+
+
+def has_keywords(call: Call) -> bool:
+    return not (
+        call.seqused_k is call.alibi_slopes is call.sinks is call.packing is call.key_indices
+        is call.score_mod is call.mask_mod is None
+    )  # fmt: skip
+
+
+def runner_for(call: Call) -> Runner | None:
+    if has_keywords(call):
+        return None
+    try:
+        accepts, run = runners[_label(call)]
+    except (KeyError, AttributeError, IndexError, RuntimeError):  # All but the first: it is no plain call.
+        return None
+    query, key, value, mask = call[:4]
+    is_alike = accepts(query, key, value) if mask is None else accepts(query, key, value, mask)
+    return run if is_alike and not is_function_mode_on() else None
+
+
+def remember(call: Call, run: Runner) -> None:
+    """For a call that has just reached its plan by the entry's own short way."""
+    tensors = [each for each in call[:4] if each is not None]
+    if has_keywords(call) or (call.attn_mask is not None and call.attn_mask.shape[3] != call.key.shape[2]):
+        return
+    if len(set(map(id, tensors))) < len(tensors) or (label := _label(call)) in runners:
+        return  # The guards turn down a tensor that is passed twice.
+    sizes: list[list[Any]] = [list(each.shape) for each in tensors]
+    for own, axis in zip(sizes[1:], (2, 2, 3), strict=False):
+        own[axis] = None
+    if len(runners) >= _CAPACITY:
+        runners.clear()
+    runners[label] = (
+        tensor_guards(tensors, sizes, [[None, None, None, x.stride(3)] for x in tensors]),
+        run,
+    )
