@@ -97,6 +97,10 @@ def tensor_guards(
     return guards.TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
 
 
+def has_saved_tensor_hooks() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
 def version_of(tensor: Tensor) -> int:
     return tensor._version
 

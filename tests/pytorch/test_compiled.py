@@ -296,7 +296,7 @@ def test_opcheck(backend):
 def test_eager_calls_stay_off_the_operators():
     arguments = {name: tensor.requires_grad_() for name, tensor in operands().items()}
     with torch.profiler.profile() as profiler:
-        attend(**arguments).sum().backward()
+        attend(**arguments, window_size=(3, 0)).sum().backward()
     names = {event.name for event in profiler.events()}
     assert "Attention" in names
     assert not [name for name in names if name.startswith("sdpa_dispatch::")]

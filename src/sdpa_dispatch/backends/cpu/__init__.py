@@ -30,7 +30,7 @@ _prepare_engine = preparing("cpu", _load)
 
 
 def _prepare(spec: Spec) -> Runner:
-    return whole.shortcut(spec) or _prepare_engine(spec)
+    return whole.shortcut(spec, _prepare_engine(spec))
 
 
 BACKEND = Backend(

@@ -31,7 +31,7 @@ def attend(
     batches, heads, rows, dim = shape = query.shape
     _, kv_heads, keys, _ = key.shape
     if not causal and may_fold(shape, kv_heads, keys, query.dtype):
-        fold = _heads_to_fold(batches, heads, heads // kv_heads, torch.get_num_threads())
+        fold = heads_to_fold(batches, heads, heads // kv_heads, torch.get_num_threads())
         if fold > 1:
             query = query.reshape(batches, -1, fold * rows, dim)
             bias = None if bias is None else _folded_bias(bias, fold, rows)
@@ -97,7 +97,7 @@ def gradients(
 
 
 @cache
-def _heads_to_fold(batches: int, heads: int, group: int, threads: int) -> int:
+def heads_to_fold(batches: int, heads: int, group: int, threads: int) -> int:
     """As many heads of a group as leave work for every thread. Folded, they read their keys once."""
     folds = (fold for fold in range(group, 1, -1) if group % fold == 0)
     return next((fold for fold in folds if batches * heads // fold >= threads), 1)

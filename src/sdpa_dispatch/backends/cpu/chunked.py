@@ -41,21 +41,24 @@ def forward(call: Call, band: Band, keep_stats: bool) -> Result:
     if edges[0] == edges[-1]:
         return result
     queries, scratch = call.query.to(wide_dtype(call.query.dtype)), Scratch(call.query.device)
-    biases = [_bias(call, band, slice(*keys), queries.dtype) for keys in pairwise(edges)]
-    for batch, query in enumerate(queries.split(1)):
+    _, heads, _, dim = queries.shape
+    fold = aten.heads_to_fold(1, heads, heads // call.key.shape[1], torch.get_num_threads())
+    biases = [_bias(call, band, slice(*keys), fold) for keys in pairwise(edges)]
+    for batch, query in enumerate(queries.reshape(len(queries), 1, -1, fold * band.rows, dim)):
         keys = _chunks(call, "key", batch, edges, scratch)
         values = repeat(None) if values_are_keys else _chunks(call, "value", batch, edges, scratch)
         outs: list[Tensor] = []
         lses: list[Tensor] = []
         for key, value, bias in zip(keys, values, biases, strict=False):
-            out, lse = aten.attend(
+            out, lse = aten.attend_by_head(
                 query, key, key if value is None else value, bias, False, call.options.scale
             )
             if len(outs) == _MERGED_AT_ONCE:
                 outs, lses = ([each] for each in _merged(outs, lses))
             outs.append(out)
-            lses.append(aten.true_lse(lse, bias, query))
+            lses.append(lse if bias is None else aten.true_lse(lse, bias, query))
         out, lse = _merged(outs, lses)
+        out, lse = out.reshape(1, heads, -1, dim), lse.reshape(1, heads, -1)
         if call.sinks is not None:
             out, lse = with_sinks(out, lse, call.sinks[:, None])
         result.out[batch] = out[0, ..., : call.value.shape[3]]
@@ -64,11 +67,12 @@ def forward(call: Call, band: Band, keep_stats: bool) -> Result:
     return result
 
 
-def _bias(call: Call, band: Band, keys: slice, dtype: torch.dtype) -> Tensor | None:
+def _bias(call: Call, band: Band, keys: slice, fold: int) -> Tensor | None:
     rows = slice(0, band.rows)
     if band.holds(rows, keys):
         return None
-    return band.reversed_bias(call, rows, keys.start, keys.stop - keys.start).flip(2).to(dtype).contiguous()
+    bias = band.reversed_bias(call, rows, keys.start, keys.stop - keys.start).flip(2)
+    return bias.to(wide_dtype(call.query.dtype)).repeat(1, 1, fold, 1)
 
 
 def _merged(outs: list[Tensor], lses: list[Tensor]) -> tuple[Tensor, Tensor]:
@@ -81,7 +85,7 @@ def _merged(outs: list[Tensor], lses: list[Tensor]) -> tuple[Tensor, Tensor]:
 
 
 def _edges(call: Call, seen: slice) -> list[int]:
-    """Where the chunks meet. None has a page that no row sees, and each is whole pages or lies in one."""
+    """Where the chunks meet. None has a page that no row sees, and no page is in two."""
     _, kv_heads, page_size, dim = call.key.shape
     stored = call.key.data.untyped_storage().nbytes() if isinstance(call.key, QuantizedTensor) else None
     lines = call.query.shape[1:3].numel() // kv_heads
@@ -124,13 +128,16 @@ def _chunks(call: Call, name: str, batch: int, edges: list[int], scratch: Scratc
 def _pages(pool: Tensor, table: Tensor, edges: list[int], scratch: Scratch, name: str) -> Iterator[Tensor]:
     by_slot = pool.transpose(1, 2)
     _, size, heads, dim = by_slot.shape
-    for start, stop in pairwise(edges):
-        pages = table[start // size : -(-stop // size)]
-        if len(pages) == 1:
-            chunk = pool[int(pages)][None]
-        else:
-            chunk = torch.index_select(
-                by_slot, 0, pages, out=scratch.take(name, (len(pages), size, heads, dim), pool.dtype)
-            )
-            chunk = chunk.view(1, -1, heads, dim).transpose(1, 2)
-        yield chunk if stop - start == chunk.shape[2] else chunk.narrow(2, start % size, stop - start)
+    counts = [-(-stop // size) - start // size for start, stop in pairwise(edges)]
+    buffer = chunk = by_slot[:0]
+    for (start, stop), count, pages in zip(
+        pairwise(edges), counts, table[edges[0] // size :][: sum(counts)].split(counts), strict=True
+    ):
+        if count == 1:
+            yield pool[int(pages)][None].narrow(2, start % size, stop - start)
+            continue
+        if count != buffer.shape[0]:
+            buffer = scratch.take(name, (count, size, heads, dim), pool.dtype)
+            chunk = buffer.view(1, -1, heads, dim).transpose(1, 2)
+        torch.index_select(by_slot, 0, pages, out=buffer)
+        yield chunk if stop - start == count * size else chunk.narrow(2, start % size, stop - start)

@@ -5,9 +5,10 @@ from torch import Tensor
 
 from sdpa_dispatch_kernels.call import Call, Gradients, Result, Wanted
 
-from ..._compat import cpu_forward
+from ..._compat import cpu_forward, has_saved_tensor_hooks
 from ...core.backend import Output, Runner
 from ...core.spec import Spec
+from ..aten.common import with_higher_orders
 from . import aten
 from .budgets import DECODE_ROWS, runs_whole
 from .masks import converted, operator_bias
@@ -15,10 +16,12 @@ from .precision import forward_dtype
 from .results import laid_out
 
 
-def shortcut(spec: Spec) -> Runner | None:
-    """For inference that needs no conversion. The plan knows that, so no call has to find out."""
-    if spec.gradients or spec.traced or spec.transformed or spec.features or spec.dropout_p:
-        return None
+def shortcut(spec: Spec, engine: Runner) -> Runner:
+    """For calls that need no conversion and no blocks. The plan knows that, so no call has to find out."""
+    if "attn_mask" in spec.gradients or (spec.gradients and spec.dtype.itemsize == 2):
+        return engine
+    if spec.traced or spec.transformed or spec.features or spec.dropout_p:
+        return engine
     (batches, heads, rows, dim), kv_heads = spec.query.shape, spec.key.shape[1]
     dtype, causal, scale = spec.dtype, spec.is_causal, spec.options.scale
     # A decode step's plan serves up to twice its length.
@@ -29,7 +32,7 @@ def shortcut(spec: Spec) -> Runner | None:
         or (causal and (spec.mask or spec.scale <= 0))
         or not (is_short or (spec.mask is None and (rows == 1 or dtype.itemsize > 2)))
     ):
-        return None
+        return engine
     attend = (
         aten.attend
         if aten.may_fold(spec.query.shape, kv_heads, 2 * spec.keys, dtype)
@@ -47,6 +50,18 @@ def shortcut(spec: Spec) -> Runner | None:
         out = cpu_forward(*call[:3])[0]
         return out if out.is_contiguous() else laid_out(out, call.query), None
 
+    def train(call: Call) -> Output:
+        """On the operator's own autograd node. Hooks, such as a checkpoint's, get what every backend saves."""
+        if has_saved_tensor_hooks():
+            return engine(call)
+        bias = None if call.attn_mask is None else operator_bias(call.attn_mask, dtype)
+        out, lse = aten.attend_by_head(*call[:3], bias, causal, scale)
+        if not aten.restores_weights(lse):
+            return engine(call)
+        return laid_out(with_higher_orders(out, call), call.query), None
+
+    if spec.gradients:
+        return train if is_short else engine
     is_bare = rows == 1 and attend is aten.attend_by_head and spec.keys >= aten.VECTOR and spec.mask is None
     return run_one_row if is_bare and not causal and scale is None else run
 
