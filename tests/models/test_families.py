@@ -120,7 +120,7 @@ def test_a_batch_of_packed_rows(dropout):
     rows = [[19], [8, 11], [2, 9, 8]]
     positions = torch.stack([torch.cat([torch.arange(length) for length in row]) for row in rows])
     calls = against_eager(model, lambda: model(batch(None)["input_ids"], position_ids=positions).logits)
-    assert {"packed" in call.spec.features for call in calls} == {not dropout}
+    assert {(call.spec.sequences.number, call.spec.dropout_p) for call in calls} == {(6, dropout)}
 
 
 @pytest.mark.parametrize(

@@ -74,13 +74,13 @@ def attention_forward(
     if position_bias is not None:
         mask = _both(position_bias, mask)
 
-    needs_dense_call = mask is not None or used is not None or dropout > 0
+    needs_dense_call = mask is not None or used is not None
     if packing is not None:
         if not needs_dense_call:
-            return attend_packed(query, key, value, packing, **keywords), None
+            return attend_packed(query, key, value, packing, dropout_p=dropout, **keywords), None
         mask = _both(same_document(*packing[:2], query.shape[0], query.shape[2], key.shape[2]), mask)
     elif documents is not None:
-        if not needs_dense_call:
+        if not (needs_dense_call or dropout):  # its backward would draw another pattern
             return attend_documents(query, key, value, documents, **keywords), None
         mask = _both(documents[:, None, :, None] == documents[:, None, None, :], mask)
     if mask is not None and mask.dtype not in (torch.bool, torch.float32, query.dtype):

@@ -28,8 +28,8 @@ def document_offsets(documents: Tensor) -> tuple[Tensor, int]:
 
 def attend_packed(query: Tensor, key: Tensor, value: Tensor, packing: Packing, **keywords: Any) -> Tensor:
     """From (B, H, L, E) to (B, L, H, Ev)."""
-    tokens: Any = [operand.transpose(1, 2).flatten(0, 1) for operand in (query, key, value)]
-    return varlen_attn(*tokens, *packing, **keywords).unflatten(0, (query.shape[0], query.shape[2]))
+    q, k, v = (operand.transpose(1, 2).flatten(0, 1) for operand in (query, key, value))
+    return varlen_attn(q, k, v, *packing, **keywords).unflatten(0, (query.shape[0], query.shape[2]))
 
 
 def attend_documents(query: Tensor, key: Tensor, value: Tensor, documents: Tensor, **keywords: Any) -> Tensor:
