@@ -82,9 +82,16 @@ def groups(document):
     return "\n\n".join(tables)
 
 
+def highlights(document):
+    """The groups that a reader decides on, with their times and ratios."""
+    rows = [row for row in document["rows"] if row["group"] in ("core", "programmed", "models")]
+    lines = (_joined((f"{row['group']}/{row['name']}", *_cells(row)[1:6], _cells(row)[7])) for row in rows)
+    return "\n".join([header((*_COLUMNS[:6], _COLUMNS[7])), *lines])
+
+
 def filled(page, document):
     """The page, with each part between `<!-- generated: NAME -->` and `<!-- end -->` written again."""
-    parts = {part.__name__: part for part in (setup, summary, misses, groups)}
+    parts = {part.__name__: part for part in (setup, summary, misses, highlights, groups)}
     return _GENERATED.sub(lambda found: f"{found[1]}\n{parts[found[2]](document)}\n\n{found[3]}", page)
 
 

@@ -15,7 +15,7 @@ def document():
 
 def test_the_page_shows_the_recorded_run(document):
     page = (DOCS / "performance.md").read_text("utf-8")
-    assert table.groups(document) in page
+    assert table.highlights(document) in page
     assert page == table.filled(page, document), "run: python -m benchmarks.table --into docs/performance.md"
 
 
