@@ -122,6 +122,16 @@ def dropout_terms(dropout_p: float) -> tuple[int, float]:
     return keep_from, 0.0 if dropout_p == 1 else 1 / (1 - dropout_p)
 
 
+def is_prefix_of(value: Any, key: Any) -> bool:
+    """Whether the values are the first channels of the keys, as in latent attention."""
+    return (
+        type(value) is type(key) is Tensor
+        and value.shape[3] <= key.shape[3]
+        and value.stride() == key.stride()
+        and value.data_ptr() == key.data_ptr()
+    )
+
+
 def empty_output(query: Tensor, value_dim: int) -> Tensor:
     """An output laid out as a 4-D query is: heads outside rows, or inside them."""
     batches, heads, rows, _ = query.shape

@@ -142,6 +142,26 @@ EFFICIENT_FLOAT32: Table = {
     },
 }
 
+# For one row in each program: here `rows` are query heads. Heads above 256 are for forward only, and those above
+# `MAIN_DIM` take two products.
+MAIN_DIM = 512
+WIDEST_TRAINED_BY_ROW = 256
+_NARROW_BY_ROW = {
+    128: _tiles((64, 64, 4, 2), (64, 32, 4, 2), (32, 32, 4, 1)),
+    256: _tiles((32, 32, 4, 2), (32, 32, 4, 1), (32, 16, 4, 1)),
+}
+_WIDE_BY_ROW = {
+    "hopper": (64, 16, 8, 3),
+    "blackwell": (32, 32, 8, 2),
+    "ampere": (32, 32, 8, 1),
+    "consumer": (16, 16, 4, 1),
+    "amd": (16, 16, 4, 1),
+}
+BY_ROW_HALF: Table = {
+    family: _NARROW_BY_ROW | {576: _tiles(*[tile] * 3)} for family, tile in _WIDE_BY_ROW.items()
+}
+BY_ROW_FLOAT32: Table = {family: {256: _tiles(*[(16, 16, 4, 1)] * 3)} for family in FLASH}
+
 
 def ceil_div(size: int, tile: int) -> int:
     return -(-size // tile)
@@ -149,6 +169,10 @@ def ceil_div(size: int, tile: int) -> int:
 
 def efficient_table(element_size: int) -> Table:
     return EFFICIENT_FLOAT32 if element_size == 4 else EFFICIENT_HALF
+
+
+def row_table(element_size: int) -> Table:
+    return BY_ROW_FLOAT32 if element_size == 4 else BY_ROW_HALF
 
 
 def widest_head(table: Table, family: str) -> int:
@@ -163,6 +187,10 @@ def for_few_rows(tile: Tile, rows: int) -> Tile:
     """Shrinks a forward tile to the `rows` that one KV head's query heads have between them."""
     fitted = min(tile.rows, 64, max(16, 1 << (rows - 1).bit_length()))
     return Tile(fitted, min(tile.keys, 64), 4 if tile.rows > 32 else tile.warps, tile.stages)
+
+
+def for_one_row(tile: Tile, heads: int) -> Tile:
+    return tile._replace(rows=min(tile.rows, max(16, 1 << (heads - 1).bit_length())))
 
 
 def for_codes(tile: Tile, finely_scaled: bool) -> Tile:

@@ -47,7 +47,7 @@ FEATURES = {
     "sinks": lambda: {"sinks": torch.randn(2)},
     "return_lse": lambda: {"return_lse": True},
     "row_sinks": lambda: {"sinks": torch.randn(2, 1, 45), "return_lse": True},
-    "key_indices": lambda: {"key_indices": torch.randint(-1, 70, (2, 2, 45, 9))},
+    "key_indices": lambda: {"key_indices": torch.randint(-1, 70, (1, 1, 45, 9))},
 }
 
 

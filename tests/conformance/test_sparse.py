@@ -24,8 +24,10 @@ LISTING = [name for name in OURS if "key_indices" in declaration(name).features]
 attention = sd.scaled_dot_product_attention
 
 
-@pytest.mark.parametrize("seed", range(24))
-@pytest.mark.parametrize("backend", LISTING)
+@pytest.mark.parametrize(
+    ("backend", "seed"),
+    [(name, seed) for name in LISTING for seed in range(10 if name == "efficient" else 40)],
+)
 def test_listed_keys_with_any_keywords(monkeypatch, backend, seed):
     rng = random.Random(seed)
     monkeypatch.setattr(budgets, "SCORES_PER_THREAD", rng.choice([2**9, 2**19]))
@@ -41,11 +43,7 @@ def test_listed_keys_with_any_keywords(monkeypatch, backend, seed):
         "sinks": torch.randn(rng.choice([(4,), (2, 4, rows)])),
         "return_lse": True,
         "dropout_p": 0.25,
-        **(
-            {}
-            if backend == "flash"
-            else {"attn_mask": rng.choice([torch.rand(shape) < 0.7, torch.randn(shape)])}
-        ),
+        "attn_mask": rng.choice([torch.rand(shape) < 0.7, torch.randn(shape)]),
     }
     arguments = operands(2, 4, rows, keys, 16, kv_heads, 24) | {
         name: x for name, x in choices.items() if rng.random() < 0.4
@@ -54,7 +52,7 @@ def test_listed_keys_with_any_keywords(monkeypatch, backend, seed):
         -1, keys, (rng.choice([1, 2]), rng.choice([1, kv_heads]), rows, rng.choice([0, 3, 70]))
     )
     arguments["key_indices"] = listed.to(rng.choice([torch.int32, torch.int64]))
-    learned = ("query", "key", "value", "attn_mask", "sinks")
+    learned = ("query", "key", "value", "sinks", *["attn_mask"] * (backend != "efficient"))
     gradients = [name for name in learned if name in arguments and arguments[name].is_floating_point()]
     conform(backend, rng.choice(declaration(backend).dtypes), arguments, gradients)
 
@@ -73,6 +71,24 @@ def test_keys_that_no_row_lists_are_not_read(backend):
         reference.attention(query, key, key, times.log(), dtype=x)[0] for x in (torch.float64, key.dtype)
     )
     assert_close("out", out, exact, plain, key.dtype)
+
+
+@pytest.mark.parametrize("backend", ["cpu", "efficient"])
+def test_backward_repeats_its_bits_in_deterministic_mode(monkeypatch, backend):
+    monkeypatch.setattr("sdpa_dispatch_kernels.efficient.row_launch._STORED_BYTES", 20_000)
+    arguments = operands(1, 20, 3, 9, kv_heads=1) | {"key_indices": torch.randint(-1, 9, (1, 1, 3, 37))}
+    grad_out = torch.randn(1, 20, 3, 16)
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    try:
+        first, second = (conform(backend, torch.float32, arguments, grad_out=grad_out) for _ in range(2))
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert all(torch.equal(first[name], second[name]) for name in first)
+
+
+def test_a_long_list_is_split_among_programs():
+    arguments = operands(1, 2, 1, 50, kv_heads=1) | {"key_indices": torch.randint(-1, 50, (1, 1, 1, 1100))}
+    conform("efficient", torch.float16, arguments | {"sinks": torch.randn(2), "return_lse": True}, [])
 
 
 def test_a_quantised_cache():
@@ -106,9 +122,18 @@ def test_compiled_and_mapped():
         compiled(query, key, listed[0] + 9)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    ("backend", "dtype"),
+    [("cpu", torch.float32), ("cpu", torch.bfloat16), ("efficient", torch.float16)],
+    ids=str,
+)
 @pytest.mark.parametrize("how", ["dense", "seqused_k", "pages", "key_indices"])
-def test_latent_decode_on_the_cpu(how, dtype):
+def test_latent_decode(how, backend, dtype):
+    with torch.device(device_of(backend)):
+        check_latent_decode(how, backend, dtype)
+
+
+def check_latent_decode(how, backend, dtype):
     query, cache, used = (
         torch.randn(2, 128, 1, 576).to(dtype),
         torch.randn(2, 1, 640, 576).to(dtype),
@@ -116,7 +141,7 @@ def test_latent_decode_on_the_cpu(how, dtype):
     )
     keywords = {"seqused_k": used} if how in ("seqused_k", "pages") else {}
     keywords |= {"key_indices": torch.randint(640, (2, 1, 1, 64))} if how == "key_indices" else {}
-    with sd.sdpa_kernel("cpu"):
+    with sd.sdpa_kernel(backend), checked(backend):
         if how == "pages":
             order = torch.randperm(20)
             pool, paging = (
@@ -141,6 +166,21 @@ def test_latent_decode_on_the_cpu(how, dtype):
         for x in (torch.float64, dtype)
     )
     assert_close("out", out, exact, plain, dtype)
+
+
+@pytest.mark.parametrize("value_dim", [24, 512])
+def test_wide_keys_with_values_of_their_own(value_dim):
+    arguments = operands(1, 3, 2, 40, 530, 1, value_dim) | {"is_causal": True, "align": "bottom_right"}
+    conform("efficient", torch.float16, arguments | {"attn_mask": torch.rand(3, 2, 40) < 0.8}, [])
+
+
+@pytest.mark.parametrize("device", ["h100", "a100", "rtx4090", "mi300x"])
+def test_latent_decode_is_fused_on_a_gpu(device):
+    query, cache = (
+        torch.empty(8, *sizes, 576, dtype=torch.bfloat16, device="meta") for sizes in ((128, 1), (1, 9000))
+    )
+    decision = sd.explain(query, cache, cache[..., :512], enable_gqa=True, device=device)
+    assert decision.backend is sd.SDPBackend.EFFICIENT_ATTENTION
 
 
 def test_training_with_values_that_are_a_view_of_the_keys():

@@ -8,7 +8,17 @@ import pytest
 import torch
 from launch_records import grids_and_keys
 from machine_code import machine_code
-from variants import COMMON, DECODE, Variant, first_ir_of, launches_of, multiplies, table_entries
+from variants import (
+    BY_ROW,
+    COMMON,
+    DECODE,
+    Variant,
+    first_ir_of,
+    launches_of,
+    multiplies,
+    row_entries,
+    table_entries,
+)
 
 from sdpa_dispatch_kernels.tiles import FEW_ROWS
 from support.stand_in_driver import ARCHITECTURES, TENSOR_MEMORY_COLUMNS
@@ -105,6 +115,28 @@ def test_packed_and_paged_float32_fits(compiled, architecture):
     )
     for variant in (packed, packed._replace(queries=FEW_ROWS, page_size=16, backward=False)):
         assert_fits(compiled(variant, architecture, to_binary=False), architecture)
+
+
+ROW_ENTRIES = [
+    (architecture, variant)
+    for architecture in ("sm_80", "sm_86", "sm_90", "sm_100", "gfx942")
+    for variant in row_entries()
+]
+
+
+@pytest.mark.parametrize(
+    ("architecture", "variant"), ROW_ENTRIES if EVERYTHING else ROW_ENTRIES[4::4], ids=describe
+)
+def test_one_row_for_each_program_fits(compiled, architecture, variant):
+    assert_fits(compiled(variant, architecture, to_binary=False), architecture)
+
+
+@pytest.mark.parametrize("name", BY_ROW if EVERYTHING else ["listed keys", "paged latent decode"])
+def test_listed_and_latent_keys_keep_to_registers_on_hopper(compiled, name):
+    launches = compiled(BY_ROW[name])
+    assert_fits(launches, "sm_90")
+    for launch in filter(multiplies, launches):
+        assert not machine_code(launch).spills_in_a_loop, launch.name
 
 
 def test_the_pass_over_a_float_mask_is_one_launch_and_backward_adds_one(compiled):

@@ -33,6 +33,9 @@ class Variant(NamedTuple):
     dropout: bool = False
     tf32: bool = False
     tiles: Tiles | None = None
+    listed: int = 0  # keys for each row
+    value_dim: int = 0
+    is_latent: bool = True  # values of another dim are the keys' first channels
 
 
 def _meta(*shape, dtype):
@@ -59,10 +62,20 @@ def _cache(variant):
     return Codes(variant.kind, codes, scales, scales if variant.kind[0] == "u" else None)
 
 
+def _values(variant, cache):
+    if not variant.value_dim:
+        return cache
+    return cache[..., : variant.value_dim] if variant.is_latent else cache[..., : variant.value_dim].clone()
+
+
 def _call(variant):
     query = _stored(variant, variant.heads, variant.queries, variant.dim, variant.dtype)
     cache, options = _cache(variant), Options(scale=0.125, right=0 if variant.causal else None)
-    call = Call(query, cache, cache)
+    call = Call(query, cache, _values(variant, cache))
+    if variant.listed:
+        call = call._replace(
+            key_indices=_meta(variant.batches, 1, variant.queries, variant.listed, dtype=torch.int32)
+        )
     if variant.packed:
         offsets = _meta(variant.batches + 1, dtype=torch.int32)
         key_offsets = None if variant.page_size else offsets
@@ -111,6 +124,13 @@ def multiplies(launch):
 
 
 DECODE = Variant("flash", 128, queries=1, backward=False)
+LATENT = Variant("efficient", 576, heads=128, kv_heads=1, queries=1, backward=False, value_dim=512)
+BY_ROW = {
+    "listed keys": Variant("efficient", 128, heads=64, kv_heads=1, listed=2048),
+    "latent decode": LATENT,
+    "paged latent decode": LATENT._replace(page_size=64, packed=True),
+    "listed latent keys": LATENT._replace(listed=2048),
+}
 COMMON = {
     **{
         f"flash, E={dim}, {'causal' if causal else 'full'}": Variant("flash", dim, causal=causal)
@@ -147,6 +167,17 @@ def table_entries(architecture):
             yield largest._replace(mask=None, packed=True, backward=False, page_size=16)
 
 
+def row_entries():
+    """Likewise for the kernels that take one row for each program, whose tables differ little by family."""
+    largest = BY_ROW["listed keys"]._replace(every_option=True, mask=torch.bfloat16)
+    yield largest._replace(dim=576, backward=False, value_dim=512, is_latent=False, heads=128)
+    yield from (
+        largest,
+        largest._replace(dim=256),
+        largest._replace(dim=256, dtype=torch.float32, mask=torch.bool),
+    )
+
+
 def print_figures(variants):
     print(
         "| call | kernel | registers | spilled bytes | shared bytes | pipelined bytes | direct loads | wgmma |"
@@ -170,4 +201,4 @@ def print_figures(variants):
 
 
 if __name__ == "__main__":
-    print_figures(COMMON)
+    print_figures(COMMON | BY_ROW)

@@ -78,6 +78,12 @@ def test_default_choice(arguments, backend):
         ("efficient", {"dim": 513}, "head_dim", ["513", "512"]),
         (
             "efficient",
+            {"dim": 576, "value": meta(2, 8, 256, 512), "grad": True},
+            "head_dim",
+            ["576", "training"],
+        ),
+        (
+            "efficient",
             {"dim": 512, "dtype": torch.float32, "device": "a100"},
             "head_dim",
             ["512", "256", "a100"],

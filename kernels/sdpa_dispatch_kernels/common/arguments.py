@@ -32,6 +32,17 @@ class Mask(NamedTuple):
     key_stride: Value
 
 
+class Listing(NamedTuple):
+    """`key_indices`: (batch, KV head, row, place in the row's list), with a stride of 0 wherever it broadcasts."""
+
+    ptr: Value
+    batch_stride: Value
+    head_stride: Value
+    row_stride: Value
+    place_stride: Value
+    places: Value
+
+
 class Factors(NamedTuple):
     """Scales or zero points, (slot, head, row, group of channels)."""
 
@@ -65,6 +76,7 @@ class Inputs(NamedTuple):
     cu_seq_k: Value
     block_table: Value
     mask: Value
+    key_indices: Value
     seqused_k: Value
     alibi_slopes: Value
     alibi_batch_stride: Value
@@ -117,6 +129,10 @@ class Config(NamedTuple):
     lists_tiles: bool = False  # a block mask names the tiles to visit
     wants_key_grad: bool = True
     wants_value_grad: bool = True
+    tail_dim: int = 0  # channels of the query and key beyond `dim`, which have a product of their own
+    padded_tail_dim: int = 0
+    values_are_keys: bool = False  # so a tile of keys serves as both
+    stores_terms: bool = False  # of dK and dV, instead of adding them up with atomics
 
 
 class Outputs(NamedTuple):

@@ -11,7 +11,7 @@ import triton.language as tl
 from .arguments import Inputs, Operand, Problem, Sizes, Upstream, Value, reveal_sizes
 from .coordinates import Head, QueryTile, Sequence, locate_head, locate_sequence, schedule
 from .memory import RowPointers, load_rows, row_number, row_pointers, store_rows
-from .operands import load_keys_and_values, load_queries
+from .operands import keys_of_tile, load_keys_and_values, load_queries
 from .scores import LOG2_E, NEGATIVE_INFINITY, drop, to_scores
 from .tile_ranges import sweep
 
@@ -156,7 +156,7 @@ def score_grads(
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The gradient of a tile's scores, the soft cap's derivative, and the tile's keys."""
     tile = held.tile
-    keys = key_tile * config.tile_keys + tl.arange(0, config.tile_keys)
+    keys = keys_of_tile(problem, tile, key_tile, config)
     k, v = load_keys_and_values(problem, tile.sequence, tile.kv_head, keys[:, None], config, BOUNDARY)
     dots = tl.dot(held.q, tl.trans(k), input_precision=config.precision)
     scores, cap_derivative = to_scores(

@@ -9,7 +9,7 @@ from ..tiles import MAX_SPLITS
 from .arguments import Inputs, Outputs, Problem, Sizes, Value, reveal_sizes
 from .coordinates import QueryTile, locate_sequence
 from .memory import RowPointers, row_number, row_pointers, store_rows
-from .operands import load_keys_and_values, load_queries
+from .operands import keys_of_tile, load_keys_and_values, load_queries, load_tail, locate_keys
 from .scores import LN_2, LOG2_E, NEGATIVE_INFINITY, drop, to_scores
 from .tile_ranges import sweep
 
@@ -28,6 +28,7 @@ class Softmax(NamedTuple):
 class HeldQueries(NamedTuple):
     tile: QueryTile
     q: Value
+    tail: Value
 
 
 @triton.jit
@@ -40,8 +41,12 @@ def attend(
     config: tl.constexpr,
 ) -> None:
     q = load_queries(problem, tile.sequence, tile.head.number, tile.rows, config, True)
+    tail = 0
+    if config.tail_dim > 0:
+        starts = row_pointers(problem.inputs.q, tile.sequence.query_slot, tile.head.number, tile.rows, config)
+        tail = load_tail(starts, tile.rows < tile.sequence.queries, config, True)
     state = start_softmax(problem, tile, config)
-    state = sweep(attend_step, state, HeldQueries(tile, q), walk, tile_of, problem, config)
+    state = sweep(attend_step, state, HeldQueries(tile, q, tail), walk, tile_of, problem, config)
 
     top, total = state.top[:, None], state.total[:, None]
     present = tile.rows < tile.sequence.queries
@@ -84,9 +89,13 @@ def attend_step(
     BOUNDARY: tl.constexpr,
 ) -> Softmax:
     tile = held.tile
-    keys = key_tile * config.tile_keys + tl.arange(0, config.tile_keys)
+    keys = keys_of_tile(problem, tile, key_tile, config)
     k, v = load_keys_and_values(problem, tile.sequence, tile.kv_head, keys[:, None], config, BOUNDARY)
     dots = tl.dot(held.q, tl.trans(k), input_precision=config.precision)
+    if config.tail_dim > 0:
+        place = locate_keys(problem, tile.sequence, tile.kv_head, keys[:, None], config, BOUNDARY)
+        starts = row_pointers(problem.inputs.k, place.slot, place.head, place.rows, config)
+        dots = tl.dot(held.tail, tl.trans(load_tail(starts, place.present, config, BOUNDARY)), dots)
     scores, _ = to_scores(dots, problem, tile.sequence, tile.head, tile.rows, keys[None, :], config, BOUNDARY)
 
     top = tl.maximum(state.top, tl.max(scores, 1))

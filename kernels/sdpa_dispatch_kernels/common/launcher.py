@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..call import Call, Options, Quantized, dropout_terms
 from ..tiles import CONVERTS_FP8, LONGEST, Gpu, Table, Tile, Tiles, lookup, mask_scan_pays
-from .arguments import Coding, Config, Factors, Format, Inputs, Mask, Operand, Sizes, disguised, make
+from .arguments import Coding, Config, Factors, Format, Inputs, Listing, Mask, Operand, Sizes, disguised, make
 from .compiled import CompiledLaunch, integer_kind, pointer_kind
 from .interpreter import INTERPRETED
 from .layout import Layout, layout
@@ -58,6 +58,7 @@ class Launcher:
     """
 
     least_padding = 16  # of a head: the narrowest product
+    by_row = False  # a program takes one query row
 
     def __init__(self, settings: Settings, call: Call) -> None:
         self.settings = settings
@@ -81,7 +82,12 @@ class Launcher:
         self.q_strides = self.operand(query, self.packed)
         self.k_storage, self.v_storage = self._storage(call.key), self._storage(call.value)
         self.mask = None if mask is None else self._layout(mask, False)
-        self.lists_tiles = mask is not None and mask_scan_pays(self.queries, self.keys)
+        self.lists_tiles = mask is not None and not self.by_row and mask_scan_pays(self.queries, self.keys)
+        indices = call.key_indices
+        self.places = self.keys if indices is None else indices.shape[3]  # that a row's walk can have
+        self.listing = (
+            None if indices is None else (*self._layout(indices, False).strides, *disguised(self.places))
+        )
         self.slope_stride = slopes.shape[1] if slopes is not None and slopes.dim() == 2 else 0
         self.precision = _precision(query.dtype, settings.gpu)
         self.offsets_heads = call.seed is not None and call.seed.shape[0] > 2
@@ -89,7 +95,14 @@ class Launcher:
         scale = float(call.scale)
         self.numbers = *settings.dropout_terms, scale, settings.softcap, scale if self.defers_scale else 1.0
         self.pointers(call.block_table, call.seqused_k, slopes, call.sinks, call.seed, *(packing or ())[:2])
-        self.kind += (self.dim, self.value_dim, self.page_size, self.precision, self.offsets_heads)
+        self.kind += (
+            self.dim,
+            self.value_dim,
+            self.page_size,
+            self.precision,
+            self.offsets_heads,
+            indices is None,
+        )
         self.kind += (integer_kind(self.slope_stride), self.lists_tiles, self.mask and self.keys % 16 == 0)
 
     def operand(self, tensor: Tensor, packed: bool) -> Strides:
@@ -141,6 +154,7 @@ class Launcher:
             None if packing is None or packing.cu_seq_k is None else packing.cu_seq_k.contiguous(),
             None if block_table is None else block_table.contiguous(),
             self.mask and make(Mask, (mask, *self.mask.strides)),
+            self.listing and make(Listing, (call.key_indices, *self.listing)),
             None if seqused_k is None else seqused_k.contiguous(),
             None if slopes is None else slopes.contiguous(),
             self.slope_stride,

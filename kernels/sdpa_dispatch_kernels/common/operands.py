@@ -3,10 +3,11 @@
 import triton
 import triton.language as tl
 
-from .arguments import Coding, Operand, Problem
-from .coordinates import KeyRows, Sequence, clamped
+from .arguments import Coding, Operand, Problem, revealed
+from .coordinates import KeyRows, QueryTile, Sequence, clamped
 from .dequantize import load_dequantized
-from .memory import load_rows, offset, row_pointers
+from .memory import RowPointers, load_rows, offset, row_pointers
+from .scores import in_band
 
 
 @triton.jit
@@ -23,14 +24,41 @@ def load_queries(
 
 
 @triton.jit
-def load_keys_and_values(
+def keys_of_tile(problem: Problem, tile: QueryTile, key_tile: tl.tensor, config: tl.constexpr) -> tl.tensor:
+    """With `key_indices`, the next of the row's list. One that does not count becomes a key past the end."""
+    keys = key_tile * config.tile_keys + tl.arange(0, config.tile_keys)
+    listing = problem.inputs.key_indices
+    if listing is not None:
+        first = listing.ptr + offset(tile.sequence.batch, listing.batch_stride, 1, True)
+        first += offset(tile.kv_head, listing.head_stride, 1, True) + offset(
+            tile.first_row, listing.row_stride, 1, True
+        )
+        is_place = keys < revealed(listing.places)
+        keys = clamped(
+            tl.load(first + offset(keys, listing.place_stride, 1, True), is_place, -1), -1, tile.sequence.keys
+        )
+        counts = (keys >= 0) & in_band(problem, tile.sequence, tile.first_row, keys, config)
+        keys = tl.where(counts, keys, tile.sequence.keys)
+    return keys
+
+
+@triton.jit
+def load_tail(
+    starts: RowPointers, present: tl.tensor, config: tl.constexpr, BOUNDARY: tl.constexpr
+) -> tl.tensor:
+    starts = RowPointers(starts.first + config.dim, starts.offsets)
+    return load_rows(starts, present, config.tail_dim, config.padded_tail_dim, BOUNDARY)
+
+
+@triton.jit
+def locate_keys(
     problem: Problem,
     sequence: Sequence,
     kv_head: tl.tensor,
     keys: tl.tensor,
     config: tl.constexpr,
     BOUNDARY: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
+) -> KeyRows:
     """Keys that are not in use are not read: an unwritten cache may hold NaN."""
     present = keys < sequence.keys
     inputs = problem.inputs
@@ -47,19 +75,35 @@ def load_keys_and_values(
         place = KeyRows(
             clamped(pages, 0, problem.sizes.key_slots - 1), kv_head, keys % config.page_size, present
         )
+    return place
+
+
+@triton.jit
+def load_keys_and_values(
+    problem: Problem,
+    sequence: Sequence,
+    kv_head: tl.tensor,
+    keys: tl.tensor,
+    config: tl.constexpr,
+    BOUNDARY: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    inputs, place = problem.inputs, locate_keys(problem, sequence, kv_head, keys, config, BOUNDARY)
     k = load_cached(
         inputs.k, inputs.k_coding, config.k_format, place, config, config.dim, config.padded_dim, BOUNDARY
     )
-    v = load_cached(
-        inputs.v,
-        inputs.v_coding,
-        config.v_format,
-        place,
-        config,
-        config.value_dim,
-        config.padded_value_dim,
-        BOUNDARY,
-    )
+    if config.values_are_keys:
+        v = k
+    else:
+        v = load_cached(
+            inputs.v,
+            inputs.v_coding,
+            config.v_format,
+            place,
+            config,
+            config.value_dim,
+            config.padded_value_dim,
+            BOUNDARY,
+        )
     return k.to(inputs.q.ptr.dtype.element_ty), v.to(inputs.q.ptr.dtype.element_ty)
 
 

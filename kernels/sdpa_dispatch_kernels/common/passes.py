@@ -66,14 +66,20 @@ class ForwardPass(Launcher):
         num_splits, heads, self.rows = settings.options.num_splits, self.heads, self.queries
         # A tile chosen by the longest packed sequence would make one's rounding depend on the others.
         self.packs_heads = self.queries <= FEW_ROWS and not (self.packed and num_splits == 1)
-        if self.packs_heads:
+        if self.by_row:
+            self.packs_heads, heads, self.rows = (
+                True,
+                self.kv_heads * self.queries,
+                self.heads // self.kv_heads,
+            )
+        elif self.packs_heads:
             heads, self.rows = self.kv_heads, self.queries * self.heads // self.kv_heads
         few_rows = (self.rows - 1).bit_length() if self.packs_heads else None
         tile = self.find_plan(table, "forward", keep_stats, few_rows).tiles.forward
 
         programs = self.batches * heads * ceil_div(self.rows, tile.rows)
         self.splits = key_splits(
-            programs if self.packs_heads else None, self.keys, tile, num_splits, settings.gpu
+            programs if self.packs_heads else None, self.places, tile, num_splits, settings.gpu
         )
         self.sizes, self.grid = self.make_sizes(self.splits), (programs, self.splits, 1)
         self.attend = self.kernel(function, tile, splits_keys=self.splits > 1)

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..call import Call, Gradients, Options, Result, Wanted
-from ..tiles import Gpu
+from ..call import Call, Gradients, Options, Result, Wanted, is_prefix_of
+from ..tiles import MAIN_DIM, Gpu
 from .launcher import Settings
 from .passes import BackwardPass, ForwardPass
 
@@ -28,16 +28,18 @@ def _describe_cache(stored: Any) -> Hashable:
 
 def _signature(call: Call) -> Hashable:
     """All that a launcher reads of a call when it is made. Every call pays for this, so the usual one calls little."""
-    query, key, value, mask, _, seqused_k, slopes, sinks, packing, block_table, seed = call[:11]
-    dtype = query.dtype
+    query, key, value, mask, _, seqused_k, slopes, sinks, packing, block_table, seed, indices = call[:12]
+    shape, dtype = query.shape, query.dtype
     is_usual = (
         type(key) is type(value) is Tensor and not (query.data_ptr() | key.data_ptr() | value.data_ptr()) % 16
     )
     return (
-        (query.shape, query.stride(), dtype, key.stride(), value.shape, value.stride())
+        (shape, query.stride(), dtype, key.stride(), value.shape, value.stride())
         if is_usual
         else (_describe(query), _describe_cache(key), _describe_cache(value)),
         mask is None or _describe(mask),
+        (indices is None and shape[3] <= MAIN_DIM)
+        or (indices is None or _describe(indices), is_prefix_of(value, key)),
         seqused_k is slopes is sinks is block_table is seed is None
         or tuple([each is None or _describe(each) for each in (seqused_k, slopes, sinks, block_table, seed)]),
         packing and (_describe(packing[0]), packing[1] is None or _describe(packing[1]), *packing[2:]),

@@ -22,10 +22,19 @@ from .kernels import (
     efficient_query_grad,
 )
 from .mask_scan import MaskScan
+from .row_launch import RowBackward, RowForward, goes_by_row
 
 
 def prepare(options: Options, gpu: Gpu) -> Passes:
-    return PreparedPasses(options, gpu, _MaskedForward, _MaskedBackward)
+    return PreparedPasses(options, gpu, _forward, _backward)
+
+
+def _forward(settings: Settings, call: Call, keep_stats: bool) -> ForwardPass:
+    return (RowForward if goes_by_row(call) else _MaskedForward)(settings, call, keep_stats)
+
+
+def _backward(settings: Settings, call: Call, *others: Any) -> BackwardPass:
+    return (RowBackward if goes_by_row(call) else _MaskedBackward)(settings, call, *others)
 
 
 class _MaskedForward(ForwardPass):

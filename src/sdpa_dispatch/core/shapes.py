@@ -46,16 +46,6 @@ def has_row_sinks(call: Call) -> bool:
     )
 
 
-def is_prefix_of(value: Any, key: Any) -> bool:
-    """Whether the values are the first channels of the keys, as in latent attention."""
-    return (
-        type(value) is type(key) is Tensor
-        and value.shape[3] <= key.shape[3]
-        and value.stride() == key.stride()
-        and value.data_ptr() == key.data_ptr()
-    )
-
-
 def rearranged(operand: Any, change: Callable[[Tensor], Tensor]) -> Any:
     """Changes the leading dimensions of a plain or quantised tensor."""
     return operand.rearranged(change) if isinstance(operand, QuantizedTensor) else change(operand)

@@ -7,6 +7,7 @@ from typing import Any
 
 from sdpa_dispatch_kernels.call import Call
 
+from ..core import checks
 from ..core.backend import Output
 from ..core.devices import Device, read_device
 from ..core.environment import getenv
@@ -15,6 +16,7 @@ from ..core.spec import describe
 from ..core.validate import validate
 from ..selection import tables
 from ..selection.decision import Decision
+from ..selection.names import BACKENDS
 from ..selection.selector import Selection, Verdicts, decide
 from ..selection.switches import Settings, current_settings
 from . import observe, recent
@@ -46,9 +48,9 @@ class Plan:
         if self._checks_metadata or call.options.dropout_p:
             self.admit = self._admit
         # Whether nothing but sizes, types and last strides matters to it.
-        self.is_plain = (
-            self.backend == "cpu" and self._has_values and not (self.admit or self._selection.repairs)
-        )
+        backend = BACKENDS[self.backend]
+        minds_addresses = checks.alignment in backend.checks or backend.probe or not settings.repair
+        self.is_plain = self._has_values and not (self.admit or self._selection.repairs or minds_addresses)
         self.has_run = False
         self._verdicts: Verdicts | None = None
         self._last: Decision | None = None

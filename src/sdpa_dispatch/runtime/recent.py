@@ -1,4 +1,4 @@
-"""A shorter way to the plans of plain CPU calls, which can be so small that making their key shows.
+"""A shorter way to the plans of plain calls, which can be so small that making their key shows.
 
 One call of torch's tensor guards stands for most of the key: types, dtypes, sizes, last strides, gradients, and
 every mode that would take the call another way.
@@ -6,7 +6,7 @@ every mode that would take the call another way.
 
 from typing import Any
 
-from torch import is_grad_enabled
+from torch import Tensor, is_grad_enabled
 
 from sdpa_dispatch_kernels.call import Call
 from sdpa_dispatch_kernels.tiles import FEW_ROWS
@@ -38,11 +38,11 @@ def has_keywords(call: Call) -> bool:
 
 
 def runner_for(call: Call) -> Runner | None:
-    if has_keywords(call):
+    if type(call.query) is not Tensor or type(call.key) is not Tensor or has_keywords(call):
         return None
     try:
         accepts, run = runners[_label(call)]
-    except (KeyError, AttributeError, IndexError, RuntimeError):  # All but the first: it is no plain call.
+    except (LookupError, AttributeError, RuntimeError):  # No label, or no 4-D tensors to make one from.
         return None
     query, key, value, mask = call[:4]
     is_alike = accepts(query, key, value) if mask is None else accepts(query, key, value, mask)
@@ -53,6 +53,8 @@ def remember(call: Call, run: Runner) -> None:
     """For a call that has just reached its plan by the entry's own short way."""
     tensors = [each for each in call[:4] if each is not None]
     if has_keywords(call) or (call.attn_mask is not None and call.attn_mask.shape[3] != call.key.shape[2]):
+        return
+    if any(each.dim() != 4 for each in tensors):
         return
     if len(set(map(id, tensors))) < len(tensors) or (label := _label(call)) in runners:
         return  # The guards turn down a tensor that is passed twice.

@@ -7,10 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from sdpa_dispatch_kernels.call import Call, Gradients, Result, Wanted
+from sdpa_dispatch_kernels.call import Call, Gradients, Result, Wanted, is_prefix_of
 
 from ...core.band import Band
-from ...core.shapes import is_prefix_of
 from . import aten, budgets
 from .blocks import Block, cut
 from .cover import cover

@@ -11,10 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sdpa_dispatch_kernels.call import Call, Result
+from sdpa_dispatch_kernels.call import Call, Result, is_prefix_of
 
 from ...core.band import Band
-from ...core.shapes import is_prefix_of
 from ...quantization import QuantizedTensor, apply_terms_
 from ..sinks import with_sinks
 from . import aten, budgets

@@ -7,11 +7,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from sdpa_dispatch_kernels.call import Call
+from sdpa_dispatch_kernels.call import Call, is_prefix_of
 
 from ...core.band import Band
 from ...core.functions import Grid, grid_of
-from ...core.shapes import is_prefix_of
 from . import budgets
 from .blocks import ALL, Block, length, steps
 from .store import Store

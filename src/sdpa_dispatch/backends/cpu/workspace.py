@@ -115,8 +115,13 @@ def tiled_bytes(spec: Spec) -> int:
         converted = 2 * min(budgets.chunk(kind, None), elements)  # the chunk in use, and the next
     else:
         converted = 2 * elements if spec.dtype.itemsize == 2 else 0
-    is_chunked = kind == "cpu" and rows <= budgets.DECODE_ROWS and not (spec.mask or spec.dropout_p)
-    return scores + shared + lines + converted * wide // (1 + is_chunked)
+    if (
+        kind == "cpu"
+        and rows <= budgets.DECODE_ROWS
+        and not (spec.mask or spec.dropout_p or "softcap" in spec.features)
+    ):
+        return converted * wide // 2 or scores  # the chunked path, with a buffer for keys and one for values
+    return scores + shared + lines + converted * wide
 
 
 def _keys_seen(spec: Spec, rows: int) -> int:

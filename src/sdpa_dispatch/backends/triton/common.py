@@ -95,12 +95,18 @@ def _split_bytes(spec: Spec, tile: tiles.Tile) -> int:
         rows = spec.queries * spec.heads // kv_heads
         tile = tiles.for_few_rows(tile, rows)
         programs = spec.batches * kv_heads * tiles.ceil_div(rows, tile.rows)
-    splits = tiles.key_splits(programs, spec.keys, tile, spec.options.num_splits, spec.device.gpu)
+    splits = tiles.key_splits(
+        programs,
+        spec.indices.shape[3] if spec.indices else spec.keys,
+        tile,
+        spec.options.num_splits,
+        spec.device.gpu,
+    )
     return spec.rows * splits * (spec.value_dim + 2) * 4 if splits > 1 else 0
 
 
 def _mask_scan_bytes(spec: Spec, tile: tiles.Tile) -> int:
-    if spec.mask is None or not tiles.mask_scan_pays(spec.queries, spec.keys):
+    if spec.mask is None or spec.indices or not tiles.mask_scan_pays(spec.queries, spec.keys):
         return 0
     batches, heads, rows, _ = spec.mask.shape
     batches = spec.batches if "seqused_k" in spec.features else batches

@@ -19,14 +19,34 @@ def dtype(spec: Spec) -> str | None:
     return common.dtype_among(spec, _DTYPES)
 
 
+def _table(spec: Spec) -> tiles.Table:
+    goes_by_row = spec.indices is not None or (spec.dim > tiles.MAIN_DIM and spec.dtype in HALF)
+    return (tiles.row_table if goes_by_row else tiles.efficient_table)(spec.dtype.itemsize)
+
+
 def head_dim(spec: Spec) -> str | None:
-    """Any head dims from 1 to 512. In float32, 256 is the limit except on Hopper and B200."""
-    widest = tiles.widest_head(tiles.efficient_table(spec.dtype.itemsize), spec.device.gpu.family)
-    return checks.head_dims_within(spec, widest, f" in {dtype_name(spec.dtype)} on {spec.device.label}")
+    """Up to 512, and in half-precision inference 576 for the query. In float32, 256 except on Hopper and B200."""
+    where = f" in {dtype_name(spec.dtype)} on {spec.device.label}"
+    widest = tiles.widest_head(_table(spec), spec.device.gpu.family)
+    if spec.gradients and widest > tiles.MAIN_DIM:
+        widest, where = (
+            tiles.MAIN_DIM if spec.indices is None else tiles.WIDEST_TRAINED_BY_ROW,
+            " in training",
+        )
+    if spec.value_dim > tiles.MAIN_DIM:
+        widest = min(widest, tiles.MAIN_DIM)
+    return checks.head_dims_within(spec, widest, where)
+
+
+def listed_keys(spec: Spec) -> str | None:
+    """With `key_indices`, no gradient for a mask. Head dims are then at most 256 in training and in float32."""
+    if spec.indices is not None and "attn_mask" in spec.gradients:
+        return "the mask requires a gradient, which this backend does not compute with key_indices"
+    return None
 
 
 BACKEND = Backend(
-    "Our Triton kernels for any mask tensor, whose empty tiles they skip; mask gradients, float32, wide heads.",
+    "Our Triton kernels for masks, whose empty tiles they skip; listed keys, float32, wide and latent heads.",
     _DTYPES,
     checks=(
         common.device,
@@ -40,13 +60,14 @@ BACKEND = Backend(
         checks.last_dim_stride,
         common.seq_len,
         checks.gradient,
+        listed_keys,
     ),
     rank=lambda spec: Rank(40),
     prepare=common.launching("efficient"),
-    memory=lambda spec: common.memory(spec, tiles.efficient_table(spec.dtype.itemsize)),
+    memory=lambda spec: common.memory(spec, _table(spec)),
     features=(
         "align", "window_size", "seqused_k", "softcap", "alibi_slopes", "sinks", "return_lse", "packed",
-        "block_table",
+        "block_table", "key_indices",
     ),
     torch_members=("EFFICIENT_ATTENTION",),
 )  # fmt: skip
