@@ -2,14 +2,20 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := -m pytest -n 2 --dist loadgroup $(ARGS)
+# What needs no compiler, no interpreter, no model and no other process.
+QUICK := tests/selection tests/conformance tests/serving tests/tools/test_profile.py tests/tools/test_released.py \
+	-k 'not (flash- or flash] or efficient or hopper or flex or compile or long_list or wide_keys)'
 
-.PHONY: demo test lint test-oldest docs benchmark
+.PHONY: demo quick test lint test-oldest docs benchmark
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py
 
 test: .venv/installed
 	$(BIN)/python $(PYTEST)
+
+quick: .venv/installed
+	$(BIN)/python $(PYTEST) $(QUICK)
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -28,7 +28,7 @@ from sdpa_dispatch_kernels.common.prepared import PreparedPasses  # noqa: E402
 from support.stand_in_driver import standing_in_for  # noqa: E402
 
 _CALLS_IN_A_TURN = 256
-_TURNS = 60
+_TURNS = 40
 _EMPTY, _EMPTY_MICROSECONDS = "an empty Triton kernel", 6
 
 
@@ -38,8 +38,8 @@ def _empty_kernel(pointer):
 
 
 def _operands(queries, keys):
-    cache = torch.empty(1, 2, keys, 128, dtype=torch.bfloat16)
-    return torch.empty(1, 8, queries, 128, dtype=torch.bfloat16), cache, cache
+    shapes = (8, queries), (2, keys), (2, keys)
+    return [torch.empty(1, *shape, 128, dtype=torch.bfloat16) for shape in shapes]
 
 
 def _forward(queries, keys, mask=None, **keywords):
@@ -51,16 +51,17 @@ def _forward(queries, keys, mask=None, **keywords):
 def _backward(queries, keys):
     operands = (each.requires_grad_() for each in _operands(queries, keys))
     out = sd.scaled_dot_product_attention(*operands, is_causal=True, enable_gqa=True)
-    return torch.no_grad()(partial(out.grad_fn.apply, out))
+    return partial(out.grad_fn.apply, out)
 
 
 def _growing(layers):
     """More lengths than any cache of launchers holds, each with strides of its own."""
-    query, storage, _ = _operands(1, 4096)
+    query, *storages = _operands(1, 4096)
     caches = (
-        storage.as_strided((1, 2, keys, 128), (256 * keys, 128 * keys, 128, 1)) for keys in range(2048, 4096)
+        [each.as_strided((1, 2, keys, 128), (256 * keys, 128 * keys, 128, 1)) for each in storages]
+        for keys in range(2048, 4096)
     )
-    steps = itertools.cycle([(cache, cache) for cache in caches for _ in range(layers)])
+    steps = itertools.cycle([cache for cache in caches for _ in range(layers)])
     return lambda: sd.scaled_dot_product_attention(query, *next(steps), enable_gqa=True)
 
 
@@ -115,6 +116,7 @@ def main():
         sd.sdpa_kernel(["flash", "efficient"]),
     ):
         rows, runs, launches = _rows(), {}, {}
+        torch.set_grad_enabled(False)  # as autograd's engine does, for the row that calls backward
         for name, (run, target) in rows.items():
             before = driver.launched
             run()  # compiles

@@ -56,7 +56,7 @@ class Decode(AroundCall):
         pools = {"query": query, "key": key_pool, "value": value_pool}
         contenders = {
             "ours": checker.contender(paged, pools),
-            "torch": checker.contender(gathered, pools),
+            **({"torch": checker.contender(gathered, pools)} if "torch" in self.call.rivals else {}),
             "contiguous": checker.contender(sd.scaled_dot_product_attention, arguments),
         }
         size = key.nbytes + value.nbytes * (not self.call.is_latent)

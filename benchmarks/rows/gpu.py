@@ -15,6 +15,7 @@ from ..problems.hopper import OnHopper
 from ..problems.masks import Mask
 from ..problems.models import Model
 from ..problems.packed import Packed
+from ..problems.programmed import Sparse
 from ..problems.prompts import Prompts
 from .row import CAUSAL, KINDS, NO_FLEX, ONLY_TORCH, Row, Target, faster, square
 
@@ -26,6 +27,7 @@ LLAMA = {
     "hidden_size": 2048, "intermediate_size": 8192, "num_attention_heads": 32, "num_key_value_heads": 8,
     "head_dim": 64, "num_hidden_layers": 4, "vocab_size": 32000,
 }  # fmt: skip
+LATENT = Attention((32, 128, 1, 8192, 576), kv_heads=1, value_dim=512, is_latent=True, rivals=())
 
 
 def dense(dim, length, is_causal, train, kv_heads=0):
@@ -148,6 +150,26 @@ GROUPS = {
                 kind == "int8",
             )
             for kind in KINDS
+        ),
+        Row("latent, 32 x 8192", Decode(LATENT)),
+        Row("latent, 32 x 8192, pages of 64", Decode(LATENT, page_size=64)),
+    ],
+    "programmed": [
+        Row(
+            "2048 of 65536 keys",
+            Sparse(
+                Attention(
+                    (1, 64, 1024, 65536, 128), kv_heads=1, mask=Mask("listed", 2048), rivals=ONLY_TORCH
+                ),
+                "key_indices",
+            ),
+            faster(4),
+            True,
+        ),
+        Row(
+            "7 x 7 neighbours, BlockMask",
+            Sparse(Attention(square(4, 16, 16384, 64), mask=Mask("neighbours", 7)), "BlockMask"),
+            faster(0.9, "torch:flex"),
         ),
     ],
     "packed": [

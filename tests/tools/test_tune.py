@@ -121,7 +121,7 @@ def test_every_file_that_record_saves_is_taken(tmp_path):
         sd.varlen_attn(tokens, tokens, tokens, offsets, offsets, 4, 4)
     calls.save(tmp_path / "calls.json")
     workloads, left_out = load_calls(tmp_path / "calls.json")
-    assert len(workloads) > 50 and left_out == 2
+    assert len(workloads) > 50 and left_out == 3
 
 
 def test_version_1_calls_open():

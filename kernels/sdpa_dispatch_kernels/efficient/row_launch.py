@@ -93,7 +93,10 @@ class RowBackward(BackwardPass):
         kernel = self.kernel(row_key_grad, self.key_tile, stores_terms=is_ordered, **flags)
         if not is_ordered:
             kernel(
-                like.get_device(), (self.programs, 1, 1), *arguments, Scattered(*totals, None, *disguised(0))
+                like.get_device(),
+                (self.programs, 1, 1),
+                *arguments,
+                Scattered._make((*totals, None, *disguised(0))),
             )
             return
         step = max(_STORED_BYTES // (4 * self.places * (self.dim + self.value_dim)), 1)
@@ -104,7 +107,10 @@ class RowBackward(BackwardPass):
                 None if total is None else total.new_empty(len(targets), total.shape[3]) for total in totals
             ]
             kernel(
-                like.get_device(), (count, 1, 1), *arguments, Scattered(*terms, targets, *disguised(first))
+                like.get_device(),
+                (count, 1, 1),
+                *arguments,
+                Scattered._make((*terms, targets, *disguised(first))),
             )
             for total, own in zip(totals, terms, strict=True):
                 if total is not None and own is not None:

@@ -15,7 +15,7 @@ from ..errors import InvalidArgumentError
 
 def is_context_parallel(call: Call) -> bool:
     """For a call with DTensors."""
-    placements = getattr(call.query, "placements", ())
+    placements: Any = getattr(call.query, "placements", ())
     is_by_tokens = call.query.dim() == 4 and len(placements) == 1 and placements[0].is_shard(2)
     return is_by_tokens and context_parallel_layout() is not None
 

@@ -113,7 +113,8 @@ def _by_reference(arguments: dict[str, Any], dtype: torch.dtype) -> Results:
 
 
 def _one_head(head: int, dtype: torch.dtype, arguments: dict[str, Any]) -> Tensor:
-    heads, own = arguments["query"].shape[-3], dict(arguments, enable_gqa=False)
+    heads, own = arguments["query"].shape[-3], dict(arguments)
+    own["enable_gqa"] = False
     axes = dict.fromkeys(("query", "key", "value", "attn_mask"), -3) | {"alibi_slopes": -1, "sinks": -1}
     for name, axis in axes.items():
         if (tensor := arguments.get(name)) is not None and tensor.dim() >= -axis:

@@ -37,7 +37,7 @@ class Function:
 
     def __call__(self, grid: Grid, *scores: Tensor) -> Tensor:
         """The result has a size of 1 wherever it does not depend on the index."""
-        indices = (grid[0] + self.first_batch, *grid[1:])
+        indices: tuple[Tensor, ...] = (grid[0] + self.first_batch, *grid[1:])
         indices = tuple(
             x if is_read else x[:1, :1, :1, :1] for x, is_read in zip(indices, self.reads, strict=True)
         )

@@ -42,7 +42,7 @@ class Batches(NamedTuple):
 class Sequences(NamedTuple):
     """Packed sequences of one length, taken as a batch: a view if they are neighbours, or else a copy."""
 
-    count: int
+    members: int
     length: int
     tokens: int | Tensor  # the first, or all of them
 
@@ -56,9 +56,11 @@ class Sequences(NamedTuple):
     def take(self, tensor: Tensor) -> Tensor:
         if isinstance(self.tokens, Tensor):
             taken = tensor[0].transpose(0, 1).index_select(0, self.tokens)
-            return taken.unflatten(0, (self.count, self.length)).transpose(1, 2)
-        taken = tensor.narrow(2, self.tokens, self.count * self.length)
-        return taken if self.count == 1 else taken[0].unflatten(1, (self.count, self.length)).transpose(0, 1)
+            return taken.unflatten(0, (self.members, self.length)).transpose(1, 2)
+        taken = tensor.narrow(2, self.tokens, self.members * self.length)
+        return (
+            taken if self.members == 1 else taken[0].unflatten(1, (self.members, self.length)).transpose(0, 1)
+        )
 
     def put(self, tensor: Tensor, part: Tensor) -> None:
         if isinstance(self.tokens, Tensor):

@@ -41,7 +41,8 @@ def validate(call: Call) -> None:
         batch = (call.packing.cu_seq_q.shape[0] - 1,)
     _check_keyword("seqused_k", call.seqused_k, INDICES, "one length for each batch", batch)
     _check_keyword("alibi_slopes", call.alibi_slopes, FLOATS, "(H,) or (B, H)", (heads,), (*batch, heads))
-    meaning, shapes = "one logit for each query head", [(heads,)]
+    meaning = "one logit for each query head"
+    shapes: list[Shape] = [(heads,)]
     if call.packing is None and call.sinks is not None:
         meaning += f"; or, for each row, more dimensions that broadcast to {scores[:-1]}"
         own = tuple(call.sinks.shape)

@@ -141,7 +141,8 @@ class _Cache:
             )
         used = q.new_full((batches,), self.room, dtype=torch.int32) if used is None else used
         steps = torch.arange(batches + 1, device=q.device)
-        table, starts = self._pages(), None
+        table: Tensor | None = self._pages()
+        starts = None
         if self.pads is not None:  # Packed keys may start anywhere.
             keys, values = (
                 x[slice(batches) if self.owners is None else self.owners].flatten(0, 1)

@@ -82,11 +82,8 @@ def replacement(found: list[int], has_keywords: bool, has_rows: bool) -> str | N
     for index, (is_padded, bottom_right) in enumerate(() if has_gaps else _BANDS):
         least_left, most_left, least_right, most_right = bounds[4 * index : 4 * index + 4]
         if max(least_left, 0) <= -most_left and max(least_right, 0) <= -most_right:
-            return _band(
-                *(None if -most == _OPEN else -most for most in (most_left, most_right)),
-                is_padded,
-                bottom_right,
-            )
+            left, right = (None if -most == _OPEN else -most for most in (most_left, most_right))
+            return _band(left, right, is_padded, bottom_right)
     if not has_gaps and not (not_causal_documents and not_documents):
         call = _DOCUMENTS.format("" if not_causal_documents else ", is_causal=True")
         return f"the mask is packed documents: call {call}"

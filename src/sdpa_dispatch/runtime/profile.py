@@ -74,7 +74,7 @@ class _Profiler:
         return self._timed(tally, call, run, bool(decision.spec.gradients)) if is_real else run(call)
 
     def _timed(self, tally: _Tally, call: Call, run: Callable[[Call], Any], has_backward: bool) -> Any:
-        device, started = call.query.device, []
+        device, started = call.query.device, list[Any]()
 
         def begin_backward(gradients: Any) -> None:
             if not started:
@@ -88,11 +88,11 @@ class _Profiler:
         if has_backward := has_backward and not _compat.is_transformed():
             # Autograd runs its newest nodes first, so it reaches these aliases just after all of the call's.
             tensors = {name: getattr(call, name) for name in _DIFFERENTIABLE}
-            aliases = {
+            aliases: dict[str, Any] = {
                 name: x[...] for name, x in tensors.items() if isinstance(x, Tensor) and x.requires_grad
             }
             for alias in aliases.values():
-                alias.grad_fn.register_prehook(end_backward)  # type: ignore[union-attr]
+                alias.grad_fn.register_prehook(end_backward)
             call = call._replace(**aliases)
         start = Stopwatch.now(device)
         outputs = run(call)

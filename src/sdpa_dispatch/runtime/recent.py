@@ -26,7 +26,8 @@ def _label(call: Call) -> Any:
     shape, keys = query.shape, key.shape[2]
     return (
         shape, -keys.bit_length() if shape[2] <= FEW_ROWS and shape[2] < keys else keys, value.shape[2] == keys,
-        mask is None or (mask.shape[3] == keys,), options, is_grad_enabled(), switches.own_state, torch_state(),
+        mask is None or (mask.shape[3] == keys, mask.dtype),
+        options, is_grad_enabled(), switches.own_state, torch_state(),
     )  # fmt: skip
 
 

@@ -48,7 +48,9 @@ class Report:
     def __str__(self) -> str:
         if not self.sites:
             return _NO_CALLS
-        rows = [("site", "calls", "B, H, L, S, E", "backend", "forward", "backward", "share", "workspace")]
+        rows: list[tuple[str, ...]] = [
+            ("site", "calls", "B, H, L, S, E", "backend", "forward", "backward", "share", "workspace")
+        ]
         rows += map(_cells, self.sites)
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]

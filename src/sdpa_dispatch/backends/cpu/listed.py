@@ -39,11 +39,10 @@ class Listed(Block):
 
     def add_to_scores(self, total: Tensor, part: Tensor) -> None:
         lines = self._lines_of(total)
-        firsts = grid_of(
-            total.device, *(slice(0, size) for size in lines.shape[:3]), self._by_head(self.indices)
-        )
+        batches, heads, rows = (slice(0, size) for size in lines.shape[:3])
+        *firsts, keys = grid_of(total.device, batches, heads, rows, self._by_head(self.indices))
         lines.index_put_(
-            (*firsts[:3], firsts[3].clamp_max(total.shape[3] - 1).expand(self.shape)), part, accumulate=True
+            (*firsts, keys.clamp_max(total.shape[3] - 1).expand(self.shape)), part, accumulate=True
         )
 
     def exclude_(self, scores: Tensor, band: Band) -> None:

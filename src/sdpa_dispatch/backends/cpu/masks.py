@@ -89,8 +89,8 @@ class Biases:
             return None, True
         if self.reverses_rows:
             (span,) = block.spans
-            bias = self._band.reversed_bias(self._call, block.rows, span.start, length(span))
-            return bias[block.batches if len(bias) > 1 else ALL, block.heads], False
+            whole = self._band.reversed_bias(self._call, block.rows, span.start, length(span))
+            return whole[block.batches if len(whole) > 1 else ALL, block.heads], False
         bias = None if self.mask is None else operator_bias(block.scores_of(self.mask), self._dtype)
         if self.functions:
             allowed = allowed_by_functions(self._call, block.grid(self._call.query.device))

@@ -77,7 +77,10 @@ def forward(call: Call, keep_stats: bool) -> Result | None:
 
     operands, dtype = call[:3], query.dtype
     if dtype.itemsize == 2 and forward_dtype(dtype, rows * heads // kv_heads) is not dtype:
-        operands, dtype = tuple(converted(each, torch.float32) for each in operands), torch.float32
+        operands, dtype = (
+            (query.float(), converted(call.key, torch.float32), converted(call.value, torch.float32)),
+            torch.float32,
+        )
     bias = None if mask is None else operator_bias(mask, dtype)
     out, lse = (aten.attend if heads != kv_heads else aten.attend_by_head)(*operands, bias, causal, scale)
     if not (rows == 1 and operands[0] is query and out.is_contiguous()):

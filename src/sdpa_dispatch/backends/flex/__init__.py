@@ -156,7 +156,7 @@ def _compiled(*kind: Any) -> Callable[[Call], Output]:
 
 def _run(call: Call) -> Output:
     sources = [getattr(each, "mask_mod", each).source for each in functions_of(call).values()]
-    codes = (getattr(each, "__code__", type(each)) for each in sources)
+    codes: list[Any] = [getattr(each, "__code__", type(each)) for each in sources]
     compiled = _compiled(call.options, call.query.dtype, call.query.shape[3], *codes)
     too_often = (
         f"flex has compiled this call's functions {MOST_COMPILATIONS} times. "
