@@ -1,5 +1,6 @@
 """`attn_implementation="dispatch"` against eager attention, on small random models."""
 
+import itertools
 import runpy
 import sys
 from pathlib import Path
@@ -121,6 +122,31 @@ def test_a_batch_of_packed_rows(dropout):
     positions = torch.stack([torch.cat([torch.arange(length) for length in row]) for row in rows])
     calls = against_eager(model, lambda: model(batch(None)["input_ids"], position_ids=positions).logits)
     assert {(call.spec.sequences.number, call.spec.dropout_p) for call in calls} == {(6, dropout)}
+
+
+def test_packed_gpt2_stays_packed_under_its_default_dropout():
+    config = transformers.GPT2Config(vocab_size=97, n_embd=32, n_layer=2, n_head=2, use_cache=False)
+    model = transformers.GPT2LMHeadModel(config).train()
+    with using(model, "dispatch") as calls:
+        found = gradients(model, model(**packed([11, 1, 14])).logits.logsumexp(-1).mean())
+    assert [(call.spec.sequences.number, call.spec.dropout_p, call.spec.mask) for call in calls] == [
+        (3, 0.1, None)
+    ] * 2
+    assert all(each.isfinite().all() and each.any() for each in found.values())
+
+
+def test_uneven_documents_on_torchs_kernels_take_no_more_memory_than_sdpa():
+    model = small_model("llama", use_cache=False, num_hidden_layers=1, max_position_embeddings=1024)
+    inputs, peaks, logits = packed([1024] + [32] * 32), {}, {}
+    for way in ("sdpa", "dispatch"):
+        with using(model, way) as calls, sd.sdpa_kernel(["native", "math"]), torch.no_grad():
+            with torch.profiler.profile(profile_memory=True) as profiler:
+                logits[way] = model(**inputs).logits
+        events = sorted(profiler.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+        peaks[way] = max(itertools.accumulate(each.nbytes() for each in events if each.name() == "[memory]"))
+    assert [call.backend.value for call in calls] == ["native"]
+    assert peaks["dispatch"] <= peaks["sdpa"]
+    torch.testing.assert_close(logits["dispatch"], logits["sdpa"], atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ from ..errors import InvalidArgumentError
 from .keyword_mask import KeywordMask, same_document
 from .transformers_documents import Packing, attend_documents, attend_packed
 from .transformers_refusals import refuse_what_would_be_dropped, require_whole_sequences
+from .transformers_sparse import as_key_indices, is_worth_gathering, lists_its_keys
 
 # The configs of the models that were warned, by id, since a config has no hash.
 _warned: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
@@ -49,7 +50,19 @@ def attention_forward(
     **others: Any,
 ) -> tuple[Tensor, None]:
     require_whole_sequences()
+    indices = others.pop("indices", None) if lists_its_keys(type(module).__module__) else None
+    if s_aux is None and getattr(others.get("sinks"), "shape", None) == (*query.shape[:3], 1):
+        s_aux = others.pop("sinks").squeeze(3)  # it came as one more column of the scores
     refuse_what_would_be_dropped(module, others)
+    if indices is not None and (attention_mask is None or is_worth_gathering(query, key, indices)):
+        out = scaled_dot_product_attention(
+            query, key, value, position_bias, dropout, scale=scaling, enable_gqa=True, softcap=softcap, sinks=s_aux,
+            key_indices=as_key_indices(indices, key.shape[2]),
+        )  # fmt: skip
+        return out.transpose(1, 2).contiguous(), None
+
+    if indices is not None:
+        cu_seq_lens_q = None  # the mask that was made from them keeps documents apart
     packing = _given_packing(query, key, cu_seq_lens_q, cu_seq_lens_k, max_length_q, max_length_k)
     mask, used, align, window, documents = attention_mask, None, "bottom_right", None, None
     if isinstance(mask, KeywordMask) and mask.shape[2:] == (query.shape[2], key.shape[2]):
@@ -74,7 +87,7 @@ def attention_forward(
     if position_bias is not None:
         mask = _both(position_bias, mask)
 
-    needs_dense_call = mask is not None or used is not None
+    needs_dense_call = mask is not None or used is not None or (s_aux is not None and s_aux.dim() > 1)
     if packing is not None:
         if not needs_dense_call:
             return attend_packed(query, key, value, packing, dropout_p=dropout, **keywords), None

@@ -42,6 +42,8 @@ def refuse_what_would_be_dropped(module: torch.nn.Module, arguments: dict[str, A
             advice = f"for continuous batching, {_PATCH}"
         elif name == "output_attentions" and argument:
             advice = 'use "eager" for this call'
+        elif name == "block_indices" and argument is not None:
+            advice = f"the model does not say which keys of those blocks are padding, so {_PATCH}"
         elif isinstance(argument, Tensor) and name not in _SPENT_TENSORS:
             advice = _advice_on_tensor(type(module).__module__, name)
         else:
