@@ -1,6 +1,6 @@
 """One step of generation over a contiguous, paged or quantised cache."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -16,6 +16,9 @@ from .definition import Definition
 class Decode(AroundCall):
     page_size: int = 0
     kind: str = ""  # of quantisation
+
+    def shrunk(self):
+        return replace(super().shrunk(), page_size=min(self.page_size, 16))
 
     def contest(self, device):
         if self.kind or self.page_size:

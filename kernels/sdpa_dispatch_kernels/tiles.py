@@ -160,7 +160,9 @@ _WIDE_BY_ROW = {
 BY_ROW_HALF: Table = {
     family: _NARROW_BY_ROW | {576: _tiles(*[tile] * 3)} for family, tile in _WIDE_BY_ROW.items()
 }
-BY_ROW_FLOAT32: Table = {family: {256: _tiles(*[(16, 16, 4, 1)] * 3)} for family in FLASH}
+BY_ROW_FLOAT32: Table = {
+    family: {128 if family == "consumer" else 256: _tiles(*[(16, 16, 4, 1)] * 3)} for family in FLASH
+}
 
 
 def ceil_div(size: int, tile: int) -> int:

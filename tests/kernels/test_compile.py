@@ -120,12 +120,12 @@ def test_packed_and_paged_float32_fits(compiled, architecture):
 ROW_ENTRIES = [
     (architecture, variant)
     for architecture in ("sm_80", "sm_86", "sm_90", "sm_100", "gfx942")
-    for variant in row_entries()
+    for variant in row_entries(architecture)
 ]
 
 
 @pytest.mark.parametrize(
-    ("architecture", "variant"), ROW_ENTRIES if EVERYTHING else ROW_ENTRIES[4::4], ids=describe
+    ("architecture", "variant"), ROW_ENTRIES if EVERYTHING else ROW_ENTRIES[4::6], ids=describe
 )
 def test_one_row_for_each_program_fits(compiled, architecture, variant):
     assert_fits(compiled(variant, architecture, to_binary=False), architecture)

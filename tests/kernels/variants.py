@@ -9,7 +9,7 @@ from machine_code import machine_code
 from sdpa_dispatch_kernels.call import Call, Options, Packing, Wanted
 from sdpa_dispatch_kernels.efficient import launch as efficient
 from sdpa_dispatch_kernels.flash import launch as flash
-from sdpa_dispatch_kernels.tiles import FEW_ROWS, FLASH, Gpu, Tiles, efficient_table
+from sdpa_dispatch_kernels.tiles import BY_ROW_FLOAT32, FEW_ROWS, FLASH, Gpu, Tiles, efficient_table
 from support.stand_in_driver import ARCHITECTURES, compiling_for, only_triton_ir
 
 
@@ -167,14 +167,16 @@ def table_entries(architecture):
             yield largest._replace(mask=None, packed=True, backward=False, page_size=16)
 
 
-def row_entries():
-    """Likewise for the kernels that take one row for each program, whose tables differ little by family."""
+def row_entries(architecture):
+    """Likewise for the kernels that take one row for each program."""
     largest = BY_ROW["listed keys"]._replace(every_option=True, mask=torch.bfloat16)
     yield largest._replace(dim=576, backward=False, value_dim=512, is_latent=False, heads=128)
     yield from (
         largest,
         largest._replace(dim=256),
-        largest._replace(dim=256, dtype=torch.float32, mask=torch.bool),
+        largest._replace(
+            dim=max(BY_ROW_FLOAT32[ARCHITECTURES[architecture].family]), dtype=torch.float32, mask=torch.bool
+        ),
     )
 
 

@@ -87,8 +87,7 @@ def test_the_short_way_finds_the_plan_that_the_key_does():
             call = as_call(*tensors)
             if runner := recent.runner_for(call):
                 hits += 1
-                assert runner is plans.plan_for(call).run or any(each.requires_grad for each in tensors[:3])
-                assert runner.__name__ == plans.plan_for(call).run.__name__
+                assert runner is plans.plan_for(call).run
             with contextlib.suppress(sd.InvalidArgumentError):
                 sd.scaled_dot_product_attention(*tensors)
     assert hits > 200

@@ -83,6 +83,13 @@ def test_torchs_own_switch():
     assert routed() == "cpu"
 
 
+def test_switching_cudnn_off_leaves_the_backends_that_torch_has_no_name_for():
+    with torch_kernel([Torch.FLASH_ATTENTION, Torch.EFFICIENT_ATTENTION, Torch.MATH]):
+        assert not sd.explain(X, X, X).rejections[sd.SDPBackend.TILED_ATTENTION]
+    with torch_kernel([Torch.FLASH_ATTENTION, Torch.EFFICIENT_ATTENTION]):
+        assert sd.explain(X, X, X).rejections[sd.SDPBackend.TILED_ATTENTION]
+
+
 def test_enable_backend():
     sd.enable_backend("cudnn", False)
     try:

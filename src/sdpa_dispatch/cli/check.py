@@ -38,6 +38,10 @@ def _workloads(dtype: torch.dtype, quick: bool) -> Iterator[tuple[str, Workload]
     yield "keywords", keywords._replace(tensors=TENSOR_KEYWORDS)
     wide = simple((2, 2, 150, 200, 128), dtype, train=True, window_size=(40, 0), softcap=5.0)
     yield "wide window", wide._replace(tensors=("seqused_k", "sinks"))
+    yield (
+        "listed keys",
+        simple((1, 4, 9, 200, 64), dtype, kv_heads=1, train=True)._replace(tensors=("key_indices",)),
+    )
     yield "decode", simple((1, 4, 1, 1100, 64), dtype, kv_heads=1)
 
 

@@ -39,7 +39,7 @@ class Workload(NamedTuple):
     dtype: torch.dtype
     mask: tuple[Shape, torch.dtype] | None = None
     gradients: tuple[str, ...] = ()
-    tensors: tuple[str, ...] = ()  # of TENSOR_KEYWORDS
+    tensors: tuple[str, ...] = ()  # of TENSOR_KEYWORDS, or "key_indices"
     options: tuple[tuple[str, Any], ...] = ()  # the other keywords
 
     @property
@@ -70,6 +70,9 @@ class Workload(NamedTuple):
             found["alibi_slopes"] = normal(heads, torch.float32).abs() / 8
         if "sinks" in self.tensors:
             found["sinks"] = normal(heads, torch.float32)
+        if "key_indices" in self.tensors:
+            listed = torch.randint(-1, self.key[-2], (1, 1, self.query[-2], 40), generator=generator)
+            found["key_indices"] = listed.to(device)
         for name in self.gradients:
             found[name].requires_grad_()
         return found | dict(self.options)

@@ -37,7 +37,7 @@ class Backend(NamedTuple):
     memory: Callable[[Spec], Memory]
     features: tuple[str, ...] = ()  # every other one is rejected under its own name
     lowered: tuple[str, ...] = ()  # features and checks that `selection/lowerings.py` is to stand in for
-    # The members of torch's `SDPBackend` that allow it. With none, switching off any of torch's does it too.
+    # The members of torch's `SDPBackend` that allow it. With none, it needs torch's flash, efficient and math.
     torch_members: tuple[str, ...] = ()
     is_fallback: bool = False  # where those members are given an order, it follows the others that they allow
     probe: Check | None = None  # asks torch about a device that is present, once all else has passed

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from sdpa_dispatch_kernels.call import Call
+from sdpa_dispatch_kernels.tiles import FEW_ROWS
 
 from ..core import checks
 from ..core.backend import Output
@@ -49,8 +50,12 @@ class Plan:
             self.admit = self._admit
         # Whether nothing but sizes, types and last strides matters to it.
         backend = BACKENDS[self.backend]
+        # The short way takes any call with few rows for decode, whose plans serve many lengths.
+        is_special = not (self._has_values and spec.is_static) or (
+            spec.may_backward and spec.queries < spec.keys and spec.queries <= FEW_ROWS
+        )
         minds_addresses = checks.alignment in backend.checks or backend.probe or not settings.repair
-        self.is_plain = self._has_values and not (self.admit or self._selection.repairs or minds_addresses)
+        self.is_plain = not (is_special or self.admit or self._selection.repairs or minds_addresses)
         self.has_run = False
         self._verdicts: Verdicts | None = None
         self._last: Decision | None = None

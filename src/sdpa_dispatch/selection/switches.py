@@ -163,7 +163,10 @@ def current_settings(own: str | None = None) -> Settings:
     enabled = [member for member, is_on in zip(TORCH_SWITCHES, torch_state(), strict=False) if is_on]
     # Switching the three fused kernels off one by one leaves the overrideable switch on, and means math.
     members = ["MATH"] if enabled == ["OVERRIDEABLE", "MATH"] else enabled
-    allowed = NAMES if len(enabled) == len(TORCH_SWITCHES) else sum(map(allowed_by, members), ())
+    allowed = sum(map(allowed_by, members), ())
+    # Many programs switch cuDNN off, which says nothing against the backends that torch has no name for.
+    if {"FLASH_ATTENTION", "EFFICIENT_ATTENTION", "MATH"}.issubset(enabled):
+        allowed += tuple(name for name in NAMES if not BACKENDS[name].torch_members)
     for name in NAMES:
         if name not in allowed:
             disabled.setdefault(name, "switched off in torch (its sdpa_kernel, or an enable_*_sdp)")

@@ -133,7 +133,10 @@ def _cudnn_switched_off() -> Iterator[None]:
 
 def _without_cudnn(spec: Spec) -> Any:
     """It would build a plan for each piece of a lowered call, and its guards have seen only one."""
-    return _cudnn_switched_off() if spec.lowered and spec.device.cudnn else _AS_IT_IS
+    if not (spec.lowered and spec.device.cudnn):
+        return _AS_IT_IS
+    follows_math = spec.device.cudnn_demotion and torch.backends.cuda.math_sdp_enabled()  # in torch's order
+    return _AS_IT_IS if follows_math else _cudnn_switched_off()
 
 
 def _repeats_heads(spec: Spec, has_mask: bool) -> bool:
