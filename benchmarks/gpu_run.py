@@ -137,7 +137,7 @@ class Stages:
             self.run.verdicts["race"] = "skipped: hopper did not finish its first call"
             return
         own = ["--rehearse", "--seconds", "0.01", "forward, E 256"] if self.options.rehearse else []
-        own += ["--patience", str(max((deadline - time.monotonic()) / 2, 30))]
+        own += ["--patience", str(max((deadline - time.monotonic()) / 2, 60))]
         job = self.run.start(
             "race", _module("benchmarks.race", *own, "--output", self.run.folder / "race.json")
         )
