@@ -25,7 +25,7 @@ HIDDEN, PARTIAL, FULL = range(3)
 _DESCRIPTIONS = {"__get__", "__hash__", "__repr__", "__format__", "size", "dim", "numel", "is_floating_point"}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Function:
     role: str  # "score_mod" or "mask_mod"
     source: Callable[..., Any]
@@ -58,7 +58,7 @@ class Function:
         return replace(self, first_batch=self.first_batch + first)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class TiledMask:
     """A `BlockMask`. It hides the tiles that it does not list, and asks its function about the partial ones."""
 
