@@ -1,6 +1,5 @@
 """`attn_implementation="dispatch"` against eager attention, on small random models."""
 
-import itertools
 import runpy
 import sys
 from pathlib import Path
@@ -10,6 +9,7 @@ import torch
 import transformers
 
 import sdpa_dispatch as sd
+from benchmarks.memory import peak_bytes
 from models.families import FAMILIES, against_eager, batch, generated, gradients, packed, small_model, using
 from support.conformance import device_of
 
@@ -140,12 +140,10 @@ def test_uneven_documents_on_torchs_kernels_take_no_more_memory_than_sdpa():
     inputs, peaks, logits = packed([1024] + [32] * 32), {}, {}
     for way in ("sdpa", "dispatch"):
         with using(model, way) as calls, sd.sdpa_kernel(["native", "math"]), torch.no_grad():
-            with torch.profiler.profile(profile_memory=True) as profiler:
-                logits[way] = model(**inputs).logits
-        events = sorted(profiler.profiler.kineto_results.events(), key=lambda event: event.start_ns())
-        peaks[way] = max(itertools.accumulate(each.nbytes() for each in events if each.name() == "[memory]"))
-    assert [call.backend.value for call in calls] == ["native"]
-    assert peaks["dispatch"] <= peaks["sdpa"]
+            logits[way] = model(**inputs).logits
+            peaks[way] = peak_bytes(lambda: model(**inputs), "cpu")
+    assert {call.backend.value for call in calls} == {"native"}
+    assert 0 < peaks["dispatch"] <= peaks["sdpa"]
     torch.testing.assert_close(logits["dispatch"], logits["sdpa"], atol=1e-4, rtol=1e-4)
 
 
