@@ -144,6 +144,27 @@ def test_flex_stops_at_its_limit_of_compilations(with_flex, monkeypatch):
             attention(**arguments, mask_mod=lambda b, h, i, j: i - j < width)  # noqa: B023
 
 
+def test_flex_retains_a_graph_after_other_steps_with_the_documented_setting(with_flex, monkeypatch):
+    monkeypatch.setattr("torch._functorch.config.donated_buffer", False)
+    if not HAS_GPU:
+        monkeypatch.setattr(flex, "compiler", "aot_eager")  # it manages saved tensors as inductor does
+    query = torch.randn(1, 2, 16, 16, device=device_of("flex"), requires_grad=True)
+    with sd.sdpa_kernel("flex"):
+        first, second = [attention(query, query, query, score_mod=lambda s, *_: s * 2).sum() for _ in "12"]
+    expected = torch.autograd.grad(first, query)
+    for _ in range(2):
+        torch.testing.assert_close(torch.autograd.grad(second, query, retain_graph=True), expected)
+
+
+def test_flex_attentions_arguments_in_the_wrong_place_are_told_the_right_one():
+    query = torch.ones(1, 1, 8, 16)
+    with pytest.raises(TypeError, match="by name, as score_mod"):
+        attention(query, query, query, lambda score, *_: score)
+    block_mask = torchs.create_block_mask(torchs.noop_mask, None, None, 8, 8, "cpu")
+    with pytest.raises(sd.InvalidArgumentError, match="BlockMask; pass it as attn_mask"):
+        attention(query, query, query, mask_mod=block_mask)
+
+
 def twice(table):
     return lambda score, b, h, i, j: score + table[i] * table[j]
 

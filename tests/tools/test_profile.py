@@ -198,3 +198,13 @@ if __name__ == "__main__" and sys.argv[1] == "--json":
     assert re.search(r"script.py:3 +1 +1, 3, 17, 17, 8 +cpu", capsys.readouterr().out)
     assert json.loads((tmp_path / "out.json").read_text())["sites"][0]["calls"] == 1
     assert main(["profile", str(tmp_path / "missing.py")]) == 2
+
+
+@pytest.mark.parametrize("mask", ["None", "torch.ones(9, 9).bool().tril().triu(-2)"])
+def test_the_command_says_that_its_advice_needs_our_function(tmp_path, capsys, mask):
+    script = tmp_path / "script.py"
+    script.write_text(
+        f"import torch\ntorch.nn.functional.scaled_dot_product_attention(*torch.randn(3, 1, 2, 9, 8), {mask})"
+    )
+    assert main(["profile", str(script)]) == 0
+    assert ("import the function from sdpa_dispatch" in capsys.readouterr().out) == (mask != "None")

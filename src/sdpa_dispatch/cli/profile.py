@@ -32,6 +32,10 @@ def run(options: argparse.Namespace) -> int:
     finally:
         sys.argv, sys.path = outer
     print(report)
+    if any(site.advice for site in report.sites):
+        print(
+            "\nTo follow this advice, import the function from sdpa_dispatch, or call sdpa_dispatch.patch()."
+        )
     if output:
         output.write_text(json.dumps(report.to_dict(), indent=2) + "\n", encoding="utf-8")
     return status

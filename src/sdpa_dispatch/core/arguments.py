@@ -57,7 +57,9 @@ def as_call(
 def _check_kinds(kind: str, **arguments: Any) -> None:
     for name, each in arguments.items():
         if each is not None and not (isinstance(each, Tensor) if kind == "tensor" else callable(each)):
-            raise InvalidArgumentError(f"{name} takes a {kind} or None, got {type(each).__name__}")
+            got = type(each).__name__
+            advice = "; pass it as attn_mask" if got == "BlockMask" else ""
+            raise InvalidArgumentError(f"{name} takes a {kind} or None, got {got}{advice}")
 
 
 def as_number(name: str, value: Any) -> float:
@@ -119,4 +121,7 @@ def check_types(call: Call) -> None:
         ("attn_mask", call.attn_mask, (Tensor, type(None))),
     ):
         if not isinstance(value, kinds):
-            raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
+            # FlexAttention's fourth argument is a function.
+            is_misplaced = name == "attn_mask" and callable(value)
+            advice = "; pass a function by name, as score_mod or mask_mod" if is_misplaced else ""
+            raise TypeError(f"{name} must be a tensor, got {type(value).__name__}{advice}")
