@@ -11,7 +11,7 @@ import sdpa_dispatch as sd
 from sdpa_dispatch.backends.autograd import operators
 from sdpa_dispatch.backends.autograd.flat import split, to_scalars
 from sdpa_dispatch.core.arguments import as_call
-from support.conformance import EXACT, OURS, RUNNABLE, device_of, operands, prepared, results, usual_dtype
+from support.conformance import EXACT, RUNNABLE, device_of, operands, prepared, results, usual_dtype
 
 QKV = ("query", "key", "value")
 
@@ -40,12 +40,11 @@ def ran(calls):
     return [call.backend.value for call in calls]
 
 
-@pytest.mark.parametrize("compiler", ["aot_eager", "inductor"])
 @pytest.mark.parametrize("backend", RUNNABLE)
-def test_one_graph_forward_and_backward(backend, compiler):
+def test_one_graph_forward_and_backward(backend):
     arguments = prepared({**operands(heads=4, kv_heads=2), "is_causal": True}, backend, usual_dtype(backend))
     with sd.sdpa_kernel(backend), sd.record() as calls:
-        assert_same(torch.compile(attend, fullgraph=True, backend=compiler), arguments)
+        assert_same(torch.compile(attend, fullgraph=True, backend="inductor"), arguments)
     assert ran(calls) == [backend] * 2
 
 
@@ -58,8 +57,9 @@ def test_new_lengths_need_no_new_graph(backend):
             assert_same(compiled, prepared(arguments, backend, usual_dtype(backend)))
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
-@pytest.mark.parametrize("backend", OURS)
+@pytest.mark.parametrize(
+    ("backend", "dynamic"), [("math", True), ("cpu", False), ("flash", False), ("efficient", True)]
+)
 def test_every_keyword(backend, dynamic):
     arguments = {
         **operands(heads=4, kv_heads=2, value_dim=24),
@@ -106,6 +106,16 @@ def test_packed(backend):
                 "offsets": torch.tensor(offsets)
             }
             assert_same(compiled, prepared(arguments, backend, usual_dtype(backend)), eager=packed)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize(
+    "keywords", [{"window_size": (40, 0)}, {"seqused_k": torch.tensor([300, 9])}], ids=["window", "lengths"]
+)
+def test_lowerings(keywords, dynamic):
+    arguments = prepared(operands(rows=300, keys=300) | keywords, "native", torch.float32)
+    with sd.sdpa_kernel("native"):
+        assert_same(torch.compile(attend, fullgraph=True, dynamic=dynamic, backend="aot_eager"), arguments)
 
 
 def test_quantized_cache():

@@ -19,10 +19,13 @@ NEGATIVE_INFINITY = tl.constexpr(float("-inf"))
 
 @triton.jit
 def tanh(x: tl.tensor) -> tl.tensor:
-    # The closed form cancels near 0, where the series is exact to float32.
+    # The closed form cancels near 0, and a large cap multiplies that. Up to 0.55 this minimax fit is exact to float32.
     square = x * x
-    series = tl.fma(x * square, tl.fma(square, 2.0 / 15.0, -1.0 / 3.0), x)
-    return tl.where(square < 0.01, series, 1.0 - 2.0 / (tl.exp2(x * (2.0 * LOG2_E)) + 1.0))
+    fitted = tl.fma(
+        square, tl.fma(square, tl.fma(square, 0.0164587237, -0.0526841246), 0.133209422), -0.333329588
+    )
+    closed = 1.0 - 2.0 / (tl.exp2(x * (2.0 * LOG2_E)) + 1.0)
+    return tl.where(square < 0.3025, tl.fma(x * square, fitted, x), closed)
 
 
 @triton.jit

@@ -66,7 +66,7 @@ def rehearse(repair: Repair, before: Repaired) -> Repaired:
         owned = {id(tensor.untyped_storage()) for tensor in _operands(given)}
         copies = {name: tensor for name, tensor in zip(call._fields, _operands(call), strict=False)
                   if id(tensor.untyped_storage()) not in owned}  # fmt: skip
-    copied = before.copied_bytes + sum(each.untyped_storage().nbytes() for each in copies.values())
+        copied = before.copied_bytes + sum(each.untyped_storage().nbytes() for each in copies.values())
     note = f"{repair.name}: {repair.note(spec).format(copies=', '.join(copies))}"
     return Repaired(call, spec, (*before.repairs, repair.name), (*before.notes, note), copied)
 
