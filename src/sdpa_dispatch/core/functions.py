@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from sdpa_dispatch_kernels.call import Call
 
-from .._compat import tree_map_only
+from .._compat import count_dispatch_modes, is_transformed
 from ..errors import InvalidArgumentError, dtype_name
 
 Grid = tuple[Tensor, Tensor, Tensor, Tensor]  # indices of batch, head, row and key: 4-D, and they broadcast
@@ -23,6 +23,12 @@ HIDDEN, PARTIAL, FULL = range(3)
 
 # These say nothing of a tensor's value. Whatever else returns no tensor would be frozen at its value on zeros.
 _DESCRIPTIONS = {"__get__", "__hash__", "__repr__", "__format__", "size", "dim", "numel", "is_floating_point"}
+# On these, whole grids give what their scalars would. A function that keeps to them is spared vmap's overhead.
+_POINTWISE = {
+    "add", "sub", "rsub", "mul", "div", "floordiv", "floor_divide", "remainder", "neg", "abs", "pow", "exp", "exp2",
+    "log", "tanh", "eq", "ne", "lt", "le", "gt", "ge", "and", "or", "xor", "invert", "logical_and", "logical_or",
+    "logical_not", "where", "clamp", "minimum", "maximum", "float", "new_ones", "new_zeros",
+}  # fmt: skip
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +39,7 @@ class Function:
     captured: tuple[Tensor, ...] = ()
     reads: tuple[bool, ...] = (True,) * 4  # which of the grid's indices the result depends on
     rereads_learned: bool = False  # it reads a tensor that requires a gradient more than once
+    is_pointwise: bool = False
     first_batch: int = 0  # in a part of a call
 
     def __call__(self, grid: Grid, *scores: Tensor) -> Tensor:
@@ -45,6 +52,9 @@ class Function:
             like = torch.broadcast_tensors(*scores, *indices)[0]
             return like.clone() if scores else like.bool()
         try:
+            if self.is_pointwise:
+                result = self.body(self.captured, *scores, *indices)
+                return result[(None,) * (4 - result.dim())]
             return _over_grid(partial(self.body, self.captured), *scores, *indices)
         except (IndexError, RuntimeError) as error:
             raise InvalidArgumentError(
@@ -91,13 +101,18 @@ class TiledMask:
     def __call__(self, grid: Grid) -> Tensor:
         batch, head, row, key = grid
         height = self.source.BLOCK_SIZE[0]
-        if key.shape[2] > 1:
+        if key.shape[2] > 1 or torch.compiler.is_compiling() or count_dispatch_modes() or is_transformed():
             return self.states_at(*grid) + self.mask_mod(grid) >= FULL
         # Where all rows have the same keys, whole lines are copied, which is far quicker than a lookup for each score.
-        lines = self.states_at(
-            batch, head, torch.arange(self.states.shape[2], device=row.device)[:, None] * height, key
+        first, last = (
+            (int(each) // height for each in row.aminmax()) if row.is_cpu else (0, self.states.shape[2] - 1)
         )
-        return lines.index_select(2, row.flatten() // height) + self.mask_mod(grid) >= FULL
+        lines = self.states_at(
+            batch, head, torch.arange(first, last + 1, device=row.device)[:, None] * height, key
+        )
+        if row.is_cpu and (lines == PARTIAL).all():
+            return self.mask_mod(grid)
+        return lines.index_select(2, row.flatten() // height - first) + self.mask_mod(grid) >= FULL
 
     def with_tensors(self, change: Callable[[Tensor], Tensor]) -> "TiledMask":
         return TiledMask(self.source, change(self.states), self.mask_mod.with_tensors(change))
@@ -150,8 +165,27 @@ def _over_grid(function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
     return torch.vmap(partial(_over_grid, function), dims)(*inner)
 
 
+def _mapped(kind: type, change: Callable[[Any], Any], holder: Any) -> Any:
+    """A tenth of the time that torch's pytrees take, which every step of every tile would pay."""
+    if isinstance(holder, kind):
+        return change(holder)
+    if isinstance(holder, dict):
+        return {name: _mapped(kind, change, each) for name, each in holder.items()}
+    if isinstance(holder, (tuple, list)):
+        return (list if isinstance(holder, list) else tuple)([_mapped(kind, change, each) for each in holder])
+    return holder
+
+
 def _named(role: str, source: Any) -> str:
     return f"{role} {getattr(getattr(source, 'func', source), '__name__', type(source).__name__)}"
+
+
+def _are_scalars(index: Any) -> bool:
+    entries = index if isinstance(index, tuple) else (index,)
+    return all(
+        type(each) is int or (isinstance(each, Tensor) and each.dim() == 0 and each.dtype != torch.bool)
+        for each in entries
+    )
 
 
 def _index(tensor: Tensor, index: Any) -> Tensor:
@@ -160,6 +194,10 @@ def _index(tensor: Tensor, index: Any) -> Tensor:
     is_scalar = [
         isinstance(each, Tensor) and each.dim() == 0 and each.dtype != torch.bool for each in entries
     ]
+    if any(isinstance(each, Tensor) and each.dim() > 0 for each in entries):
+        return tensor[
+            tuple(each[None] if flag else each for each, flag in zip(entries, is_scalar, strict=True))
+        ]
     shape = tensor[tuple(0 if flag else each for each, flag in zip(entries, is_scalar, strict=True))].shape
     return tensor[
         tuple(each[None] if flag else each for each, flag in zip(entries, is_scalar, strict=True))
@@ -195,7 +233,13 @@ def recorded(role: str, source: Callable[..., Any], like: Tensor) -> Function:
     captured = tuple(each if role == "score_mod" else each.detach() for each in recorder.captured)
     reads = tuple(index in slot.inputs for index in range(len(scalars) - 4, len(scalars)))
     return Function(
-        role, source, partial(_replay, recorder.steps, slot), captured, reads, recorder.rereads_learned
+        role,
+        source,
+        partial(_replay, recorder.steps, slot),
+        captured,
+        reads,
+        recorder.rereads_learned,
+        recorder.is_pointwise,
     )
 
 
@@ -224,7 +268,7 @@ class _Step(NamedTuple):
     arguments: Any  # (args, kwargs), with a slot for each tensor
 
     def run(self, computed: Sequence[Tensor], captured: Sequence[Tensor]) -> Any:
-        args, kwargs = tree_map_only(
+        args, kwargs = _mapped(
             _Slot, lambda slot: (computed, captured)[slot.is_captured][slot.index], self.arguments
         )
         return self.function(*args, **kwargs)
@@ -233,7 +277,7 @@ class _Step(NamedTuple):
 def _replay(steps: list[_Step], result: _Slot, captured: Sequence[Tensor], *scalars: Tensor) -> Tensor:
     computed = list(scalars)
     for step in steps:
-        tree_map_only(Tensor, computed.append, step.run(computed, captured))
+        _mapped(Tensor, computed.append, step.run(computed, captured))
     return (computed, captured)[result.is_captured][result.index]
 
 
@@ -244,7 +288,7 @@ class _Recorder(TorchFunctionMode):
         super().__init__()
         self.steps: list[_Step] = []
         self.captured: list[Tensor] = []
-        self.rereads_learned = False
+        self.rereads_learned, self.is_pointwise = False, True
         self._computed = list(scalars)
         # Each tensor is held, so that no other can take its id.
         self._slots = {id(x): (x, _Slot(False, index, frozenset([index]))) for index, x in enumerate(scalars)}
@@ -262,7 +306,7 @@ class _Recorder(TorchFunctionMode):
 
     def _inputs_of(self, holder: Any) -> frozenset[int]:
         tensors: list[Tensor] = []
-        tree_map_only(Tensor, tensors.append, holder)
+        _mapped(Tensor, tensors.append, holder)
         return frozenset().union(*(self._slots[id(x)][1].inputs for x in tensors if id(x) in self._slots))
 
     def _check_slice(self, part: slice) -> None:
@@ -271,7 +315,7 @@ class _Recorder(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         arguments, name = (args, kwargs or {}), func.__name__
-        tree_map_only(slice, self._check_slice, args)
+        _mapped(slice, self._check_slice, args)
         inputs = self._inputs_of(arguments)
         if not inputs or name in _DESCRIPTIONS:
             result = func(*args, **arguments[1])
@@ -282,19 +326,24 @@ class _Recorder(TorchFunctionMode):
         pure = name.replace("__i", "__") if name in ("__iand__", "__ior__", "__ixor__") else name
         pure = pure[:-1] if pure.endswith("_") and not pure.endswith("__") else pure
         function = _index if name == "__getitem__" else func if pure == name else getattr(Tensor, pure)
-        step = _Step(function, tree_map_only(Tensor, self.slot_of, arguments))
+        step = _Step(function, _mapped(Tensor, self.slot_of, arguments))
         result = step.run(self._computed, self.captured)
         if not isinstance(result[0] if isinstance(result, tuple) else result, Tensor):
             raise ValueError(
                 f"it reads the value of an argument ({name}), as `if` and `and` do; use torch.where and &"
             )
         self.steps.append(step)
+        is_scalar = isinstance(result, Tensor) and result.dim() == 0
+        self.is_pointwise &= is_scalar and (
+            pure.strip("_") in _POINTWISE
+            or (name == "__getitem__" and not self._inputs_of(args[0]) and _are_scalars(args[1]))
+        )
 
         def note(tensor: Tensor) -> None:
             self._slots[id(tensor)] = tensor, _Slot(False, len(self._computed), inputs)
             self._computed.append(tensor)
 
-        tree_map_only(Tensor, note, result)
+        _mapped(Tensor, note, result)
         if pure != name:  # The change was made to a copy, which the old name now stands for.
             self._slots[id(args[0])] = args[0], self._slots[id(result)][1]
         return result

@@ -40,8 +40,9 @@ def forward(call: Call, band: Band, keep_stats: bool) -> Result:
         out, lse = _attend(call, operands, biases, blocks[0], keep_stats)
         return Result(laid_out(out, query), None if lse is None else lse.contiguous(), None)
 
-    result = blank_result(call, keep_stats)._replace(stats=None)
-    for block in blocks:
+    is_filled = sum(math.prod(block.shape[:3]) for block in blocks) == query.shape[:3].numel()
+    result = blank_result(call, keep_stats, is_filled)._replace(stats=None)
+    for block in map(biases.tightened, blocks):
         own = call if call.sinks is None else call._replace(sinks=call.sinks[block.heads])
         own_operands = _operands_of(block, operands, group)
         out, lse = _attend(own, own_operands, biases, block, keep_stats)
@@ -79,7 +80,7 @@ def backward(call: Call, band: Band, result: Result, grad_out: Tensor, wanted: W
     if gentle == [Block.whole(call.query, band.keys)]:
         return gradients_of(gentle[0])
     totals = zero_gradients(call, wanted)
-    for block in gentle:
+    for block in map(biases.tightened, gentle):
         _add(totals, gradients_of(block), block, group)
     if steep:
         tiling = Tiling(call, band)

@@ -87,8 +87,10 @@ def _edges(call: Call, seen: slice) -> list[int]:
     """Where the chunks meet. None has a page that no row sees, and no page is in two."""
     _, kv_heads, page_size, dim = call.key.shape
     stored = call.key.data.untyped_storage().nbytes() if isinstance(call.key, QuantizedTensor) else None
+    # What is only copied is read once, and gains more from fewer calls than from staying in the nearest cache.
+    passes = 1 if stored is None and call.query.dtype.itemsize > 2 else 2
     lines = call.query.shape[1:3].numel() // kv_heads
-    step = max(budgets.chunk("cpu", stored) // (2 * kv_heads * dim), budgets.KEYS_PER_LINE * lines, 1)
+    step = max(budgets.chunk("cpu", stored) // (passes * kv_heads * dim), budgets.KEYS_PER_LINE * lines, 1)
     if call.block_table is not None:
         step = max(step - step % page_size, page_size)
     return [seen.start, *range(seen.start - seen.start % step + step, seen.stop, step), seen.stop]

@@ -72,6 +72,7 @@ class Biases:
         self.may_use_flag = (
             self.mask is None and not (self.functions or self.reverses_rows) and call.scale > 0
         )
+        self._last_allowed: tuple[Block, Tensor] | None = None
         self._last_of_band: tuple[tuple[int, ...], Tensor] | None = None
 
     def varies_along(self, axis: int) -> bool:
@@ -83,6 +84,23 @@ class Biases:
         """Between a block's order of rows and its bias's, either way."""
         return rows.flip(2) if self.reverses_rows and rows.shape[2] > 1 else rows
 
+    def _allowed(self, block: Block) -> Tensor:
+        if self._last_allowed is None or self._last_allowed[0] is not block:
+            self._last_allowed = block, allowed_by_functions(self._call, block.grid(self._call.query.device))
+        return self._last_allowed[1]
+
+    def tightened(self, block: Block) -> Block:
+        """Without the keys at its ends that the functions hide. A `BlockMask`'s tiles are too coarse to show them."""
+        if not self.functions or len(block.spans) > 1 or (allowed := self._allowed(block)).shape[3] == 1:
+            return block
+        live = allowed.view(torch.uint8).amax((0, 1, 2)).nonzero()
+        if not len(live):
+            return block
+        first, start, stop = block.spans[0].start, int(live[0]), int(live[-1]) + 1
+        tight = Block(block.batches, block.heads, block.rows, (slice(first + start, first + stop),))
+        self._last_allowed = tight, allowed[..., start:stop]
+        return tight
+
     def of(self, block: Block) -> tuple[Tensor | None, bool]:
         """A bias, or None where none is needed, and the causal flag."""
         if self.may_use_flag and block.is_triangle(self._band):
@@ -93,7 +111,7 @@ class Biases:
             return whole[block.batches if len(whole) > 1 else ALL, block.heads], False
         bias = None if self.mask is None else operator_bias(block.scores_of(self.mask), self._dtype)
         if self.functions:
-            allowed = allowed_by_functions(self._call, block.grid(self._call.query.device))
+            allowed = self._allowed(block)
             of_functions = operator_bias(allowed, self._dtype)
             bias = of_functions if bias is None else (bias + of_functions).masked_fill_(~allowed, -math.inf)
         if block.is_inside(self._band):
