@@ -91,6 +91,26 @@ def test_a_long_list_is_split_among_programs():
     conform("efficient", torch.float16, arguments | {"sinks": torch.randn(2), "return_lse": True}, [])
 
 
+@pytest.mark.parametrize("kv_heads", [1, 2])
+@pytest.mark.parametrize(("keys", "repairs"), [(30, ["listed_as_mask"]), (900, [])])
+def test_long_lists_become_a_mask_on_the_cpu(keys, repairs, kv_heads):
+    listed = torch.randint(-1, keys - 1, (2, kv_heads, 40, 20))
+    arguments = operands(2, 4, 40, keys, kv_heads=2) | {
+        "key_indices": listed,
+        "dropout_p": 0.25,
+        "return_lse": True,
+    }
+    arguments |= {
+        "attn_mask": torch.randn(40, keys),
+        "seqused_k": torch.tensor([keys, 25]),
+        "window_size": (None, 9),
+    }
+    assert [note.partition(":")[0] for note in sd.explain(**arguments).repairs][1:] == repairs
+    conform("cpu", torch.float32, arguments, ["query", "key", "value", "attn_mask"])
+    arguments["value"][:, :, -1] = torch.nan
+    assert attention(**arguments)[0].isfinite().all()
+
+
 def test_a_quantised_cache():
     arguments = operands(heads=4, kv_heads=2) | {"key_indices": torch.randint(-1, 23, (2, 2, 19, 5))}
     conform("cpu", torch.float32, arguments | {"key": sd.quantize(arguments["key"], "uint4", 8)}, [])

@@ -75,7 +75,7 @@ def _scores(call: Call) -> Tensor:
     if mask_functions(call):
         conditions.append(allowed_by_functions(call, whole_grid(call)))
     if call.key_indices is not None:
-        counts = _each_query_head(_times_listed(call), call)
+        counts = each_query_head(times_listed(call), call)
         conditions.append(counts > 0)
     takes_part = functools.reduce(operator.and_, conditions) if conditions else None
 
@@ -98,13 +98,12 @@ def whole_grid(call: Call) -> Grid:
     return grid_of(call.query.device, *(slice(0, size) for size in sizes))
 
 
-def _times_listed(call: Call) -> Tensor:
+def times_listed(call: Call) -> Tensor:
     assert call.key_indices is not None
     indices, keys = call.key_indices.long(), call.key.shape[2]
     columns = torch.where((indices >= 0) & (indices < keys), indices, keys)
-    return indices.new_zeros(*indices.shape[:3], keys + 1).scatter_add(3, columns, torch.ones_like(columns))[
-        ..., :keys
-    ]
+    counts = indices.new_zeros(*indices.shape[:3], keys + 1, dtype=torch.float32)
+    return counts.scatter_add(3, columns, counts.new_ones(()).expand(columns.shape))[..., :keys]
 
 
 def _wide(call: Call) -> torch.dtype:
@@ -134,13 +133,13 @@ def for_each_head(operand: Tensor | QuantizedTensor, call: Call) -> Tensor:
         # A weight of 0 would not hide the NaN of an unwritten cache.
         keys = torch.arange(operand.shape[-2], device=operand.device)
         operand = torch.where(keys[:, None] < _keys_in_use(call), operand, 0)
-    operand = _each_query_head(operand, call)
+    operand = each_query_head(operand, call)
     if call.key_indices is None:
         return operand
-    return torch.where(_each_query_head(_times_listed(call).any(2), call, -2)[..., None], operand, 0)
+    return torch.where(each_query_head(times_listed(call).any(2), call, -2)[..., None], operand, 0)
 
 
-def _each_query_head(tensor: Tensor, call: Call, axis: int = -3) -> Tensor:
+def each_query_head(tensor: Tensor, call: Call, axis: int = -3) -> Tensor:
     heads, kv_heads = heads_of(call.query.shape), tensor.shape[axis] if tensor.dim() > 2 else 1
     if not call.options.enable_gqa or kv_heads == 1 or kv_heads == heads:
         return tensor

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from sdpa_dispatch_kernels.call import Call, empty_output
+from sdpa_dispatch_kernels.tiles import FEW_ROWS
 
-from ..backends.math import attend
+from ..backends.math import attend, each_query_head, times_listed
 from ..backends.portable import cleared, keywords_as_mask
 from ..backends.sinks import with_sinks
 from ..core import parts
@@ -28,12 +29,31 @@ _OF_ROW_BLOCKS = {"align", "window_size", "alibi_slopes", "mask_mod", "block_mas
 
 def lowerings_for(spec: Spec, lacking: set[str]) -> tuple[str, ...]:
     """Lengths can be read only outside a trace, and rows can be cut only where their number is fixed."""
+    if "key_indices" in lacking:
+        return ("listed_as_mask",) if _lists_many_keys(spec) else ()
     by_rows = ("row_blocks",) if lacking & _OF_ROW_BLOCKS else ()
     if spec.transformed or spec.forward_mode or "block_table" in spec.features:
         return ()
     if lacking & {"packed", "seqused_k"}:
         return ("sequences", *by_rows) if not spec.traced else () if "packed" in lacking else ("one_mask",)
     return by_rows if by_rows and spec.is_static else ("one_mask",)
+
+
+def _lists_many_keys(spec: Spec) -> bool:
+    """Whether gathering takes longer than a mask, by nanoseconds for each key on a CPU. The mask is then at most a
+    small multiple of the indices in size."""
+    if spec.indices is None or not spec.is_static or spec.queries <= FEW_ROWS or "quantized" in spec.features:
+        return False
+    group = spec.heads // spec.key.shape[1]
+    return spec.indices.shape[3] * (150 + 7 * group) > spec.keys * (6 + 5 * group)
+
+
+def listed_as_mask(run: Runner, call: Call) -> Output:
+    counts = times_listed(call)
+    is_listed = counts.any(2)[..., None]  # A key that no row lists may hold NaN.
+    bias = each_query_head(counts.to(torch.promote_types(call.query.dtype, torch.float32)).log(), call)
+    key, value = (torch.where(is_listed, operand, 0) for operand in call[1:3])
+    return run(call._replace(key=key, value=value, attn_mask=_both(call.attn_mask, bias), key_indices=None))
 
 
 def row_sinks(run: Runner, call: Call) -> Output:

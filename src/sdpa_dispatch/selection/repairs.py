@@ -217,6 +217,7 @@ _ORDER = (
 _LOWERINGS = {
     "sequences": "one call for each group of sequences of one length",
     "row_blocks": f"blocks of {lowerings.BLOCK_ROWS} rows over the keys that they see, with a small mask if needed",
+    "listed_as_mask": "so many keys are listed that a mask is quicker than gathering them",
     "one_mask": "built the mask that the keywords stand for",
 }
 REPAIRS = {repair.name: repair for repair in _ORDER} | {

@@ -47,5 +47,6 @@ BACKEND = Backend(
         "align", "window_size", "seqused_k", "softcap", "alibi_slopes", "sinks", "return_lse", "packed",
         "block_table", "quantized", "key_indices", "score_mod", "mask_mod", "block_mask", "shared_capture",
     ),
+    lowered=("key_indices",),
     torch_members=("FLASH_ATTENTION",),
 )  # fmt: skip

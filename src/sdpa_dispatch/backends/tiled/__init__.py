@@ -19,5 +19,6 @@ BACKEND = cpu.BACKEND._replace(
     rank=lambda spec: Rank(90),
     prepare=preparing("tiled", lambda options, device, tiles: engine.ANYWHERE),
     memory=lambda spec: Memory(tiled_bytes(spec), fused_saved_bytes(spec, 1)),
+    lowered=(),
     torch_members=(),
 )
