@@ -96,7 +96,7 @@ def h100_example() -> str:
 def headline() -> str:
     document = load(RECORDED)
     figures = {row["name"]: row["figures"] for row in document["rows"] if row["group"] in ("core", "models")}
-    figures |= document["means"]
+    figures["models"] = document["means"]["models"]
     rows = (
         [label, *(f"{figures[name][peer + ' / ours']:.2f}" for peer in ("torch", "best of torch"))]
         for name, label in HEADLINE.items()

@@ -1,7 +1,7 @@
 """Dropout as a hash of the seed and of an element's head, row and key.
 
 No counter runs over the elements, so none can wrap, and any tiling in either orientation draws the same
-pattern. `sdpa_dispatch.dropout` computes the same function with tensor operations.
+pattern. `sdpa_dispatch.core.dropout` computes the same function with tensor operations.
 """
 
 import triton
