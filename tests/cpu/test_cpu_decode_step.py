@@ -11,7 +11,7 @@ from support.conformance import conform, operands
 @pytest.mark.parametrize("scale", [None, 0.0, -0.3])
 def test_it_conforms(dtype, keys, scale):
     arguments = operands(rows=1, keys=keys) | {"scale": scale}
-    assert whole.shortcut(sd.explain(**arguments).spec)
+    assert whole.shortcut(sd.explain(**arguments).spec, engine=None)
     conform("cpu", dtype, arguments, gradients=())
 
 
@@ -19,7 +19,7 @@ def test_it_conforms(dtype, keys, scale):
 @pytest.mark.parametrize("keys", [15, 130, 4100])  # either side of where each group is folded
 def test_grouped_heads_conform(heads, kv_heads, keys):
     arguments = operands(heads=heads, kv_heads=kv_heads, rows=1, keys=keys)
-    assert whole.shortcut(sd.explain(**arguments).spec)
+    assert whole.shortcut(sd.explain(**arguments).spec, engine=None)
     conform("cpu", torch.float32, arguments, gradients=())
 
 
