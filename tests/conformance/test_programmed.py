@@ -144,8 +144,15 @@ def test_flex_stops_at_its_limit_of_compilations(with_flex, monkeypatch):
             attention(**arguments, mask_mod=lambda b, h, i, j: i - j < width)  # noqa: B023
 
 
+@pytest.fixture
+def without_donated_buffers():
+    # Undoing monkeypatch's change would delete the setting for every later test.
+    with torch._functorch.config.patch(donated_buffer=False):
+        yield
+
+
+@pytest.mark.usefixtures("without_donated_buffers")
 def test_flex_retains_a_graph_after_other_steps_with_the_documented_setting(with_flex, monkeypatch):
-    monkeypatch.setattr("torch._functorch.config.donated_buffer", False)
     if not HAS_GPU:
         monkeypatch.setattr(flex, "compiler", "aot_eager")  # it manages saved tensors as inductor does
     query = torch.randn(1, 2, 16, 16, device=device_of("flex"), requires_grad=True)
