@@ -8,7 +8,7 @@ from torch.nn.attention import SDPBackend as TorchBackend
 from torch.utils.checkpoint import checkpoint
 
 import sdpa_dispatch as sd
-from sdpa_dispatch._compat import torch_choice
+from sdpa_dispatch._compat import torch_attention, torch_choice
 from support import reference
 from support.conformance import assert_close, conform, device_of, operands, prepared, results
 
@@ -91,6 +91,38 @@ def test_a_checkpoint_is_recomputed_on_another_backend(first, again, reentrant):
     exact, plain = defined(torch.float64), defined(torch.bfloat16)
     for name, leaf in zip(QKV, leaves, strict=True):
         assert_close(f"d{name}", leaf.grad, exact[f"d{name}"], plain[f"d{name}"], torch.bfloat16)
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2, 3), (2, 0, 1, 3)], ids=["heads first", "sequence first"])
+def test_eager_compiled_and_torchs_own_calls_share_cudnns_plans(order):
+    """Whichever comes second reads the output and its gradient with the strides of the first."""
+    stored = torch.randn(3, 2, 6, 384, 64).to(DEVICE, torch.bfloat16).permute(0, *(1 + x for x in order))
+    stored = stored.contiguous().permute(0, *(1 + order.index(axis) for axis in range(4)))
+    grad_out = torch.randn(2, 384, 6 * 64).to(stored)
+    if sd.explain(*stored).rejections[sd.SDPBackend.CUDNN_ATTENTION]:
+        pytest.skip("cudnn rejects this call")
+
+    def layer(attend):
+        return lambda *tensors: attend(*tensors).transpose(1, 2).flatten(2)
+
+    def gradients(function, dtype=torch.bfloat16):
+        leaves = [each.to(dtype).detach().requires_grad_() for each in stored]
+        return torch.autograd.grad(function(*leaves), leaves, grad_out.to(dtype))
+
+    exact, plain = (
+        gradients(layer(lambda *tensors: reference.attention(*tensors, dtype=tensors[0].dtype)[0]), dtype)
+        for dtype in (torch.float64, torch.bfloat16)
+    )
+    ours = layer(sd.scaled_dot_product_attention)
+    for function in (ours, torch.compile(ours, backend="aot_eager"), layer(torch_attention)):
+        with torch.nn.attention.sdpa_kernel(TorchBackend.CUDNN_ATTENTION):
+            for name, *each in zip(QKV, gradients(function), exact, plain, strict=True):
+                assert_close(f"d{name}", *each, torch.bfloat16)
+
+
+def test_a_window_cuts_a_mask_off_its_alignment():
+    keywords = {"attn_mask": torch.randn(1, 1, 1, 1024), "window_size": (100, 0), "align": "bottom_right"}
+    conform("native", torch.float16, operands(1, 2, 1, 1024, 64) | keywords, [])
 
 
 @halves

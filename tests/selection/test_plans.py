@@ -11,13 +11,12 @@ from torch.autograd import forward_ad
 from torch.utils.flop_counter import FlopCounterMode
 
 import sdpa_dispatch as sd
-from sdpa_dispatch.backends.aten import cudnn
 from sdpa_dispatch.core.arguments import as_call
 from sdpa_dispatch.core.devices import PROFILES
 from sdpa_dispatch.runtime import plans, recent
 from sdpa_dispatch.runtime.key import key_of
 from sdpa_dispatch.selection import selector
-from sdpa_dispatch_kernels.call import Options, Wanted
+from sdpa_dispatch_kernels.call import Options
 from support.drawn import broadcast_call
 
 X = torch.zeros(1, 2, 4, 8)
@@ -135,16 +134,3 @@ def test_a_new_option_is_rejected_by_every_backend_that_does_not_name_it():
     assert all("temperature" in dict(decision.rejections[backend]) for backend in sd.SDPBackend)
     with pytest.raises(sd.NoBackendError, match="temperature"):
         plans.run(call._replace(options=wider(temperature=2.0)))
-
-
-@pytest.mark.parametrize("mask", [None, torch.ones(2, 1, 1, 70, dtype=torch.bool, device="meta")])
-def test_cudnns_operators_take_our_arguments(mask):
-    query, key = (
-        torch.empty(2, length, 4, 64, dtype=torch.float16, device="meta").transpose(1, 2)
-        for length in (50, 70)
-    )
-    call = as_call(query, key, key, mask, is_causal=True)
-    result = cudnn._Passes.forward(call, True)
-    gradients = cudnn._Passes.backward(call, result, result.out, None, Wanted(True, True, False, False))
-    assert (result.out.stride(), result.lse.shape) == (query.stride(), (2, 4, 50))
-    assert [each is None or each.shape for each in gradients] == [query.shape, key.shape, True, True]

@@ -99,8 +99,9 @@ def _row_blocks(call: Call, band: Band) -> Iterator[tuple[Place, Place, Call]]:
     batches, heads = (slice(0, size) for size in call.query.shape[:2])
     blocks = list(_reaches(call, band))[::-1]
     # Every block's bias is a view of one tensor, because it depends only on key minus row.
-    first = min(keys.start - rows.start for rows, keys in blocks)
-    width = max(keys.stop - rows.start for rows, keys in blocks) - first
+    live = [(rows, keys) for rows, keys in blocks if keys.stop > keys.start] or blocks
+    first = min(keys.start - rows.start for rows, keys in live)
+    width = max(keys.stop - rows.start for rows, keys in live) - first
     biases = None
     for rows, keys in blocks:
         height, start, count = rows.stop - rows.start, keys.start - rows.start - first, keys.stop - keys.start

@@ -13,6 +13,7 @@ from ...core.backend import Memory, fused_saved_bytes
 from ...core.devices import TORCH_VERSION
 from ...core.spec import Spec, TensorSpec
 from ..autograd.captured import by_definition
+from . import layouts
 
 # Rows see up to three future keys in half precision (pytorch/pytorch#195910). A mask tensor is not affected.
 MPS_MENDED = (2, 13)
@@ -51,13 +52,6 @@ def memory(spec: Spec) -> Memory:
     bias = entries * spec.dtype.itemsize * needs_bias(spec)
     # A lowering builds its masks as the kernel needs them, and they are counted as its copies.
     return Memory(2 * bias * (not spec.lowered), fused_saved_bytes(spec, 1) + (bias if spec.gradients else 0))
-
-
-def like_output(gradient: Tensor, strides: tuple[int, ...]) -> Tensor:
-    """cuDNN's cache of backward plans does not tell one layout of the output's gradient from another."""
-    if gradient.is_cpu or (gradient.stride() == strides and not gradient.storage_offset()):
-        return gradient
-    return gradient.new_empty_strided(gradient.shape, strides).copy_(gradient)
 
 
 def stand_ins(spec: Spec, kv_heads: int | None = None) -> tuple[Any, ...]:
@@ -104,14 +98,16 @@ class _HigherOrders(torch.autograd.Function):
     def forward(ctx: Any, out: Tensor, options: Options, *inputs: Any) -> Tensor:
         ctx.options = options
         ctx.save_for_backward(*inputs)
-        ctx.strides = out.stride()
+        is_cudnns = not out.is_cpu and out.grad_fn is not None and "Cudnn" in out.grad_fn.name()
+        ctx.plan_key = layouts.plan_key(Call(*inputs)) if is_cudnns else None
         return out.detach()
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
         (grad_out,) = grads
         if not torch.is_grad_enabled() or ctx.options.dropout_p:
-            return like_output(grad_out, ctx.strides), *[None] * 5
+            grad_out = layouts.as_planned_gradient(grad_out, ctx.plan_key) if ctx.plan_key else grad_out
+            return grad_out, *[None] * 5
         # Fresh views, so that a tensor passed twice gets each gradient once.
         inputs: list[Any] = [
             None if tensor is None else tensor.view_as(tensor) for tensor in ctx.saved_tensors

@@ -16,7 +16,7 @@ from ...core.shapes import in_query_layout
 from ...core.spec import Spec
 from ...errors import dtype_name
 from ..autograd import preparing
-from . import common
+from . import common, layouts
 
 _GRID_LIMIT = 65_535
 _BIAS_ALIGNMENT = 8  # elements
@@ -155,11 +155,13 @@ class _Passes:
         call: Call, result: Result, grad_out: Tensor, grad_lse: Tensor | None, wanted: Wanted
     ) -> Gradients:
         assert result.lse is not None
-        bias, is_empty = _bias(call)
-        grad_out = grad_out if is_empty is None else grad_out.masked_fill(is_empty, 0)
+        (bias, is_empty), plan = _bias(call), layouts.plan_key(call)
+        grad_out = layouts.as_planned_gradient(grad_out, plan)
+        if is_empty is not None:
+            grad_out = layouts.as_planned_gradient(grad_out.masked_fill(is_empty, 0), plan)
         unused_seed = grad_out.new_empty((), dtype=torch.int64)
         query, key, value = cudnn_backward(
-            common.like_output(grad_out, result.out.stride()), *call[:3], result.out, result.lse.unsqueeze(3),
+            grad_out, *call[:3], layouts.as_planned_output(result.out, plan), result.lse.unsqueeze(3),
             unused_seed, unused_seed, bias, None, None, call.query.shape[2], call.key.shape[2], 0.0,
             common.has_plain_causality(call), scale=call.scale,
         )  # fmt: skip

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from sdpa_dispatch_kernels.call import Call
 
@@ -145,6 +146,11 @@ def _repeats_heads(spec: Spec, has_mask: bool) -> bool:
     return spec.device.kind == "cuda" and is_its_call and heads_of(spec.key.shape) != spec.heads
 
 
+def _aligned(mask: Tensor) -> Tensor:
+    """torch pads a mask whose strides are not aligned, but raises for one that starts off a boundary."""
+    return mask if _compat.holds(mask.storage_offset() * mask.itemsize % 16 == 0) else mask.clone()
+
+
 def _prepare(spec: Spec) -> Runner:
     repeats_by_mask = _repeats_heads(spec, False), _repeats_heads(spec, True)
 
@@ -154,7 +160,7 @@ def _prepare(spec: Spec) -> Runner:
         if repeats := repeats_by_mask[mask is not None]:
             key, value = (each.repeat_interleave(query.shape[1] // key.shape[1], 1) for each in (key, value))
         if mask is not None and not query.is_cpu:
-            mask = in_dtype(mask, query).expand(-1, -1, -1, key.shape[2])
+            mask = _aligned(in_dtype(mask, query)).expand(-1, -1, -1, key.shape[2])
             mask = mask if mask.stride(3) == 1 else mask.contiguous()
         with _without_cudnn(spec):
             out = _compat.torch_attention(
