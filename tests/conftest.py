@@ -1,10 +1,17 @@
 """With no GPU the Triton kernels run in the interpreter, mended and with every access checked."""
 
 import contextlib
+import gc
 import importlib.util
 import os
 
 import pytest
+
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ["OMP_NUM_THREADS"] = (
+        "1"  # for NumPy and for child processes too, whose idle threads would spin
+    )
+
 import torch
 
 HAS_GPU = torch.cuda.is_available()
@@ -12,12 +19,10 @@ INTERPRETS = not HAS_GPU and importlib.util.find_spec("triton") is not None
 
 for name in ("SDPA_DEBUG", "SDPA_BACKENDS", "SDPA_TUNING"):
     os.environ.pop(name, None)
-if "PYTEST_XDIST_WORKER" in os.environ:
-    torch.set_num_threads(1)
 if INTERPRETS:
     os.environ["TRITON_INTERPRET"] = "1"
     from sdpa_dispatch.backends.triton.common import interpreted_dtypes
-    from support.interpreter import mend_low_precision_floats
+    from support.interpreter import mend_low_precision_floats, quickly
 
     mend_low_precision_floats()
     interpreted_dtypes.add(torch.bfloat16)
@@ -27,6 +32,18 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu") and not HAS_GPU:
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+def pytest_collection_finish():
+    # The interpreter and the tracers make millions of objects, and each collection would walk all that was imported.
+    gc.freeze()
+    gc.set_threshold(50_000)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def quick_interpreter():
+    with quickly() if INTERPRETS else contextlib.nullcontext():
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -181,6 +181,8 @@ def check_latent_decode(how, backend, dtype):
             )[:, :, None]
         else:
             out = attention(query, cache, cache[..., :512], enable_gqa=True, **keywords)
+    # As rows of one head, or the reference would copy the cache for each.
+    query, out = query.transpose(1, 2), out.transpose(1, 2)
     exact, plain = (
         reference.attention(query, cache, cache[..., :512], **keywords, dtype=x)[0]
         for x in (torch.float64, dtype)

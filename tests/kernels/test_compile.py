@@ -92,9 +92,9 @@ def test_a_masked_float32_call_compiles_when_torch_allows_tf32(compiled, archite
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_each_architecture_uses_its_own_matrix_instruction(compiled, architecture):
     causal, masked = COMMON["flash, E=128, causal"], COMMON["efficient, E=64, bool mask"]
-    launches = compiled(causal._replace(backward=False), architecture)
+    is_whole = EVERYTHING or architecture == "sm_90"
+    launches = compiled(causal._replace(backward=is_whole), architecture)
     if architecture in DISTINCT:
-        is_whole = EVERYTHING or architecture == "sm_90"
         launches += compiled(causal, architecture, is_whole)
         launches += compiled(masked._replace(backward=is_whole), architecture, is_whole)
     assert_fits(launches, architecture)

@@ -1,7 +1,5 @@
 """Elements more than 2**31 from the start of their tensor. Few are touched, so the interpreter can run these."""
 
-import contextlib
-
 import pytest
 import torch
 from codes import Codes
@@ -11,7 +9,6 @@ from sdpa_dispatch_kernels.call import Packing
 from sdpa_dispatch_kernels.efficient import launch as efficient
 from sdpa_dispatch_kernels.flash import launch as flash
 from sdpa_dispatch_kernels.tiles import LONGEST
-from support.interpreter import quickly
 
 # Each reserves gigabytes, so they take turns.
 pytestmark = [pytest.mark.xdist_group("large"), pytest.mark.usefixtures("small_masks_are_listed")]
@@ -29,11 +26,10 @@ def spread(tensor, axis):
 
 def results(launcher, call, grad_out=None):
     passes = launcher.prepare(call.options, GPU)
-    with quickly() if DEVICE == "cpu" else contextlib.nullcontext():
-        result = passes.forward(call, True)
-        if grad_out is None:
-            return result[:2]
-        return *result[:2], *passes.backward(call, result, grad_out, None, every_gradient(call))
+    result = passes.forward(call, True)
+    if grad_out is None:
+        return result[:2]
+    return *result[:2], *passes.backward(call, result, grad_out, None, every_gradient(call))
 
 
 @pytest.mark.parametrize("name", ["query", "key", "value", "grad_out"])

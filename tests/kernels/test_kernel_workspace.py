@@ -5,7 +5,7 @@ import torch
 from harness import integers, interpreted_only, randn
 
 import sdpa_dispatch as sd
-from support.interpreter import quickly, watched_accesses
+from support.interpreter import watched_accesses
 
 pytestmark = [interpreted_only, pytest.mark.usefixtures("small_masks_are_listed")]
 
@@ -27,7 +27,7 @@ def test_the_estimate_is_exact(queries, keys, keywords):
     def on_launch(name, tensors):
         storages.update({each.untyped_storage().data_ptr(): each.untyped_storage() for each in tensors})
 
-    with sd.sdpa_kernel("efficient"), quickly(), watched_accesses(on_launch, lambda *access: None):
+    with sd.sdpa_kernel("efficient"), watched_accesses(on_launch, lambda *access: None):
         out = sd.scaled_dot_product_attention(*operands, **keywords)
         estimate = sd.explain(*operands, **keywords).workspace_bytes
     for tensor in filter(torch.is_tensor, (out, *operands, *keywords.values())):

@@ -159,18 +159,26 @@ def _poisoned(owner, name):
 @contextlib.contextmanager
 def _language_patched_once():
     """The interpreter patches `triton.language` anew on each call of a device function, which is most of its
-    running time. Once for each module in a launch has the same effect."""
+    running time. Once in a launch for each module that is patched has the same effect."""
     stock_patch, stock_launch = interpreter._patch_lang, GridExecutor.__call__
     scopes = {}
 
+    @functools.cache
+    def languages_of(function):
+        return frozenset(each for each in function.__globals__.values() if each is tl or each is tl.core)
+
     def patch(function):
-        if function.__module__ not in scopes:
-            scopes[function.__module__] = stock_patch(function)
-        return scopes[function.__module__]
+        patched = languages_of(function)
+        if patched not in scopes:
+            scopes[patched] = stock_patch(function)
+        return scopes[patched]
 
     def launch(self, *arguments, **keywords):
         scopes.clear()
-        return stock_launch(self, *arguments, **keywords)
+        with np.errstate(
+            all="ignore"
+        ):  # A GPU makes infinities and NaN in silence, and the kernels count on that.
+            return stock_launch(self, *arguments, **keywords)
 
     with (
         mock.patch.object(interpreter, "_patch_lang", patch),
@@ -220,8 +228,7 @@ def _remember_types():
 def quickly():
     """The same results in a fraction of the interpreter's time."""
     _remember_types()
-    # A GPU makes infinities and NaN in silence, and the kernels count on that.
-    with _language_patched_once(), _no_overflow_analysis(), np.errstate(all="ignore"):
+    with _language_patched_once(), _no_overflow_analysis():
         yield
 
 
@@ -235,6 +242,5 @@ def checked_memory():
         _poisoned(torch, "empty_like"),
         _poisoned(torch.Tensor, "new_empty"),
         _poisoned(torch.Tensor, "new_empty_strided"),
-        quickly(),
     ):
         yield
