@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import sdpa_dispatch as sd
+from support import reference
 from support.conformance import (
     EXACT,
     HAS_GPU,
@@ -14,6 +15,8 @@ from support.conformance import (
     conform,
     declaration,
     operands,
+    prepared,
+    results,
     usual_dtype,
 )
 
@@ -92,6 +95,30 @@ def test_backward_sees_the_same_huge_scores_as_forward(backend):
     arguments["query"] *= 1000
     arguments["key"] *= 1000
     conform(backend, torch.float32, arguments, ["value"])
+
+
+@pytest.mark.parametrize("backend", [each for each in ("flash", "efficient", "hopper") if each in EXACT])
+def test_saturated_rows_keep_only_the_rounding_of_float32(backend):
+    """A known case outside the bound, whose absolute term is for inputs of about 1."""
+    factor, arguments = 30, operands(1, 1, 150, 150, 64)
+    arguments |= {name: arguments[name] * factor for name in ("query", "key")}
+    arguments = prepared(arguments, backend, torch.bfloat16)
+    grad_out = torch.randn_like(arguments["query"])
+
+    def query_grad(attend, dtype):
+        tensors = {name: each.to(dtype) for name, each in arguments.items()}
+        return results(attend, tensors, ["query"], lambda *_: grad_out.to(dtype))["dquery"].double()
+
+    with sd.sdpa_kernel(backend):
+        got = query_grad(sd.scaled_dot_product_attention, torch.bfloat16)
+    exact, plain = (
+        query_grad(lambda **given: reference.attention(**given, dtype=given["key"].dtype)[0], dtype)
+        for dtype in (torch.float64, torch.bfloat16)
+    )
+    is_saturated = exact.norm(dim=3) < 1e-20
+    assert is_saturated.sum() > 75
+    assert got[is_saturated].square().mean(1).sqrt().max() <= factor * 8 * torch.finfo(torch.float32).eps
+    assert (got - exact).norm() <= (plain - exact).norm()
 
 
 @typed(EXACT)
