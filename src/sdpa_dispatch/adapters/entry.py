@@ -10,7 +10,7 @@ from ..core.arguments import check_types
 from ..core.backend import Output
 from ..core.devices import Device
 from ..runtime import plans
-from ..runtime.recent import runners
+from ..runtime.recent import runner_for, runners
 from ..runtime.tracing import run_portably, trace
 from ..selection.decision import Decision
 from .autocast import autocast_inputs
@@ -23,8 +23,8 @@ from .sharded import is_sharded, local_call, run_sharded
 
 
 def run(call: Call) -> Output:
-    if not is_compiling() and runners and (output := plans.run_again(call)):
-        return output
+    if not is_compiling() and runners and (runner := runner_for(call)):
+        return runner(call)
     query, key, value, mask = call[:4]
     if (
         type(query) is type(key) is type(value) is Tensor

@@ -54,7 +54,8 @@ class Plan:
         is_special = not (self._has_values and spec.is_static) or (
             spec.may_backward and spec.queries < spec.keys and spec.queries <= FEW_ROWS
         )
-        minds_addresses = checks.alignment in backend.checks or backend.probe or not settings.repair
+        asks_a_gpu = backend.probe and self.device.kind != "cpu"
+        minds_addresses = checks.alignment in backend.checks or asks_a_gpu or not settings.repair
         self.is_plain = not (is_special or self.admit or self._selection.repairs or minds_addresses)
         self.has_run = False
         self._verdicts: Verdicts | None = None
@@ -81,22 +82,10 @@ class Plan:
         return last
 
 
-def run_again(call: Call) -> Output | None:
-    """None unless the call is like a recent plain one."""
-    if observe.is_recording or getenv(b"SDPA_DEBUG") or _environment() != _made_under:
-        return None
-    runner = recent.runner_for(call)
-    return runner and runner(call)
-
-
-def _environment() -> tuple[Any, ...]:
-    return getenv(b"SDPA_BACKENDS"), getenv(b"SDPA_TUNING"), tables.revision
-
-
 def run(call: Call, nested: str | None = None, is_plain: bool = False) -> Output:
     """`nested` is the layout of the nested tensors that a packed call stands for. `is_plain`: it needed no adapter."""
     plan = plan_for(call)
-    if is_plain and plan.is_plain and not observe.is_recording:
+    if is_plain and plan.is_plain:
         if plan.has_run:  # Guards take a while to make, and a prompt's length seldom returns.
             recent.remember(call, plan.run)
         plan.has_run = True
@@ -111,7 +100,7 @@ def plan_for(call: Call, frozen: str | None = None) -> Plan:
     """`frozen` is the JSON of the settings that a graph was traced with."""
     global _made_under
     # A plan may have followed a tuning table, so a change here drops them all and the table is read again.
-    state = _environment()
+    state = getenv(b"SDPA_BACKENDS"), getenv(b"SDPA_TUNING"), tables.revision
     if state != _made_under:
         clear()
         _made_under = state

@@ -13,7 +13,9 @@ from sdpa_dispatch_kernels.tiles import FEW_ROWS
 
 from .._compat import is_function_mode_on, tensor_guards, torch_state
 from ..core.backend import Runner
-from ..selection import switches
+from ..core.environment import getenv
+from ..selection import switches, tables
+from . import observe
 
 _CAPACITY = 256
 
@@ -21,43 +23,40 @@ runners: dict[Any, tuple[Any, Runner]] = {}
 
 
 def _label(call: Call) -> Any:
-    """The rest of the key. The guards leave the key length open, so that a cache may grow."""
-    query, key, value, mask, options = call[:5]
+    """The rest of the key, or None for a call that is not plain. The guards leave the key length open."""
+    query, key, value, mask, options, used, slopes, sinks, packing, _, _, indices, score_mod, mask_mod, _ = (
+        call
+    )
+    if not (
+        type(query) is type(key) is Tensor
+        and used is slopes is sinks is packing is indices is score_mod is mask_mod is None
+    ) or observe.is_recording or getenv(b"SDPA_DEBUG"):  # fmt: skip
+        return None
     shape, keys = query.shape, key.shape[2]
     return (
-        shape, -keys.bit_length() if shape[2] <= FEW_ROWS and shape[2] < keys else keys, value.shape[2] == keys,
-        mask is None or (mask.shape[3] == keys, mask.dtype),
-        options, is_grad_enabled(), switches.own_state, torch_state(),
-    )  # fmt: skip
-
-
-def has_keywords(call: Call) -> bool:
-    return not (
-        call.seqused_k is call.alibi_slopes is call.sinks is call.packing is call.key_indices
-        is call.score_mod is call.mask_mod is None
+        shape, -keys.bit_length() if keys > shape[2] <= FEW_ROWS else keys, value.shape[2] == keys,
+        mask is None or (mask.shape[3] == keys, mask.dtype), options, is_grad_enabled(), switches.own_state,
+        torch_state(), getenv(b"SDPA_BACKENDS"), getenv(b"SDPA_TUNING"), tables.revision,
     )  # fmt: skip
 
 
 def runner_for(call: Call) -> Runner | None:
-    if type(call.query) is not Tensor or type(call.key) is not Tensor or has_keywords(call):
-        return None
     try:
         accepts, run = runners[_label(call)]
     except (LookupError, AttributeError, RuntimeError):  # No label, or no 4-D tensors to make one from.
         return None
-    query, key, value, mask = call[:4]
-    is_alike = accepts(query, key, value) if mask is None else accepts(query, key, value, mask)
+    is_alike = accepts(*call[: 3 if call[3] is None else 4])
     return run if is_alike and not is_function_mode_on() else None
 
 
 def remember(call: Call, run: Runner) -> None:
     """For a call that has just reached its plan by the entry's own short way."""
     tensors = [each for each in call[:4] if each is not None]
-    if has_keywords(call) or (call.attn_mask is not None and call.attn_mask.shape[3] != call.key.shape[2]):
+    if any(each.dim() != 4 for each in tensors) or (label := _label(call)) is None or label in runners:
         return
-    if any(each.dim() != 4 for each in tensors):
+    if call.attn_mask is not None and call.attn_mask.shape[3] != call.key.shape[2]:
         return
-    if len(set(map(id, tensors))) < len(tensors) or (label := _label(call)) in runners:
+    if len(set(map(id, tensors))) < len(tensors):
         return  # The guards turn down a tensor that is passed twice.
     sizes: list[list[Any]] = [list(each.shape) for each in tensors]
     for own, axis in zip(sizes[1:], (2, 2, 3), strict=False):

@@ -169,7 +169,13 @@ def _prepare(spec: Spec) -> Runner:
             )  # fmt: skip
         return in_query_layout(common.with_higher_orders(out, call), query), None
 
-    return run
+    def run_bare(call: Call) -> Output:
+        out = _compat.torch_attention(*call[:3], None, 0.0, is_causal, scale=scale, enable_gqa=enable_gqa)
+        return in_query_layout(out, call.query), None
+
+    is_causal, scale, enable_gqa = spec.is_causal, spec.options.scale, spec.enable_gqa
+    needs_more = common.needs_bias(spec) or spec.lowered or spec.dropout_p or spec.gradients or spec.traced
+    return run if needs_more or spec.device.kind != "cpu" else run_bare
 
 
 BACKEND = Backend(
