@@ -20,6 +20,7 @@ from ...core.validate import FLOATS
 from ..portable import cleared
 from ..sinks import with_sinks
 from ..triton import common
+from . import tiles
 
 MOST_COMPILATIONS = 64  # of one function with one set of keywords
 _TILE = 128
@@ -60,20 +61,31 @@ def has_functions(spec: Spec) -> str | None:
     return None if spec.has_functions else "needs score_mod, mask_mod or a BlockMask"
 
 
-def attend(call: Call) -> Output:
-    """To be compiled: by `_run`, or as a part of the user's graph."""
+def attend(call: Call, may_capture: bool = True) -> Output:
+    """To be compiled: by `_run`, or as a part of the user's graph, where what `score_mod` captures is unknown."""
     from torch.nn.attention.flex_attention import AuxRequest, flex_attention
 
     query, options = call.query, call.options
     wants_lse = options.return_lse or call.sinks is not None
+    block_mask = _block_mask(call)
     result: Any = flex_attention(
         query, cleared(call.key, call.seqused_k), cleared(call.value, call.seqused_k), _score_mod(call),
-        _block_mask(call), options.scale, options.enable_gqa, return_aux=AuxRequest(lse=True) if wants_lse else None,
+        block_mask, options.scale, options.enable_gqa, return_aux=AuxRequest(lse=True) if wants_lse else None,
+        kernel_options=tiles.kernel_options(call, _looked_up(call, block_mask, may_capture)),
     )  # fmt: skip
     out, lse = (result[0], result[1].lse) if wants_lse else (result, None)
     if call.sinks is not None:
         out, lse = with_sinks(out, lse, call.sinks[:, None] if call.sinks.dim() == 1 else call.sinks)
     return in_query_layout(out, query), lse if options.return_lse else None
+
+
+def _looked_up(call: Call, block_mask: Any, may_capture: bool) -> int:
+    """Bytes for each score: of the mask, of a float32 table in `score_mod`, and of a `BlockMask`'s states."""
+    mask = 0 if call.attn_mask is None else call.attn_mask.element_size()
+    has_table = call.score_mod is not None and may_capture
+    has_states = call.block_mask is not None and block_mask is not call.block_mask.source
+    # A state is one byte, but Triton may pass a whole tile of scores through shared memory to line them up.
+    return mask + 4 * int(has_table) + 4 * int(has_states)
 
 
 def _terms(call: Call) -> tuple[Any, Any, Any]:
@@ -147,7 +159,7 @@ def _block_mask(call: Call) -> Any:
 
 
 @functools.lru_cache(maxsize=256)
-def _compiled(*kind: Any) -> Callable[[Call], Output]:
+def _compiled(*kind: Any) -> Callable[[Call, bool], Output]:
     """Dynamo counts compilations for each code object, so each kind of call gets a copy of `attend`."""
     copy = FunctionType(attend.__code__.replace(), globals())
     # Without `fullgraph`, it would go on unfused and in quadratic memory once it reached its limit.
@@ -163,7 +175,7 @@ def _run(call: Call) -> Output:
         "If they capture Python numbers that change, capture tensors instead"
     )
     with _compat.recompile_limit(MOST_COMPILATIONS, too_often):
-        return compiled(call)
+        return compiled(call, call.score_mod is not None and len(call.score_mod.captured) > 0)
 
 
 def _memory(spec: Spec) -> Memory:
