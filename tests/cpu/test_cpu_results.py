@@ -1,13 +1,15 @@
 """The engine against the reference, on every path."""
 
 import math
+import random
+from unittest import mock
 
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sdpa_dispatch.backends.cpu import aten, budgets, cover, engine, precision
+from sdpa_dispatch.backends.cpu import aten, budgets, cover, engine, precision, stacks
 from sdpa_dispatch_kernels.call import Wanted
 
 from .cases import DTYPES, by_engine, by_reference, check, make_call, output_gradient
@@ -87,6 +89,30 @@ def test_any_mask_with_any_keywords(call, small_pieces, mask_grad):
 def test_patterns_at_a_size_that_is_planned(pattern, fields):
     mask = PATTERNS[pattern](700, 900, torch.Generator().manual_seed(0))
     check(make_call(1, 4, 700, 900, 32, kv_heads=2, mask=mask[None, None], **fields))
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_windows_whose_blocks_are_stacked(monkeypatch, seed):
+    monkeypatch.setattr(budgets, "PLANNING", 0)
+    monkeypatch.setattr(cover, "CALL", 2000)
+    monkeypatch.setattr(stacks, "STACK_ROWS", 96)
+    monkeypatch.setattr(stacks, "Stack", mock.Mock(wraps=stacks.Stack))
+    one_of = random.Random(seed).choice
+    fields = {"left": one_of([0, 15, 70]), "right": one_of([0, 0, 9]), "bottom_right": one_of([False, True])}
+    fields |= {"sinks": one_of([None, torch.linspace(-1, 2, 4)]), "scale": one_of([0.3, -0.5])}
+    fields |= {"kv_heads": one_of([4, 2]), "value_dim": one_of([8, 3]), "dtype": one_of(DTYPES)}
+    call = make_call(2, 4, one_of([320, 401]), one_of([333, 500]), 8, **fields)
+    layout = LAYOUTS[one_of(list(LAYOUTS)[:5])]
+    check(call._replace(query=layout(call.query), key=layout(call.key), value=layout(call.value)))
+    assert stacks.Stack.called
+
+
+def test_a_stack_reads_no_key_that_no_row_sees(monkeypatch):
+    monkeypatch.setattr(budgets, "PLANNING", 0)
+    monkeypatch.setattr(cover, "CALL", 2000)
+    call = make_call(1, 4, 320, 400, 8, left=20, right=0)
+    call.value[:, :, 320:] = math.nan
+    assert by_engine(call)[0].isfinite().all()
 
 
 @pytest.mark.parametrize("rows", [40, 600, 1300])

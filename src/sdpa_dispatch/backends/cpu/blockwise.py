@@ -1,7 +1,8 @@
 """Runs the blocks of a plan on torch's fused operator."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -16,6 +17,7 @@ from .cover import cover
 from .masks import Biases, compact, converted
 from .precision import forward_dtype, wide_dtype
 from .results import blank_result, laid_out, zero_gradients
+from .stacks import stacked
 from .tiled import Tiling
 
 Operands = tuple[Tensor, Tensor, Tensor]
@@ -42,13 +44,20 @@ def forward(call: Call, band: Band, keep_stats: bool) -> Result:
 
     is_filled = sum(math.prod(block.shape[:3]) for block in blocks) == query.shape[:3].numel()
     result = blank_result(call, keep_stats, is_filled)._replace(stats=None)
-    for block in map(biases.tightened, blocks):
+
+    def fill(rows_of: Callable[[Tensor], Tensor], keys_of: Callable[[Tensor], Tensor], block: Block) -> None:
         own = call if call.sinks is None else call._replace(sinks=call.sinks[block.heads])
-        own_operands = _operands_of(block, operands, group)
+        own_operands = rows_of(operands[0]), keys_of(operands[1]), keys_of(operands[2])
         out, lse = _attend(own, own_operands, biases, block, keep_stats)
-        block.rows_of(result.out).copy_(out)
+        rows_of(result.out).copy_(out)
         if result.lse is not None and lse is not None:
-            block.rows_of(result.lse).copy_(lse)
+            rows_of(result.lse).copy_(lse)
+
+    stacks, blocks = stacked(blocks, band) if biases.is_band_alone else ([], blocks)
+    for stack in stacks:
+        fill(stack.rows_of, stack.keys_of, stack.first)
+    for block in map(biases.tightened, blocks):
+        fill(block.rows_of, partial(block.keys_of, group=group), block)
     return result
 
 
@@ -111,11 +120,6 @@ def _widened(tensor: Tensor, dtype: torch.dtype, dim: int) -> Tensor:
     if tensor.shape[3] == dim:
         return tensor
     return pad(compact(tensor, 3), (0, dim - tensor.shape[3])).contiguous().expand(*tensor.shape[:3], dim)
-
-
-def _operands_of(block: Block, operands: Operands, group: int) -> Operands:
-    query, key, value = operands
-    return block.rows_of(query), block.keys_of(key, group), block.keys_of(value, group)
 
 
 def _blocks(call: Call, biases: Biases, band: Band, dtype: torch.dtype) -> list[Block]:

@@ -68,10 +68,9 @@ class Biases:
         self.functions = mask_functions(call)
         # ALiBi's bias costs nothing to build or to read if a block's rows are given to the operator last first.
         self.reverses_rows = call.alibi_slopes is not None
+        self.is_band_alone = self.mask is None and not (self.functions or self.reverses_rows)
         # The operator's causal flag masks before it scales, so it needs a positive scale.
-        self.may_use_flag = (
-            self.mask is None and not (self.functions or self.reverses_rows) and call.scale > 0
-        )
+        self.may_use_flag = self.is_band_alone and call.scale > 0
         self._last_allowed: tuple[Block, Tensor] | None = None
         self._last_of_band: tuple[tuple[int, ...], Tensor] | None = None
 

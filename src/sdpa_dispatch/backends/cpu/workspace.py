@@ -50,7 +50,9 @@ def workspace_bytes(spec: Spec) -> int:
     if not is_small and "window_size" in spec.features:
         rows = min(sizes.rows, budgets.TILE_ROWS)  # a plan follows a window in short blocks
         block = sizes._replace(rows=rows, keys=_keys_seen(spec, rows))
-        own_output = batches * sizes.heads * rows * dim * dtype.itemsize
+        is_stacked = not (spec.mask or spec.has_functions) and _keys_seen(spec, 0) < budgets.STACKED_WINDOW
+        lines = max(batches * rows, min(sizes.rows, budgets.STACK_ROWS) * is_stacked)
+        own_output = lines * sizes.heads * dim * dtype.itemsize
     if "alibi_slopes" in spec.features:  # a block's rows of the query and the output, reversed
         own_output = 2 * batches * sizes.heads * block.rows * dim * dtype.itemsize
         return _copies(spec, sizes, dtype) + _operator(spec, block) + own_output
