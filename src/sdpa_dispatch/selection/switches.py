@@ -180,5 +180,7 @@ def _has_torch_priority(enabled: list[str]) -> bool:
     order = torch_priority()
     if "OVERRIDEABLE" not in enabled or order not in (_TORCH_ORDER, _TORCH_ORDER_ON_HOPPER):
         return True
-    cards = (read_device(torch.device("cuda", index)) for index in range(torch.cuda.device_count()))
-    return order == _TORCH_ORDER_ON_HOPPER and all(card.cudnn_demotion for card in cards)
+    # Counting the cards can take longer than all the rest of a plan.
+    return order == _TORCH_ORDER_ON_HOPPER and all(
+        read_device(torch.device("cuda", index)).cudnn_demotion for index in range(torch.cuda.device_count())
+    )

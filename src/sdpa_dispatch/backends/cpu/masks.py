@@ -21,7 +21,7 @@ _MINUS_INFINITY_BITS = {
 _ENDS = {
     dtype: torch.tensor([0, -math.inf], dtype=dtype, device="cpu").unbind() for dtype in _MINUS_INFINITY_BITS
 }
-_FEW_ENTRIES = 2**15  # below this, one slow operator beats five fast ones
+_FEW_ENTRIES = 2**17  # below this, one slow operator beats four fast ones
 
 
 def compact(tensor: Tensor, dims: int = 4) -> Tensor:
