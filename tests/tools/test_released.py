@@ -1,11 +1,13 @@
 """What version 0.1.0 stored still opens, whole. The fixtures were written by commit 8e156de."""
 
+import json
 from pathlib import Path
 
 import pytest
 import torch
 
 import sdpa_dispatch as sd
+from benchmarks import table
 from support import reference
 
 FIXTURES = Path(__file__).parent.parent / "fixtures"
@@ -40,3 +42,13 @@ def test_pickles():
     ]
     torch.testing.assert_close(module(tokens, tokens, tokens, need_weights=False)[0], stored["attended"])
     assert str(stored["decision"]) == stored["text"] and isinstance(stored["aux"], sd.AuxRequest)
+
+
+def test_benchmark_results(capsys):
+    """One row of each form, from that commit's recorded run."""
+    path = FIXTURES / "benchmark-v1.json"
+    table.main([str(path)])
+    printed = capsys.readouterr().out
+    for row in json.loads(path.read_text("utf-8"))["rows"]:
+        assert f"| {row['name']} | {row['call']} |" in printed
+        assert f"| {row['figures']['torch / ours']:.2f} |" in printed
