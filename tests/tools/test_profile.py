@@ -59,26 +59,28 @@ def test_a_mask_is_named_only_for_what_it_is(mask, words):
 
 def test_pasted_advice_gives_the_same_results():
     followed = 0
-    for seed in range(150):
+    for seed in range(400):
         rng, calls = random.Random(seed), []
         left, right, is_padded, shifts = (
             rng.choice([2, 5, 99]),
             rng.choice([0, 0, 2, 99]),
             *rng.choices([0, 1], k=2),
         )
+        first = rng.choice([0, 0, 0, 2])
         for _ in range(2):
-            rows, keys = rng.choice([(1, 9), (7, 7), (4, 12)])
-            lengths = torch.tensor([keys, rng.randint(rows, keys) if is_padded else keys])
+            rows, keys = rng.choice([(1, 9), (7, 7), (4, 12), (7, 5)])
+            lengths = torch.tensor([keys, rng.randint(1, keys) if is_padded else keys])
             used, j = lengths[:, None, None, None], J[:keys]
             gaps = I[:rows] + (used - rows) * shifts - j
             mask = (
                 (gaps <= left)
                 & (-gaps <= right)
                 & (j < used)
+                & (j >= first)
                 & (torch.rand(rows, keys) > rng.choice([0, 0, 0, 0.1]))
             )
             calls.append(
-                masked(None if rng.random() < 0.1 else mask, rows, keys, is_causal=rng.random() < 0.1)
+                masked(None if rng.random() < 0.1 else mask, rows, keys, is_causal=rng.random() < 0.3)
             )
         for advice in advice_for(*calls):
             for call in calls if "documents" not in advice else ():
@@ -87,10 +89,7 @@ def test_pasted_advice_gives_the_same_results():
                     if call["attn_mask"] is None
                     else call["attn_mask"]
                 )
-                seen = (
-                    mask & (J[: mask.shape[3]] <= I[: call["query"].shape[2]]) if call["is_causal"] else mask
-                )
-                names = {"mask": mask, "lengths": (seen * (J[: mask.shape[3]] + 1)).amax((1, 2, 3))}
+                names = {"mask": mask, "lengths": (mask * (J[: mask.shape[3]] + 1)).amax((1, 2, 3))}
                 keywords = eval(f"dict({advice.partition('pass ')[2].partition(', with')[0]})", names)
                 torch.testing.assert_close(
                     attention(**call | {"attn_mask": None} | keywords), attention(**call), msg=advice
@@ -103,6 +102,18 @@ def test_advice_must_suit_every_call_of_a_site():
     assert not advice_for(masked(CAUSAL), masked(~CAUSAL | (I == J)))
     (advice,) = advice_for(masked(CAUSAL), masked(None, rows=1))
     assert advice.endswith('is_causal=True, align="bottom_right"')
+
+
+@pytest.mark.parametrize(
+    "calls",
+    [
+        [masked(REAL, rows=4, is_causal=True), masked(REAL, rows=1)],
+        [masked(REAL.flip(3) & CAUSAL), masked(REAL.flip(3), rows=1, is_causal=True)],
+        [masked(REAL[:1], keys=100, rows=103, is_causal=True), masked(J <= I + 3)],
+    ],
+)
+def test_advice_does_not_move_a_calls_own_causality(calls):
+    assert not [each for each in advice_for(*calls) if "bottom_right" in each]
 
 
 def test_a_mask_that_changes_in_place_is_read_again():
@@ -208,3 +219,26 @@ def test_the_command_says_that_its_advice_needs_our_function(tmp_path, capsys, m
     )
     assert main(["profile", str(script)]) == 0
     assert ("import the function from sdpa_dispatch" in capsys.readouterr().out) == (mask != "None")
+
+
+def test_a_script_finds_its_own_file_from_another_folder(tmp_path, monkeypatch):
+    (tmp_path / "script.py").write_text("import os\nos.chdir('..')\nassert os.path.exists(__file__)")
+    monkeypatch.chdir(tmp_path)
+    assert main(["profile", "script.py"]) == 0
+
+
+def test_advice_for_torchs_multihead_module_names_one_that_takes_it():
+    theirs, ours, tokens = (
+        torch.nn.MultiheadAttention(8, 2),
+        sd.nn.MultiheadAttention(8, 2),
+        torch.randn(100, 2, 8),
+    )
+    with sd.patch(), sd.profile() as report:
+        expected, _ = theirs(tokens, tokens, tokens, ~REAL[:, 0, 0], False, ~CAUSAL)
+    keywords, module = report.sites[0].advice
+    assert "is_causal=True, seqused_k=lengths" in keywords and "sdpa_dispatch.nn.MultiheadAttention" in module
+    ours.load_state_dict(theirs.state_dict())
+    got, _ = ours(
+        tokens, tokens, tokens, need_weights=False, is_causal=True, seqused_k=torch.tensor([100, 41])
+    )
+    torch.testing.assert_close(got, expected)

@@ -44,7 +44,7 @@ def run(options: argparse.Namespace) -> int:
 def _status_of(script: Path) -> int:
     """However the script ends, what it did until then is reported."""
     try:
-        runpy.run_path(str(script), run_name="__main__")
+        runpy.run_path(str(script.absolute()), run_name="__main__")
     except SystemExit as ending:
         if ending.code is None or isinstance(ending.code, int):
             return ending.code or 0

@@ -1,6 +1,7 @@
 """What can be said of all the calls from one site."""
 
 import math
+import traceback
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -17,6 +18,10 @@ from .observe import passed_over
 
 _PLACING_ROWS = {"align", "window_size", "seqused_k", "alibi_slopes"}
 _SLOW = {"math": "math, which holds every score in memory", "tiled": "tiled, which is not a fused kernel"}
+_OUR_MODULE = (
+    "torch's nn.MultiheadAttention cannot take that. sdpa_dispatch.nn.MultiheadAttention loads its state dict, "
+    "and takes window_size and align when it is made, and is_causal and seqused_k when it is called"
+)
 
 
 class Adviser:
@@ -28,6 +33,9 @@ class Adviser:
         self._has_keywords = self._has_rows = False
         self._masks_are_legible = self._heads_are_legible = True
         self._unlike: Tensor | None = None
+        # It is made during the site's first call.
+        callers = (frame.f_code.co_name for frame, _ in traceback.walk_stack(None))
+        self._is_in_torchs_module = "multi_head_attention_forward" in callers
 
     def read(self, decision: Decision, call: Call | None) -> None:
         self._read_decision(decision)
@@ -102,6 +110,8 @@ class Adviser:
                 )
             if found := patterns.replacement(self._misfits.tolist(), self._has_keywords, self._has_rows):
                 yield found
+                if self._is_in_torchs_module and not found.endswith("attn_mask=None"):
+                    yield _OUR_MODULE
         if self._heads_are_legible and self._unlike is not None:
             edges = [head for head, is_unlike in enumerate(self._unlike.tolist(), 1) if is_unlike]
             if (times := math.gcd(len(self._unlike) + 1, *edges)) > 1:

@@ -23,6 +23,9 @@ def misfits(mask: Tensor, rows: int, keys: int, is_causal: bool) -> Tensor:
     hides_any = ~allowed.all()
     allowed = allowed.expand(-1, -1, -1, keys)
     row, key = torch.arange(rows, device=mask.device), torch.arange(keys, device=mask.device)
+    # What the advice takes from the mask knows nothing of the call's own `is_causal`.
+    last, lengths = allowed[:, :, -1:], (allowed.any((1, 2), keepdim=True) * (key + 1)).amax(3)
+    differs_by_row = (allowed != last).any()
     allowed = allowed & (key <= row[:, None]) if is_causal else allowed
     counts, starts = allowed.sum(3), allowed.to(torch.uint8).argmax(3)
     if mask.is_floating_point():  # A row of low but finite entries hides nothing.
@@ -30,8 +33,6 @@ def misfits(mask: Tensor, rows: int, keys: int, is_causal: bool) -> Tensor:
     runs = (allowed[..., 1:] & ~allowed[..., :-1]).sum(3) + allowed[..., 0]
     starts, stops = (each.expand(-1, -1, rows) for each in (starts, starts + counts))
 
-    last = allowed[:, :, -1:]
-    differs_by_row = (allowed != last).any()
     is_not_causal = (allowed != (last & (key <= row[:, None] + keys - rows))).any()
     found = [
         is_bias,
@@ -42,13 +43,16 @@ def misfits(mask: Tensor, rows: int, keys: int, is_causal: bool) -> Tensor:
         *_as_documents(starts, stops, row, keys),
     ]
     for is_padded, bottom_right in _BANDS:
-        used = stops.amax((1, 2), keepdim=True) if is_padded else keys
+        used = lengths if is_padded else keys
         positions = row + (used - rows) * bottom_right
-        for reach, is_cut in ((positions - starts, starts > 0), (stops - 1 - positions, stops < used)):
-            found += [
-                reach.max(),
-                -torch.where(is_cut, reach, _OPEN).min(),
-            ]  # the least and the most that it can be
+        # The call keeps its `is_causal`, which `align` would move.
+        widest_right = 0 if is_causal and bottom_right else _OPEN
+        for reach, is_cut, widest in (
+            (positions - starts, starts > 0, _OPEN),
+            (stops - 1 - positions, stops < used, widest_right),
+        ):
+            # The least and the most that this side can be.
+            found += [reach.max(), -torch.where(is_cut, reach, _OPEN).min().clamp_max(widest)]
     return torch.stack([each.long() for each in found])
 
 
@@ -101,7 +105,7 @@ def _band(left: int | None, right: int | None, is_padded: bool, bottom_right: bo
     elif (left, right) != (None, None):
         kinds, keywords = ["a window"], [f"window_size=({left}, {right})"]
     keywords += ['align="bottom_right"'] * bottom_right + ["seqused_k=lengths"] * is_padded
-    meaning = ", with the number of real keys in each batch" * is_padded
+    meaning = ", with each batch's length up to the last key that its mask shows" * is_padded
     kind = " with ".join(kinds + ["padding"] * is_padded)
     return f"the mask is {kind}: in its place pass {', '.join(keywords)}{meaning}"
 
