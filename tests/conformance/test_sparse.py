@@ -190,6 +190,13 @@ def check_latent_decode(how, backend, dtype):
     assert_close("out", out, exact, plain, dtype)
 
 
+@pytest.mark.parametrize("backend", LISTING)
+def test_a_list_that_is_longer_than_the_one_key_in_use(backend):
+    keywords = {"seqused_k": torch.tensor([9, 1]), "dropout_p": 0.25, "attn_mask": torch.randn(2, 1, 5, 9)}
+    listed = torch.tensor([0, 0, 3, -1]).expand(2, 1, 5, 4)
+    conform(backend, usual_dtype(backend), operands(rows=5, keys=9) | keywords | {"key_indices": listed})
+
+
 @pytest.mark.parametrize("value_dim", [24, 512])
 def test_wide_keys_with_values_of_their_own(value_dim):
     arguments = operands(1, 3, 2, 40, 530, 1, value_dim) | {"is_causal": True, "align": "bottom_right"}

@@ -104,7 +104,7 @@ class Weights:
             return exponentials
         row_words, key_words = map(tile.scores_of, self._words)
         words, spare = (self.scratch.take(name, tile.shape, torch.int32) for name in ("words", "spare"))
-        torch.bitwise_xor(row_words, key_words, out=words)
+        torch.bitwise_xor(row_words.expand(tile.shape), key_words, out=words)
         kept = dropout.mix_(words, spare).ge_(self._keep_from)  # as int32: bool results are not vectorised
         if self.dtype is torch.float32 and kept.is_cpu:
             return kept.mul_(exponentials.view(torch.int32)).view(torch.float32)

@@ -16,10 +16,10 @@ HEIGHT = 32  # rows: the operator's smallest tile
 
 
 class Stack(NamedTuple):
-    """`count` blocks of one batch, each `HEIGHT` rows and keys on from the one before."""
+    """Blocks of one batch, each `HEIGHT` rows and keys on from the one before."""
 
     first: Block
-    count: int
+    blocks: int
 
     def rows_of(self, tensor: Tensor) -> Tensor:
         """A view, with the blocks in the place of the batch."""
@@ -29,7 +29,7 @@ class Stack(NamedTuple):
         return self._windows(tensor, self.first.spans[0])
 
     def _windows(self, tensor: Tensor, first: slice) -> Tensor:
-        tokens = tensor[self.first.batches.start, :, first.start : first.stop + (self.count - 1) * HEIGHT]
+        tokens = tensor[self.first.batches.start, :, first.start : first.stop + (self.blocks - 1) * HEIGHT]
         return tokens.unfold(1, length(first), HEIGHT).movedim((1, -1), (0, 2))
 
 
