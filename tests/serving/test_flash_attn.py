@@ -76,7 +76,7 @@ def test_dense_and_packed_forms(keywords):
     torch.testing.assert_close(paged, defined(*cross, **keywords)[0].flatten(0, 1))
     out, lse, probabilities = fa.flash_attn_func(*cross, **keywords, return_attn_probs=True)
     torch.testing.assert_close((out, lse), defined(*cross, **keywords))
-    assert not probabilities.numel() and not fa.flash_attn_func(*cross, 1.0).any()
+    assert not probabilities.numel() and not fa.flash_attn_func(*cross, 1 - 1e-9).any()
 
 
 def rotated(x, angles, positions, is_interleaved):
@@ -167,6 +167,7 @@ NEW = torch.ones(2, 1, 2, 8)
         ({"block_table": torch.tensor([[0], [2]])}, "page in block_table is 2"),
         ({"block_table": torch.tensor([[0], [1]]), "cache_leftpad": torch.tensor([0, 0])}, "takes neither"),
         ({"rotary_cos": torch.ones(2, 4), "rotary_sin": torch.ones(2, 4)}, "position for rotary_cos is 3"),
+        ({"cache_leftpad": torch.tensor([0, 5])}, "cache_leftpad must lie between"),
         ({"window_size": (-3, 0)}, "window_size"),
         ({"q": torch.ones(2, 1, 3, 8)}, "must divide"),
     ],
@@ -186,3 +187,12 @@ def test_what_cannot_be_honoured_raises():
         fa.flash_attn_func(NEW, NEW, NEW, 0.1, return_attn_probs=True)
     with pytest.raises(ValueError, match=r"qkv must be a tensor \(batch, length, 3, heads"):
         fa.flash_attn_qkvpacked_func(torch.ones(1, 3, 2, 2, 8))
+
+
+def test_common_slips_are_refused():
+    with pytest.raises(ValueError, match="dropout_p must be below 1, got True"):
+        fa.flash_attn_func(NEW, NEW, NEW, True)
+    with pytest.raises(TypeError, match="causal must be a bool"):
+        fa.flash_attn_func(NEW, NEW, NEW, causal="False")
+    with pytest.raises(ValueError, match="cu_seqlens_q must start at 0"):
+        fa.flash_attn_varlen_qkvpacked_func(torch.ones(10, 3, 2, 8), torch.tensor([4, 10]), 6)

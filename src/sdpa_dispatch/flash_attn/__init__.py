@@ -8,7 +8,7 @@ from torch import Tensor
 from ..errors import InvalidArgumentError
 from ..varlen import varlen_attn
 from .kvcache import flash_attn_with_kvcache
-from .layout import Window, as_keywords, check_rank, dense
+from .layout import Window, as_keywords, check_rank, dense, is_readable
 
 __all__ = [
     "flash_attn_func",
@@ -64,6 +64,8 @@ def flash_attn_varlen_func(
     return_attn_probs: bool = False, block_table: Tensor | None = None,
 ) -> Any:
     """`q` is (total, H, E). `k` and `v` are (total, Hk, E), or with `block_table` (pages, page size, Hk, E)."""
+    if is_readable(cu_seqlens_q) and cu_seqlens_q.flatten()[:1].any():
+        raise InvalidArgumentError("cu_seqlens_q must start at 0: it is the sums of the lengths, with a 0 before them")
     results = varlen_attn(
         q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, dropout_p=dropout_p, block_table=block_table,
         seqused_k=None if block_table is None else cu_seqlens_k.diff(),
@@ -104,6 +106,8 @@ def flash_attn_varlen_qkvpacked_func(
 
 
 def _needs_lse(dropout_p: float, deterministic: bool, return_attn_probs: bool) -> bool:
+    if dropout_p == 1:  # as `causal=True` is, in the wrong place
+        raise InvalidArgumentError(f"dropout_p must be below 1, got {dropout_p}")
     if return_attn_probs and dropout_p:
         raise InvalidArgumentError(
             "return_attn_probs with dropout asks for the weights, which no fused backend keeps"

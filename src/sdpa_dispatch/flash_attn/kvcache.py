@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..errors import InvalidArgumentError
 from ..varlen import varlen_attn
-from .layout import Window, as_keywords, check_rank, dense
+from .layout import Window, as_keywords, check_rank, dense, is_readable
 
 
 def flash_attn_with_kvcache(
@@ -62,8 +62,7 @@ def _rotated(x: Tensor, cos: Tensor, sin: Tensor, positions: Tensor, is_interlea
 
 
 def _check_range(name: str, indices: Tensor, stop: int) -> None:
-    """Only where reading is free, as for the other calls."""
-    if indices.is_cpu and not torch.compiler.is_compiling() and ((indices < 0) | (indices >= stop)).any():
+    if is_readable(indices) and ((indices < 0) | (indices >= stop)).any():
         outside = indices[(indices < 0) | (indices >= stop)]
         raise InvalidArgumentError(f"{name} is {int(outside[0])}; it must lie between 0 and {stop - 1}")
 
@@ -144,6 +143,8 @@ class _Cache:
         table: Tensor | None = self._pages()
         starts = None
         if self.pads is not None:  # Packed keys may start anywhere.
+            if is_readable(used) and ((self.pads < 0) | (self.pads > used)).any():
+                raise InvalidArgumentError("each cache_leftpad must lie between 0 and its cache_seqlens")
             keys, values = (
                 x[slice(batches) if self.owners is None else self.owners].flatten(0, 1)
                 for x in (keys, values)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ..api import scaled_dot_product_attention
@@ -11,6 +12,8 @@ Window = tuple[int, int]
 
 
 def as_keywords(scale: Any, causal: Any, window_size: Any, softcap: Any, slopes: Any) -> dict[str, Any]:
+    if isinstance(causal, str):  # "False" would be true
+        raise TypeError("causal must be a bool, got str")
     return {
         "scale": scale, "is_causal": bool(causal), "window_size": window_size, "softcap": softcap,
         "alibi_slopes": slopes, "align": "bottom_right", "enable_gqa": True,
@@ -21,6 +24,11 @@ def check_rank(name: str, tensor: Any, layout: str = "(batch, length, heads, hea
     if not isinstance(tensor, Tensor) or tensor.dim() != layout.count(",") + 1:
         got = tuple(tensor.shape) if isinstance(tensor, Tensor) else type(tensor).__name__
         raise InvalidArgumentError(f"{name} must be a tensor {layout}, got {got}")
+
+
+def is_readable(tensor: Any) -> bool:
+    """Values are checked only where reading them is free, as for the other calls."""
+    return isinstance(tensor, Tensor) and tensor.is_cpu and not torch.compiler.is_compiling()
 
 
 def dense(q: Tensor, k: Tensor, v: Tensor, **keywords: Any) -> Any:
