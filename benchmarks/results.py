@@ -9,7 +9,7 @@ from . import machine
 from .figures import figures_of, judged, means_of
 
 FOLDER = Path(__file__).parent / "results"
-RECORDED = FOLDER / "intel-xeon-2.60ghz-2-threads.json"  # the run that the docs show
+RECORDED = FOLDER / "amd-epyc-2-threads.json"  # the run that the docs show
 DOCS = Path(__file__).parent.parent / "docs"
 
 
