@@ -8,9 +8,8 @@ import os
 import pytest
 
 if "PYTEST_XDIST_WORKER" in os.environ:
-    os.environ["OMP_NUM_THREADS"] = (
-        "1"  # for NumPy and for child processes too, whose idle threads would spin
-    )
+    # For NumPy and for child processes too, whose idle threads would spin.
+    os.environ["OMP_NUM_THREADS"] = "1"
 
 import torch
 

@@ -1,11 +1,9 @@
-import multiprocessing
-import os
-from concurrent.futures import ProcessPoolExecutor
 from unittest import mock
 
 import pytest
 
 from sdpa_dispatch_kernels import tiles
+from support.programs import compiling_process
 
 
 @pytest.fixture(scope="module")
@@ -17,8 +15,5 @@ def small_masks_are_listed():
 
 @pytest.fixture(scope="session")
 def with_compiler():
-    """Calls a function in another process, since Triton chooses between interpreting and compiling on import."""
-    with ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn")) as process:
-        with mock.patch.dict(os.environ, TRITON_INTERPRET="0"):
-            process.submit(os.getpid).result()
-        yield lambda function, *arguments: process.submit(function, *arguments).result()
+    with compiling_process() as call:
+        yield call

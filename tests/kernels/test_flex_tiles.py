@@ -1,16 +1,12 @@
 """The kernels that Inductor writes for `flex` fit the card, which need not be present."""
 
-import multiprocessing
-import os
-from concurrent.futures import ProcessPoolExecutor
-from unittest import mock
-
 import pytest
 import torch
 from flex_kernels import Case, call_of, memories_of
 
 from sdpa_dispatch.backends.flex import tiles
 from sdpa_dispatch.core.devices import PROFILES
+from support.programs import compiling_process
 from support.stand_in_driver import ARCHITECTURES, TENSOR_MEMORY_COLUMNS
 
 # With Inductor's own tiles, none of these can run.
@@ -24,19 +20,17 @@ TIGHTEST = {
 
 
 @pytest.fixture(scope="module")
-def process():
+def in_own_process():
     """Not `with_compiler`'s, since Inductor remembers what it was told of the card."""
-    with ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn")) as process:
-        with mock.patch.dict(os.environ, TRITON_INTERPRET="0"):
-            process.submit(os.getpid).result()
-        yield process
+    with compiling_process() as call:
+        yield call
 
 
 @pytest.mark.compiles
 @pytest.mark.parametrize("name", TIGHTEST)
-def test_the_tightest_calls_fit(process, name):
+def test_the_tightest_calls_fit(in_own_process, name):
     case = TIGHTEST[name]
-    memories = process.submit(memories_of, case).result()
+    memories = in_own_process(memories_of, case)
     assert len(memories) == 1 + case.backward
     for shared_memory, tensor_memory in memories:
         assert 0 < shared_memory <= ARCHITECTURES[case.architecture].shared_memory

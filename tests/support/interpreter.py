@@ -175,9 +175,8 @@ def _language_patched_once():
 
     def launch(self, *arguments, **keywords):
         scopes.clear()
-        with np.errstate(
-            all="ignore"
-        ):  # A GPU makes infinities and NaN in silence, and the kernels count on that.
+        # A GPU makes infinities and NaN in silence, and the kernels count on that.
+        with np.errstate(all="ignore"):
             return stock_launch(self, *arguments, **keywords)
 
     with (

@@ -1,9 +1,13 @@
 """Fresh Python processes, with none of the suite's set-up."""
 
+import contextlib
+import multiprocessing
 import os
 import subprocess
 import sys
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 ROOT = Path(__file__).parent.parent.parent
 
@@ -16,3 +20,12 @@ def python(*arguments, status=0, **variables):
     )
     assert result.returncode == status, result.stdout + result.stderr
     return result.stdout + result.stderr
+
+
+@contextlib.contextmanager
+def compiling_process():
+    """Yields a way to call functions in another process, since Triton chooses on import whether to interpret."""
+    with ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn")) as process:
+        with mock.patch.dict(os.environ, TRITON_INTERPRET="0"):
+            process.submit(os.getpid).result()
+        yield lambda function, *arguments: process.submit(function, *arguments).result()
