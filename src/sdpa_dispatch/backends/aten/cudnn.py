@@ -157,7 +157,7 @@ class _Passes:
         assert result.lse is not None
         (bias, is_empty), plan = _bias(call), layouts.plan_key(call)
         grad_out = layouts.as_planned_gradient(grad_out, plan)
-        if is_empty is not None:
+        if is_empty is not None:  # Only now, since masking loses the layout that torch would have passed.
             grad_out = layouts.as_planned_gradient(grad_out.masked_fill(is_empty, 0), plan)
         unused_seed = grad_out.new_empty((), dtype=torch.int64)
         query, key, value = cudnn_backward(

@@ -12,7 +12,7 @@ SPLITTING = 128 * CALL  # below this, the fused operator takes longer on the blo
 
 BIAS_ENTRIES = 2**22  # built at a time
 TALL = 768  # from so many rows, the operator works on its largest and fastest tiles
-STACKED_WINDOW = 768  # keys. Along a wider one, tall blocks gain more than short ones save.
+STACKED_WINDOW = 768  # keys. By 1,024, stacks gain next to nothing over tall blocks.
 STACK_ROWS = 1024  # in one call, whose output is then copied
 
 SCORES_PER_THREAD = 2**19  # in a tile: enough to hide the cost of its Python

@@ -35,6 +35,8 @@ class Stack(NamedTuple):
 
 def stacked(blocks: list[Block], band: Band) -> tuple[list[Stack], list[Block]]:
     """For a call that hides nothing but what its band does: the stacks, and the blocks that are left."""
+    if band.high - band.low >= STACKED_WINDOW:
+        return [], blocks
     seen = band.high - band.low + HEIGHT
     width = seen + -seen % VECTOR  # The operator takes a last, partial vector one key at a time.
     last_key = band.reach(slice(0, band.rows)).stop
@@ -45,7 +47,7 @@ def stacked(blocks: list[Block], band: Band) -> tuple[list[Stack], list[Block]]:
         return is_inside and rows.start % HEIGHT == rows.stop % HEIGHT == 0
 
     inner = list(filter(is_inner, blocks))
-    if len(inner) < 2 or band.high - band.low >= STACKED_WINDOW:
+    if len(inner) < 2:
         return [], blocks
     stacks = []
     for batch in steps(inner[0].batches, 1):

@@ -61,6 +61,7 @@ def kernel_options(call: Call, looked_up: int) -> Any:
 
 
 def _tile_of(rows: int) -> int:
+    """A loop, because `rows` may be symbolic."""
     tile = 16
     while tile < rows:
         tile *= 2
