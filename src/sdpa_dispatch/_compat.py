@@ -117,8 +117,12 @@ def constant_result(function: Function) -> Function:
 
 @constant_result
 def is_exporting() -> bool:
-    """In torch 2.11, Dynamo takes `torch.compiler.is_exporting()` to be true under `torch.compile` too."""
-    return torch.compiler._is_exporting_flag
+    """In torch 2.11, Dynamo takes `torch.compiler.is_exporting()` to be true under `torch.compile` too.
+
+    So the flag behind that function is read where there is one. torch 2.16 has none.
+    """
+    flag = getattr(torch.compiler, "_is_exporting_flag", None)
+    return torch.compiler.is_exporting() if flag is None else flag
 
 
 def holds(condition: Any) -> bool:
