@@ -84,7 +84,7 @@ def _attending(variant, device):
 
     def attend(*operands, **keywords):
         call = as_call(*operands, **keywords)
-        return Differentiated.apply(kernel(call.options), call, *call[:4], call.sinks)
+        return Differentiated.apply(kernel(call.options), call, *call.qkv, call.attn_mask, call.sinks)
 
     return attend
 

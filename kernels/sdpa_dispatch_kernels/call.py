@@ -75,9 +75,23 @@ class Call(NamedTuple):
     block_mask: Any = None
 
     @property
+    def qkv(self) -> tuple[Tensor, Any, Any]:
+        return self.query, self.key, self.value
+
+    @property
+    def extras(self) -> list[str]:
+        """The names of the fields in use that torch's own call does not have."""
+        return [name for name in _EXTRA_FIELDS if getattr(self, name) is not None]
+
+    @property
     def scale(self) -> float:
         scale = self.options.scale
         return max(self.query.shape[-1], 1) ** -0.5 if scale is None else scale
+
+
+_EXTRA_FIELDS = [
+    name for name in Call._fields if name not in ("query", "key", "value", "attn_mask", "options")
+]
 
 
 class Result(NamedTuple):

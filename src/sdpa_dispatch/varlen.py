@@ -141,10 +141,10 @@ def _packed_call(
         key=rearranged(key, heads_first),
         value=rearranged(value, heads_first),
         packing=Packing(
-            cu_seq_q,
-            cu_seq_k if block_table is None else None,
-            as_count("max_q", max_q, 0),
-            as_count("max_k", max_k, 0),
+            cu_seq_q=cu_seq_q,
+            cu_seq_k=cu_seq_k if block_table is None else None,
+            max_q=as_count("max_q", max_q, 0),
+            max_k=as_count("max_k", max_k, 0),
         ),
         block_table=block_table,
         options=call.options._replace(num_splits=splits) if splits else call.options,
@@ -154,7 +154,7 @@ def _packed_call(
 
 
 def _check_operands(call: Call, is_paged: bool) -> None:
-    for name, operand in zip(("query", "key", "value"), call[:3], strict=True):
+    for name, operand in zip(("query", "key", "value"), call.qkv, strict=True):
         is_pool = is_paged and name != "query"
         if operand.is_nested or operand.dim() != (4 if is_pool else 3):
             takes = (

@@ -44,10 +44,11 @@ def launched(call, grad_out=None, tiles=None, overlap=None):
     with checked("hopper"):
         result = passes.forward(call, True)
         if grad_out is None:
-            return result[:2]
-        return *result[:2], *passes.backward(call, result, grad_out, None, Wanted(True, True, True, False))[
-            :3
-        ]
+            return result.out, result.lse
+        found = passes.backward(
+            call, result, grad_out, None, Wanted(query=True, key=True, value=True, attn_mask=False)
+        )
+        return result.out, result.lse, found.query, found.key, found.value
 
 
 def assert_defined(got, arguments, grad_out):
@@ -126,13 +127,25 @@ def test_packed_sequences_get_the_bits_that_they_would_alone(backend, right):
     query, key, value, grad_out = (each.to(DEVICE) for each in (query, key, value, grad_out))
 
     options = Options(right=right, bottom_right=True, enable_gqa=True)
-    packing = Packing(cu_seq_q.to(DEVICE), cu_seq_k.to(DEVICE), max(rows), max(keys))
-    call = Call(query, key, value, None, options, torch.tensor(used, device=DEVICE), packing=packing)
+    packing = Packing(
+        cu_seq_q=cu_seq_q.to(DEVICE), cu_seq_k=cu_seq_k.to(DEVICE), max_q=max(rows), max_k=max(keys)
+    )
+    call = Call(
+        query=query,
+        key=key,
+        value=value,
+        attn_mask=None,
+        options=options,
+        seqused_k=torch.tensor(used, device=DEVICE),
+        packing=packing,
+    )
     together = launched(call, grad_out)
     expected = [torch.zeros_like(each) for each in together]
     expected[1].fill_(-torch.inf)
     for own_rows, own_keys in spans:
-        alone = Call(query[:, :, own_rows], key[:, :, own_keys], value[:, :, own_keys], options=options)
+        alone = Call(
+            query=query[:, :, own_rows], key=key[:, :, own_keys], value=value[:, :, own_keys], options=options
+        )
         if alone.query.numel() and alone.key.numel():
             parts = launched(alone, grad_out[:, :, own_rows])
             for whole, part, span in zip(expected, parts, [own_rows] * 3 + [own_keys] * 2, strict=True):
@@ -146,7 +159,14 @@ def test_offsets_and_lengths_that_no_host_has_checked_are_clamped(backend):
     def packed(offsets, used):
         offsets, used = (torch.tensor(each, device=DEVICE) for each in (offsets, used))
         return launched(
-            Call(query, query, query, seqused_k=used, packing=Packing(offsets, offsets, 200, 200)), query
+            Call(
+                query=query,
+                key=query,
+                value=query,
+                seqused_k=used,
+                packing=Packing(cu_seq_q=offsets, cu_seq_k=offsets, max_q=200, max_k=200),
+            ),
+            query,
         )
 
     wild = packed([-(2**40), 70, 150, 2**40], [2**33, -5, 51])
@@ -252,7 +272,13 @@ def test_a_graph_replays_both_passes_with_new_offsets_and_lengths(backend):
     query = torch.randn(1, 900, 4, 128, device=DEVICE).bfloat16().transpose(1, 2)
     offsets, used = torch.tensor([[0, 300, 900], [300, 600, 0]], device=DEVICE, dtype=torch.int32)
     call = Call(
-        query, query, query, None, Options(right=0), used[:2], packing=Packing(offsets, offsets, 900, 900)
+        query=query,
+        key=query,
+        value=query,
+        attn_mask=None,
+        options=Options(right=0),
+        seqused_k=used[:2],
+        packing=Packing(cu_seq_q=offsets, cu_seq_k=offsets, max_q=900, max_k=900),
     )
     launched(call, query)
     graph = torch.cuda.CUDAGraph()

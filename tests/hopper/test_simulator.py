@@ -74,11 +74,20 @@ PLANTED = {
 def both_passes(kernels, seed):
     """Causal and packed, with five tiles of rows, which one program takes in three shares."""
     query, offsets = torch.randn(1, 1, 520, 128).half(), torch.tensor([0, 520])
-    call = Call(query, query, query, options=Options(right=0), packing=Packing(offsets, offsets, 520, 520))
+    call = Call(
+        query=query,
+        key=query,
+        value=query,
+        options=Options(right=0),
+        packing=Packing(cu_seq_q=offsets, cu_seq_k=offsets, max_q=520, max_k=520),
+    )
     with scheduled_by(seed):
         passes = kernels.prepare(call.options, Gpu("hopper", 1))
         result = passes.forward(call, True)
-        return result.out, *passes.backward(call, result, query, None, Wanted(True, True, True, False))[:3]
+        found = passes.backward(
+            call, result, query, None, Wanted(query=True, key=True, value=True, attn_mask=False)
+        )
+        return result.out, found.query, found.key, found.value
 
 
 def test_with_nothing_planted_nothing_is_found():

@@ -65,9 +65,9 @@ def random_call(queries, keys, *, batches=1, heads=1, kv_heads=None, dim=32, val
         fields.setdefault("seed", integers(20261225, -77))
     options = Options(**{name: fields.pop(name) for name in Options._fields if name in fields})
     return Call(
-        randn(batches, heads, queries, dim, dtype=dtype),
-        randn(batches, kv_heads, keys, dim, dtype=dtype),
-        randn(batches, kv_heads, keys, value_dim or dim, dtype=dtype),
+        query=randn(batches, heads, queries, dim, dtype=dtype),
+        key=randn(batches, kv_heads, keys, dim, dtype=dtype),
+        value=randn(batches, kv_heads, keys, value_dim or dim, dtype=dtype),
         options=options,
         **fields,
     )
@@ -85,7 +85,7 @@ def by_definition(call, dtype, first_head=0):
         flat_heads = flat_heads.view(batches, heads, 1, 1) + first_head + call.seed[2:].sum().int()
         kept = is_kept(call.seed[:2], flat_heads, rows[:, None], keys, options.dropout_p)
     return reference.attention(
-        *call[:3],
+        *call.qkv,
         call.attn_mask,
         options.dropout_p,
         scale=call.scale,
@@ -102,7 +102,12 @@ def by_definition(call, dtype, first_head=0):
 
 
 def every_gradient(call):
-    return Wanted(True, True, True, call.attn_mask is not None and call.attn_mask.is_floating_point())
+    return Wanted(
+        query=True,
+        key=True,
+        value=True,
+        attn_mask=call.attn_mask is not None and call.attn_mask.is_floating_point(),
+    )
 
 
 def _expected(call, definition, dtype, wanted, upstream):
@@ -139,4 +144,4 @@ def check(launcher, call, wanted=None, definition=by_definition, gpu=GPU):
     return actual
 
 
-FORWARD_ONLY = Wanted(False, False, False, False)
+FORWARD_ONLY = Wanted(query=False, key=False, value=False, attn_mask=False)

@@ -51,16 +51,23 @@ def launches_of(case):
         return torch.empty(shape, dtype=dtype, device="meta")
 
     operands = (empty(1 if case.is_packed else case.batches, n, case.length, case.dim) for n in (8, 2, 2))
-    call = Call(*operands, options=case.options)
+    query, key, value = operands
+    call = Call(query=query, key=key, value=value, options=case.options)
     if case.is_packed:
         offsets = empty(case.batches + 1, dtype=torch.int32)
-        packing = Packing(offsets, offsets, case.length, case.length)
+        packing = Packing(cu_seq_q=offsets, cu_seq_k=offsets, max_q=case.length, max_k=case.length)
         call = call._replace(packing=packing, seqused_k=offsets[:-1], sinks=empty(8))
     with compiling_for("sm_90") as launches:
         passes = launch.prepare(case.options, Gpu("hopper", 132, case.tiles), case.overlap)
         result = passes.forward(call, True)
         if case.backward and case.dim <= WIDEST_BACKWARD:
-            passes.backward(call, result, result.out, result.lse, Wanted(True, True, True, False))
+            passes.backward(
+                call,
+                result,
+                result.out,
+                result.lse,
+                Wanted(query=True, key=True, value=True, attn_mask=False),
+            )
     return launches
 
 

@@ -123,20 +123,28 @@ def _random_call(draw, options, masked, trains):
         table = None if trains else draw.optional("table", (batches, draw("pages", 4, 1)), *indices)
         if (offsets := draw.optional("offsets", (batches + 1,), *indices)) is not None:
             key_offsets = draw.tensor("key offsets", (batches + 1,), draw("key offset type", *indices))
-            longest = draw("max_q", 512, 1, 2**70), draw("max_k", 1024, 1, 2**70)
-            slots, packing = 1, Packing(offsets, key_offsets if table is None else None, *longest)
+            max_q, max_k = draw("max_q", 512, 1, 2**70), draw("max_k", 1024, 1, 2**70)
+            slots, packing = (
+                1,
+                Packing(
+                    cu_seq_q=offsets,
+                    cu_seq_k=key_offsets if table is None else None,
+                    max_q=max_q,
+                    max_k=max_k,
+                ),
+            )
     return Call(
-        draw.tensor("query", (slots, heads, queries, dim), dtype),
-        _random_cache(draw, "key", (slots, kv_heads, keys, dim), dtype, not trains),
-        _random_cache(draw, "value", (slots, kv_heads, keys, value_dim), dtype, not trains),
-        mask,
-        options,
-        draw.optional("seqused_k", (batches,), *indices),
-        draw.optional("slopes", draw("slope shape", (heads,), (batches, heads)), *floats),
-        draw.optional("sinks", (heads,), *floats),
-        packing,
-        table,
-        draw.tensor("seed", (draw("seed words", 2, 3),), torch.int32) if options.dropout_p else None,
+        query=draw.tensor("query", (slots, heads, queries, dim), dtype),
+        key=_random_cache(draw, "key", (slots, kv_heads, keys, dim), dtype, not trains),
+        value=_random_cache(draw, "value", (slots, kv_heads, keys, value_dim), dtype, not trains),
+        attn_mask=mask,
+        options=options,
+        seqused_k=draw.optional("seqused_k", (batches,), *indices),
+        alibi_slopes=draw.optional("slopes", draw("slope shape", (heads,), (batches, heads)), *floats),
+        sinks=draw.optional("sinks", (heads,), *floats),
+        packing=packing,
+        block_table=table,
+        seed=draw.tensor("seed", (draw("seed words", 2, 3),), torch.int32) if options.dropout_p else None,
     )
 
 
@@ -149,9 +157,9 @@ def _run(passes, draw, options, masked, trains):
             draw.tensor(name, result.out.shape, result.out.dtype) for name in ("out", "grad_out")
         )
         float_mask = call.attn_mask is not None and call.attn_mask.is_floating_point()
-        flags = [draw(f"wants {name}", True, False) for name in Wanted._fields]
+        wanted = Wanted(**{name: draw(f"wants {name}", True, False) for name in Wanted._fields})
         # A mask of one key has no kernel for its gradient.
-        wanted = Wanted(*flags[:3], flags[3] and float_mask and call.attn_mask.shape[3] > 1)
+        wanted = wanted._replace(attn_mask=wanted.attn_mask and float_mask and call.attn_mask.shape[3] > 1)
         grad_lse = draw.optional("grad_lse", result.lse.shape, torch.float32)
         passes.backward(call, result._replace(out=out), grad_out, grad_lse, wanted)
 
@@ -190,7 +198,7 @@ def grids_and_keys(*calls):
 def _decode_step(keys, masked):
     query, cache = (torch.empty(1, 2, rows, 64, dtype=torch.float16, device="meta") for rows in (1, keys))
     mask = torch.empty(1, 1, 1, keys, dtype=torch.bool, device="meta") if masked else None
-    return Call(query, cache, cache, mask)
+    return Call(query=query, key=cache, value=cache, attn_mask=mask)
 
 
 def launches_of_a_growing_cache(masked, warm_up, lengths, threads):

@@ -28,8 +28,8 @@ def results(launcher, call, grad_out=None):
     passes = launcher.prepare(call.options, GPU)
     result = passes.forward(call, True)
     if grad_out is None:
-        return result[:2]
-    return *result[:2], *passes.backward(call, result, grad_out, None, every_gradient(call))
+        return result.out, result.lse
+    return result.out, result.lse, *passes.backward(call, result, grad_out, None, every_gradient(call))
 
 
 @pytest.mark.parametrize("name", ["query", "key", "value", "grad_out"])
@@ -55,7 +55,7 @@ def test_a_far_mask(axis):
 
 def test_far_packed_sequences():
     offsets = integers(0, 40, 79, 80)
-    call = random_call(80, 80, packing=Packing(offsets, offsets, 40, 40))
+    call = random_call(80, 80, packing=Packing(cu_seq_q=offsets, cu_seq_k=offsets, max_q=40, max_k=40))
     grad_out = torch.randn_like(call.query)
     far = call._replace(query=spread(call.query, 2), value=spread(call.value, 2))
     torch.testing.assert_close(results(flash, far, grad_out), results(flash, call, grad_out))

@@ -78,7 +78,7 @@ def test_outputs_and_gradients_past_two_to_the_31_elements():
     small = random_call(64, 8, dim=128)
     copies = 2**31 // small.query.numel() + 1
     query, key, value = (tensor.expand(copies, -1, -1, -1) for tensor in small[:3])
-    large = both_passes(flash, Call(query, key, value))
+    large = both_passes(flash, Call(query=query, key=key, value=value))
     assert large[0].numel() > 2**31
     torch.testing.assert_close([tensor[-1:] for tensor in large], both_passes(flash, small))
 
@@ -111,6 +111,8 @@ def test_a_graph_replays_both_passes_on_new_data(launcher):
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
 def test_tensors_on_a_device_that_is_not_current(launcher):
     call = training_call(launcher)
-    moved = Call(*(field.to("cuda:1") if torch.is_tensor(field) else field for field in call))
+    moved = call._replace(
+        **{name: x.to("cuda:1") for name, x in call._asdict().items() if torch.is_tensor(x)}
+    )
     assert_identical(both_passes(launcher, moved), both_passes(launcher, call))
     assert torch.cuda.current_device() == 0

@@ -92,7 +92,9 @@ def test_a_mask_and_its_gradient_in_every_shape(varies):
     check(efficient, call, gpu=GPU._replace(tiles=tiles))
 
 
-@pytest.mark.parametrize("wanted", [Wanted(*flags) for flags in FOUR_FLAGS[1:]], ids=str)
+@pytest.mark.parametrize(
+    "wanted", [Wanted(**dict(zip(Wanted._fields, flags, strict=True))) for flags in FOUR_FLAGS[1:]], ids=str
+)
 def test_each_subset_of_gradients(wanted):
     check(efficient, random_call(70, 260, attn_mask=randn(1, 1, 70, 260), dropout_p=0.25), wanted)
     if not wanted.attn_mask:
@@ -118,7 +120,11 @@ def test_unused_keys_do_not_spoil_the_bound_on_scores():
     mask[..., :128], mask[..., 290:] = torch.finfo(torch.float32).min, torch.nan
     call = random_call(70, 300, attn_mask=mask, seqused_k=integers(290))
     call.key[:, :, 290:] = call.value[:, :, 290:] = torch.nan
-    assert check(efficient, call, Wanted(True, True, True, False))["out"].isfinite().all()
+    assert (
+        check(efficient, call, Wanted(query=True, key=True, value=True, attn_mask=False))["out"]
+        .isfinite()
+        .all()
+    )
 
 
 @pytest.mark.parametrize("queries", [8, 140], ids=["split", "listed"])
@@ -144,7 +150,7 @@ def test_nan_or_infinity_in_an_otherwise_empty_tile_reaches_its_row(queries, poi
 )
 def test_split_keys_merge_exactly(fields):
     call = random_call(3, 1100, batches=2, heads=6, kv_heads=2, value_dim=72, num_splits=5, **fields)
-    check(flash, call, Wanted(True, False, False, False))
+    check(flash, call, Wanted(query=True, key=False, value=False, attn_mask=False))
 
 
 @pytest.mark.parametrize("shape", [(1, 1, 1, 1100), (1, 4, 1, 1100), (1, 4, 20, 1100)])
@@ -181,7 +187,9 @@ def test_dropout_gives_a_row_with_one_key_no_gradient_of_its_score(launcher):
     with checking():
         result = passes.forward(call, True)
         grad_out = torch.randn_like(result.out)
-        gradients = passes.backward(call, result, grad_out, None, Wanted(True, True, True, False))
+        gradients = passes.backward(
+            call, result, grad_out, None, Wanted(query=True, key=True, value=True, attn_mask=False)
+        )
     assert gradients.value.any()
     assert not gradients.query.any()
     assert not gradients.key.any()

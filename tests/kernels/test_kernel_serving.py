@@ -39,9 +39,11 @@ def tokens_outermost(tensor):
 
 def packed_call(queries, keys, spare=0, **fields):
     """`spare` tokens before the first sequence and after the last belong to none."""
-    packing = Packing(offsets(queries, spare), offsets(keys, spare), max(queries), max(keys))
+    packing = Packing(
+        cu_seq_q=offsets(queries, spare), cu_seq_k=offsets(keys, spare), max_q=max(queries), max_k=max(keys)
+    )
     call = random_call(sum(queries) + 2 * spare, sum(keys) + 2 * spare, packing=packing, **fields)
-    query, key, value = map(tokens_outermost, call[:3])
+    query, key, value = map(tokens_outermost, call.qkv)
     return call._replace(query=query, key=key, value=value)
 
 
@@ -154,7 +156,9 @@ def test_packed_decode_reads_each_key_once_for_all_heads_and_splits_them():
 
 def test_one_split_makes_a_sequence_independent_of_its_batch():
     both = packed_call([2, 100], [1100, 100], heads=2, kv_heads=1, num_splits=1, **CAUSAL)
-    alone = both._replace(packing=Packing(offsets([2]), offsets([1100]), 2, 1100))
+    alone = both._replace(
+        packing=Packing(cu_seq_q=offsets([2]), cu_seq_k=offsets([1100]), max_q=2, max_k=1100)
+    )
     assert torch.equal(check_forward(both)["out"][:, :, :2], check_forward(alone)["out"][:, :, :2])
 
 
@@ -162,12 +166,20 @@ def test_one_split_makes_a_sequence_independent_of_its_batch():
 @pytest.mark.parametrize("bad", [WILD, WILD[::-1], (30, 10, 45, 20), (2**40, 5, -(2**40), 2**32 + 1)])
 def test_bad_offsets_stay_in_bounds(bad, longest):
     bad = integers(*bad, dtype=torch.int32 if max(bad) < 2**31 else torch.int64)
-    call = random_call(40, 50, packing=Packing(bad, bad, longest, longest), num_splits=2, **CAUSAL)
+    call = random_call(
+        40,
+        50,
+        packing=Packing(cu_seq_q=bad, cu_seq_k=bad, max_q=longest, max_k=longest),
+        num_splits=2,
+        **CAUSAL,
+    )
     passes = flash.prepare(call.options, GPU)
     with checking():
         result = passes.forward(call, True)
         gradients = passes.backward(call, result, result.out, None, every_gradient(call))
-    assert all(tensor.isfinite().all() for tensor in (result.out, *gradients[:3]))
+    assert all(
+        tensor.isfinite().all() for tensor in (result.out, gradients.query, gradients.key, gradients.value)
+    )
 
 
 @pytest.mark.parametrize("queries", [1, 40])
@@ -184,7 +196,7 @@ def test_paged_cache(page_size, index_dtype, queries):
 def test_packed_queries_over_a_paged_cache(queries):
     cache = random_call(1, 1100, batches=3, heads=2, seqused_k=integers(1100, 17, 90), left=700, **CAUSAL)
     query = tokens_outermost(randn(1, 2, sum(queries), 32, dtype=torch.float16))
-    packing = Packing(offsets(queries), None, max(queries), 1100)
+    packing = Packing(cu_seq_q=offsets(queries), cu_seq_k=None, max_q=max(queries), max_k=1100)
     check_forward(paged(cache, 16)._replace(query=query, packing=packing))
 
 

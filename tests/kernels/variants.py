@@ -71,7 +71,7 @@ def _values(variant, cache):
 def _call(variant):
     query = _stored(variant, variant.heads, variant.queries, variant.dim, variant.dtype)
     cache, options = _cache(variant), Options(scale=0.125, right=0 if variant.causal else None)
-    call = Call(query, cache, _values(variant, cache))
+    call = Call(query=query, key=cache, value=_values(variant, cache))
     if variant.listed:
         call = call._replace(
             key_indices=_meta(variant.batches, 1, variant.queries, variant.listed, dtype=torch.int32)
@@ -79,7 +79,9 @@ def _call(variant):
     if variant.packed:
         offsets = _meta(variant.batches + 1, dtype=torch.int32)
         key_offsets = None if variant.page_size else offsets
-        call = call._replace(packing=Packing(offsets, key_offsets, variant.queries, variant.keys))
+        call = call._replace(
+            packing=Packing(cu_seq_q=offsets, cu_seq_k=key_offsets, max_q=variant.queries, max_k=variant.keys)
+        )
     if variant.page_size:
         table = _meta(variant.batches, -(-variant.keys // variant.page_size), dtype=torch.int32)
         call = call._replace(block_table=table, seqused_k=_meta(variant.batches, dtype=torch.int32))
@@ -104,7 +106,7 @@ def run(variant, architecture):
     passes = launcher.prepare(call.options, gpu)
     result = passes.forward(call, variant.backward)
     if variant.backward:
-        wanted = Wanted(True, True, True, variant.mask == torch.float32)
+        wanted = Wanted(query=True, key=True, value=True, attn_mask=variant.mask == torch.float32)
         passes.backward(call, result, result.out, result.lse, wanted)
 
 

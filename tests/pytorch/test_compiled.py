@@ -9,7 +9,7 @@ from torch.nn.attention.bias import causal_lower_right
 
 import sdpa_dispatch as sd
 from sdpa_dispatch.backends.autograd import operators
-from sdpa_dispatch.backends.autograd.flat import split, to_scalars
+from sdpa_dispatch.backends.autograd.schema import to_pass_arguments
 from sdpa_dispatch.core.arguments import as_call
 from support.conformance import EXACT, RUNNABLE, device_of, operands, prepared, results, usual_dtype
 
@@ -290,8 +290,7 @@ def test_export(backend, strict, tmp_path):
 def test_opcheck(backend):
     arguments = prepared({**operands(1), "sinks": torch.randn(2)}, backend, usual_dtype(backend))
     call = as_call(**{name: tensor.requires_grad_() for name, tensor in arguments.items()}, is_causal=True)
-    tensors, frame = split(call)
-    shared = (*tensors, *to_scalars(frame), backend, "")
+    shared = (*to_pass_arguments(call), backend, "")
     assert set(torch.library.opcheck(operators.forward, shared).values()) == {"SUCCESS"}
 
     shared = [each.detach() if torch.is_tensor(each) else each for each in shared]

@@ -141,6 +141,8 @@ def test_tiles_keep_to_their_device_and_read_no_value():
         call = call._replace(seed=meta(2, dtype=torch.int32))
         result = engine.ANYWHERE.forward(call, True)
         gradients = engine.ANYWHERE.backward(
-            call, result, result.out, result.lse, Wanted(True, True, True, False)
+            call, result, result.out, result.lse, Wanted(query=True, key=True, value=True, attn_mask=False)
         )
-        assert [each.shape for each in gradients[:3]] == [query.shape, key.shape, key.shape]
+        assert (
+            gradients.query.shape == query.shape and gradients.key.shape == gradients.value.shape == key.shape
+        )

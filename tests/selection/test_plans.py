@@ -96,7 +96,7 @@ def test_the_short_way_is_closed_under_any_mode():
     call, found = as_call(X, X + 1, X + 2), []
     plans.clear()
     for _ in range(2):
-        sd.scaled_dot_product_attention(*call[:3])
+        sd.scaled_dot_product_attention(*call.qkv)
     assert recent.runner_for(call)
     for mode in (
         torch.autocast("cpu"),

@@ -34,7 +34,13 @@ def backward(monkeypatch):
     monkeypatch.setattr(cudnn, "cudnn_backward", mock.Mock(wraps=cudnn.cudnn_backward))
 
     def run(call, grad_out):
-        cudnn._Passes.backward(call, cudnn._Passes.forward(call, True), grad_out, None, Wanted(*[True] * 4))
+        cudnn._Passes.backward(
+            call,
+            cudnn._Passes.forward(call, True),
+            grad_out,
+            None,
+            Wanted(query=True, key=True, value=True, attn_mask=True),
+        )
         arguments = cudnn.cudnn_backward.call_args.args
         return arguments[4].stride(), arguments[0].stride()
 
@@ -46,7 +52,9 @@ def test_cudnns_operators_take_our_arguments(mask):
     query, key = map(LAYOUTS["rows first"], (50, 70))
     call = as_call(query, key, key, mask, is_causal=True)
     result = cudnn._Passes.forward(call, True)
-    gradients = cudnn._Passes.backward(call, result, result.out, None, Wanted(True, True, False, False))
+    gradients = cudnn._Passes.backward(
+        call, result, result.out, None, Wanted(query=True, key=True, value=False, attn_mask=False)
+    )
     assert (result.out.stride(), result.lse.shape) == (query.stride(), (2, 4, 50))
     assert [each is None or each.shape for each in gradients] == [query.shape, key.shape, True, True]
 

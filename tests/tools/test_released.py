@@ -1,4 +1,4 @@
-"""What version 0.1.0 stored still opens, whole. The fixtures were written by commit 8e156de."""
+"""What earlier versions stored still opens, whole. Commit 8e156de wrote the v1 fixtures, and 86e91c4 the v2."""
 
 import json
 from pathlib import Path
@@ -24,6 +24,17 @@ def test_exported_programs(name):
     got = torch.export.load(FIXTURES / name).module()(*leaves)
     torch.testing.assert_close(got, expected)
     torch.testing.assert_close(*(torch.autograd.grad(out.sin().sum(), leaves) for out, _ in (got, expected)))
+
+
+@pytest.mark.parametrize("name", ["listed-attention-v2.pt2", "listed-forward-v2.pt2"])
+def test_exported_programs_with_key_indices(name):
+    """They pass the indices as the operator's `block_table`."""
+    leaves = [torch.randn(shape, requires_grad=True) for shape in ((1, 2, 5, 4), (1, 1, 9, 4), (1, 1, 9, 4))]
+    indices = torch.randint(-1, 9, (1, 1, 5, 3))
+    expected, _ = reference.attention(*leaves, key_indices=indices, enable_gqa=True, dtype=torch.float32)
+    got = torch.export.load(FIXTURES / name).module()(*leaves, indices)
+    torch.testing.assert_close(got, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(out.sin().sum(), leaves) for out in (got, expected)))
 
 
 def test_pickles():

@@ -94,7 +94,8 @@ class Launcher:
         self.defers_scale = _defers_scale(call)
         scale = float(call.scale)
         self.numbers = *settings.dropout_terms, scale, settings.softcap, scale if self.defers_scale else 1.0
-        self.pointers(call.block_table, call.seqused_k, slopes, call.sinks, call.seed, *(packing or ())[:2])
+        offsets = () if packing is None else (packing.cu_seq_q, packing.cu_seq_k)
+        self.pointers(call.block_table, call.seqused_k, slopes, call.sinks, call.seed, *offsets)
         self.kind += (
             self.dim,
             self.value_dim,
@@ -141,11 +142,12 @@ class Launcher:
         return slot or None, head, row if per_key else None, group
 
     def inputs(self, call: Call) -> Inputs:
-        query, key, value, mask, _, seqused_k, slopes, sinks, packing, block_table, seed = call[:11]
-        k, k_coding = self.k_storage.bind(key)
-        v, v_coding = self.v_storage.bind(value)
+        packing, block_table, seqused_k = call.packing, call.block_table, call.seqused_k
+        slopes, sinks, seed = call.alibi_slopes, call.sinks, call.seed
+        k, k_coding = self.k_storage.bind(call.key)
+        v, v_coding = self.v_storage.bind(call.value)
         fields = (
-            make(Operand, (query, *self.q_strides)),
+            make(Operand, (call.query, *self.q_strides)),
             k,
             v,
             k_coding,
@@ -153,7 +155,7 @@ class Launcher:
             None if packing is None else packing.cu_seq_q.contiguous(),
             None if packing is None or packing.cu_seq_k is None else packing.cu_seq_k.contiguous(),
             None if block_table is None else block_table.contiguous(),
-            self.mask and make(Mask, (mask, *self.mask.strides)),
+            self.mask and make(Mask, (call.attn_mask, *self.mask.strides)),
             self.listing and make(Listing, (call.key_indices, *self.listing)),
             None if seqused_k is None else seqused_k.contiguous(),
             None if slopes is None else slopes.contiguous(),

@@ -123,7 +123,7 @@ class ForwardPass(Launcher):
         self.attend(device, self.grid, inputs, self.sizes, outputs, *self.further_arguments(device, inputs))
         if splits > 1:
             self.merge(device, self.merge_grid, inputs, self.sizes, outputs)
-        return make(Result, (out.ptr, lse, stats))
+        return Result(out=out.ptr, lse=lse, stats=stats)
 
 
 class BackwardPass(Launcher):
@@ -143,14 +143,15 @@ class BackwardPass(Launcher):
         wanted: Wanted,
     ) -> None:
         super().__init__(settings, call)
+        wants_qkv = wanted.query, wanted.key, wanted.value
         self.buffers = [
             _buffer(self, tensor, tensor.shape[3]) if is_wanted else None
-            for tensor, is_wanted in zip(call[:3], wanted[:3], strict=True)
+            for tensor, is_wanted in zip(call.qkv, wants_qkv, strict=True)
         ]
         self.out_strides = self.operand(result.out, self.packed)
         self.grad_out_strides = self.operand(grad_out, self.packed)
         self.pointers(result.stats, grad_lse)
-        config, (_, query_tile, key_tile), _ = self.find_plan(table, "backward", wanted[:3])
+        config, (_, query_tile, key_tile), _ = self.find_plan(table, "backward", wants_qkv)
 
         self.sizes = self.make_sizes()
         self.gather, self.gather_grid = (
@@ -196,4 +197,4 @@ class BackwardPass(Launcher):
             self.query_grad(device, self.query_grid, *arguments, q, *for_queries)
         for kernel, key, value in self.key_grads:
             kernel(device, self.key_grid, *arguments, k if key else None, v if value else None, *for_keys)
-        return make(Gradients, (q and q.ptr, k and k.ptr, v and v.ptr, None))
+        return Gradients(query=q and q.ptr, key=k and k.ptr, value=v and v.ptr, attn_mask=None)

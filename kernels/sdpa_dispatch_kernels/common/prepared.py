@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..call import Call, Gradients, Options, Result, Wanted, is_prefix_of
+from ..call import Call, Gradients, Options, Packing, Result, Wanted, is_prefix_of
 from ..tiles import MAIN_DIM, Gpu
 from .launcher import Settings
 from .passes import BackwardPass, ForwardPass
@@ -26,9 +26,16 @@ def _describe_cache(stored: Any) -> Hashable:
     return stored.kind, _describe(stored.data), _describe(stored.scales), zero_points
 
 
+def _describe_packing(packing: Packing) -> Hashable:
+    key_offsets = packing.cu_seq_k is None or _describe(packing.cu_seq_k)
+    return _describe(packing.cu_seq_q), key_offsets, packing.max_q, packing.max_k
+
+
 def _signature(call: Call) -> Hashable:
     """All that a launcher reads of a call when it is made. Every call pays for this, so the usual one calls little."""
-    query, key, value, mask, _, seqused_k, slopes, sinks, packing, block_table, seed, indices = call[:12]
+    query, key, value, mask = call.query, call.key, call.value, call.attn_mask
+    seqused_k, slopes, sinks, seed = call.seqused_k, call.alibi_slopes, call.sinks, call.seed
+    packing, block_table, indices = call.packing, call.block_table, call.key_indices
     shape, dtype = query.shape, query.dtype
     is_usual = (
         type(key) is type(value) is Tensor and not (query.data_ptr() | key.data_ptr() | value.data_ptr()) % 16
@@ -42,7 +49,7 @@ def _signature(call: Call) -> Hashable:
         or (indices is None or _describe(indices), is_prefix_of(value, key)),
         seqused_k is slopes is sinks is block_table is seed is None
         or tuple([each is None or _describe(each) for each in (seqused_k, slopes, sinks, block_table, seed)]),
-        packing and (_describe(packing[0]), packing[1] is None or _describe(packing[1]), *packing[2:]),
+        packing and _describe_packing(packing),
         dtype is torch.float32 and torch.backends.cuda.matmul.fp32_precision,
     )
 

@@ -77,7 +77,7 @@ class RowBackward(BackwardPass):
         gradients = self.input_grads(call, arguments, (), ())
         totals = [
             operand.new_zeros(operand.shape, dtype=torch.float32) if is_wanted else None
-            for operand, is_wanted in zip(call[1:3], self.wanted[1:3], strict=True)
+            for operand, is_wanted in ((call.key, self.wanted.key), (call.value, self.wanted.value))
         ]
         if self.wanted.key or self.wanted.value:
             self._add_key_grads(grad_out, arguments, totals)

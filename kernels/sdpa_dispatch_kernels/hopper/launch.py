@@ -31,7 +31,7 @@ from .variants import (
 
 _LOG2_E = math.log2(math.e)
 _ROW_TERMS_WARPS = 8
-_TAKEN = {"query", "key", "value", "options", "seqused_k", "sinks", "packing"}
+_TAKEN = {"seqused_k", "sinks", "packing"}
 
 
 def prepare(options: Options, gpu: Gpu, overlap: Overlap | None = None) -> Passes:
@@ -55,7 +55,7 @@ class _Arguments:
     """What all kernels of one pass have in common."""
 
     def __init__(self, call: Call, options: Options) -> None:
-        given = (name for name, field in zip(call._fields, call, strict=True) if field is not None)
+        given = call.extras if call.attn_mask is None else ["attn_mask", *call.extras]
         if refused := [name for name in given if name not in _TAKEN]:
             raise ValueError(f"hopper takes no {' or '.join(refused)}")
         if call.query.is_cuda:
@@ -66,15 +66,15 @@ class _Arguments:
         self.dtype, self.width = call.query.dtype, width_for(call.query.shape[3], call.value.shape[3])
         self.q = to_read(call.query, self.packed)
         has_ragged_keys = self.packed or call.seqused_k is not None
-        self.k, self.v = (to_read(without_repeats(each), has_ragged_keys) for each in call[1:3])
+        self.k, self.v = (to_read(without_repeats(each), has_ragged_keys) for each in (call.key, call.value))
 
         self.batches, self.heads, self.rows, _ = call.query.shape
         key_slots, self.kv_heads, self.keys, _ = call.key.shape
         queries, keys, cu_seq_q, cu_seq_k = self.rows, self.keys, None, None
         if call.packing is not None:
-            cu_seq_q, cu_seq_k, max_q, max_k = call.packing
+            cu_seq_q, cu_seq_k = call.packing.cu_seq_q, call.packing.cu_seq_k
             self.batches, key_slots = len(cu_seq_q) - 1, self.keys
-            queries, keys = max(1, min(max_q, queries)), max(1, min(max_k, keys))
+            queries, keys = max(1, min(call.packing.max_q, queries)), max(1, min(call.packing.max_k, keys))
         if (longest := max(self.rows, self.keys, self.batches * self.heads)) > LONGEST:
             raise ValueError(f"hopper takes at most {LONGEST} rows, keys or heads in all, got {longest}")
         # A wider window changes nothing, and could overflow 32 bits.
@@ -194,7 +194,12 @@ class _HopperPasses:
                 to_write(grad_k, packed).in_tiles(GROUP_ROWS, width),
                 to_write(grad_v, packed).in_tiles(GROUP_ROWS, width),
             )
-        return Gradients(grad_q, grad_k if wanted.key else None, grad_v if wanted.value else None, None)
+        return Gradients(
+            query=grad_q,
+            key=grad_k if wanted.key else None,
+            value=grad_v if wanted.value else None,
+            attn_mask=None,
+        )
 
     def _config(self, tile: Tile, shared: _Arguments, takes_turns: bool) -> Config:
         options = self._options

@@ -28,7 +28,7 @@ def run_context_parallel(call: Call, run: Callable[[Call], Output]) -> Output:
     query: Any = call.query
     mesh = query.device_mesh
     rank, ranks = mesh.get_local_rank(), mesh.size()
-    key, value = (each.full_tensor(grad_placements=[Partial()]) for each in call[1:3])
+    key, value = (each.full_tensor(grad_placements=[Partial()]) for each in (call.key, call.value))
     local = call._replace(query=query.to_local(), key=key, value=value)
     if not call.options.is_causal:
         parts = [run(local)]  # the order of the keys does not matter

@@ -25,7 +25,7 @@ from .sharded import is_sharded, local_call, run_sharded
 def run(call: Call) -> Output:
     if not is_compiling() and runners and (runner := runner_for(call)):
         return runner(call)
-    query, key, value, mask = call[:4]
+    query, key, value, mask = call.query, call.key, call.value, call.attn_mask
     if (
         type(query) is type(key) is type(value) is Tensor
         and (mask is None or (type(mask) is Tensor and not mask.is_nested))
@@ -54,7 +54,7 @@ def _run_dense(call: Call, nested: str | None = None) -> Output:
     call = autocast_inputs(call)
     if not is_compiling() and is_jit_tracing():
         return run_portably(call)
-    if is_compiling() or any(type(size) is not int for operand in call[:3] for size in operand.shape):
+    if is_compiling() or any(type(size) is not int for operand in call.qkv for size in operand.shape):
         return trace(call)
     with without_autocast():
         return plans.run(call, nested)

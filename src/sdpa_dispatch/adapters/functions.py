@@ -44,7 +44,7 @@ def is_programmed(call: Call) -> bool:
 def prepared(call: Call, as_function: Callable[..., Any] | None = None) -> Call:
     """With its functions recorded, or made by `as_function`."""
     name = next(iter(functions_of(call)), "key_indices").replace("block_mask", "a BlockMask")
-    for operand in call[:3]:
+    for operand in call.qkv:
         if operand.dim() != 4 or operand.is_nested or hasattr(operand, "placements"):
             kind = "nested tensor" if operand.is_nested else f"{operand.dim()}-D {type(operand).__name__}"
             raise InvalidArgumentError(
@@ -133,7 +133,9 @@ def _select(own_state: str, operands: Any, extras: Any, is_gathered: bool, has_s
             for size in (dim, value_dim)
         )
         mask = None if mask_dtype is None else query.new_empty(1, 1, 2, 2, dtype=mask_dtype)
-        call = Call(query, query, value, mask, Options(dropout_p=0.5 * has_dropout))
+        call = Call(
+            query=query, key=query, value=value, attn_mask=mask, options=Options(dropout_p=0.5 * has_dropout)
+        )
         call = call._replace(
             score_mod=functions.in_place("score_mod", lambda score, *indices: score),
             key_indices=query if is_gathered else None,

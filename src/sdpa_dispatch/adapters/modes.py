@@ -16,13 +16,16 @@ from ..core.backend import Output
 
 def is_watched_by_modes(call: Call) -> bool:
     """Only a call that torch's function would take can be shown as one."""
-    if not _compat.has_function_modes() or any(each is not None for each in call[5:]):
+    if not _compat.has_function_modes() or call.extras:
         return False
     options = call.options
     plain = Options(
-        options.dropout_p, options.scale, options.enable_gqa, right=0 if options.is_causal else None
+        dropout_p=options.dropout_p,
+        scale=options.scale,
+        enable_gqa=options.enable_gqa,
+        right=0 if options.is_causal else None,
     )
-    return options == plain and all(isinstance(operand, Tensor) for operand in call[:3])
+    return options == plain and all(isinstance(operand, Tensor) for operand in call.qkv)
 
 
 def run_through_modes(call: Call, run: Callable[[Call], Output]) -> Output:
@@ -47,7 +50,7 @@ def run_through_modes(call: Call, run: Callable[[Call], Output]) -> Output:
     try:
         with _compat.beneath_function_modes(TakeBack()):
             out = _compat.torch_attention(
-                *call[:3], attn_mask=call.attn_mask, dropout_p=options.dropout_p, is_causal=options.is_causal,
+                *call.qkv, attn_mask=call.attn_mask, dropout_p=options.dropout_p, is_causal=options.is_causal,
                 scale=options.scale, enable_gqa=options.enable_gqa,
             )  # fmt: skip
     finally:

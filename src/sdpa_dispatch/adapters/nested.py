@@ -32,7 +32,7 @@ class _Tokens(NamedTuple):
 
 
 def is_nested(call: Call) -> bool:
-    return any(tensor is not None and tensor.is_nested for tensor in call[:4])
+    return any(tensor is not None and tensor.is_nested for tensor in (*call.qkv, call.attn_mask))
 
 
 def run_nested(call: Call, run_packed: Callable[[Call, str], Output]) -> Output:
@@ -62,7 +62,7 @@ def explain_nested(call: Call, device: Device | None) -> Decision:
 
 
 def _layout(call: Call) -> str:
-    return "jagged" if any(_is_jagged(operand) for operand in call[:3]) else "strided"
+    return "jagged" if any(_is_jagged(operand) for operand in call.qkv) else "strided"
 
 
 def _is_jagged(tensor: Any) -> bool:
@@ -72,7 +72,7 @@ def _is_jagged(tensor: Any) -> bool:
 def _check(call: Call) -> None:
     if call.attn_mask is not None:
         raise InvalidArgumentError("nested tensors take no attn_mask; is_causal and window_size need none")
-    for name, operand in zip(("query", "key", "value"), call[:3], strict=True):
+    for name, operand in zip(("query", "key", "value"), call.qkv, strict=True):
         if (
             not isinstance(operand, Tensor)
             or operand.dim() not in (3, 4)
@@ -87,7 +87,7 @@ def _check(call: Call) -> None:
                 f"{name} is ragged in dimension {ragged}, but its length is dimension "
                 f"{operand.dim() - 2}: transpose (batch, length, heads, head dim) first"
             )
-    batches = [operand.size(0) for operand in call[:3]]
+    batches = [operand.size(0) for operand in call.qkv]
     if any(size != 1 and size != max(batches) for size in batches):
         raise InvalidArgumentError(
             "the batch dimensions do not broadcast: query has {}, key {} and value {}".format(*batches)
@@ -96,12 +96,12 @@ def _check(call: Call) -> None:
 
 def _obstacle(call: Call) -> str | None:
     """Why the call cannot be packed."""
-    batches = [operand.size(0) for operand in call[:3]]
+    batches = [operand.size(0) for operand in call.qkv]
     if not batches[0] == batches[1] == batches[2]:
         return "got nested batches {}, {} and {}, needs them equal: a batch of 1 is not broadcast".format(
             *batches
         )
-    for name, operand in zip(("query", "key", "value"), call[:3], strict=True):
+    for name, operand in zip(("query", "key", "value"), call.qkv, strict=True):
         if _is_jagged(operand) and operand.lengths() is not None:  # type: ignore[union-attr]
             return f"got a jagged {name} with gaps between its sequences, needs none"
         if operand.is_nested and not _is_jagged(operand):
@@ -130,13 +130,13 @@ def _tokens(tensor: Tensor) -> _Tokens:
 
 
 def _packed(call: Call) -> Call:
-    query, key, value = (_tokens(operand) for operand in call[:3])
+    query, key, value = (_tokens(operand) for operand in call.qkv)
     is_readable = not torch.compiler.is_compiling() and (key.offsets.is_cpu or not _is_jagged(call.key))
     if key.offsets is not value.offsets and is_readable and key.offsets.tolist() != value.offsets.tolist():
         raise InvalidArgumentError(
             f"key and value differ in key length: {key.offsets.diff().tolist()} and {value.offsets.diff().tolist()}"
         )
-    packing = Packing(query.offsets, key.offsets, query.longest, key.longest)
+    packing = Packing(cu_seq_q=query.offsets, cu_seq_k=key.offsets, max_q=query.longest, max_k=key.longest)
     return call._replace(query=query.values, key=key.values, value=value.values, packing=packing)
 
 
@@ -159,7 +159,7 @@ def _like(query: Any, packed: Tensor) -> Tensor:
 
 def _sequences(call: Call) -> list[Call]:
     validate_kinds(call)
-    operands = [operand.unbind() for operand in call[:3]]
+    operands = [operand.unbind() for operand in call.qkv]
     count = max(map(len, operands))
     used, slopes = call.seqused_k, call.alibi_slopes
     for name, tensor, rank in (("seqused_k", used, 1), ("alibi_slopes", slopes, 2)):

@@ -37,7 +37,7 @@ def run_sharded(call: Call, run: Callable[[Call], Output]) -> Output:
     local, placements = local_call(call)
     out, lse = run(local)
     mesh = call.query.device_mesh  # type: ignore[attr-defined]
-    shapes = [operand.shape for operand in call[:3]]
+    shapes = [operand.shape for operand in call.qkv]
     heads = broadcast_size(*map(heads_of, shapes))
     shape = (*batch_shape_of(*shapes), heads, call.query.shape[-2], call.value.shape[-1])[-out.dim() :]
 
@@ -86,7 +86,7 @@ def local_call(call: Call) -> tuple[Call, list[Any]]:
             of_gradient.append(wanted[-1] if is_split or axis is None else Partial())
         return tensor.redistribute(mesh, wanted).to_local(grad_placements=of_gradient)
 
-    rank = max(operand.dim() for operand in call[:3])
+    rank = max(operand.dim() for operand in call.qkv)
     placements = [Replicate() if axis is None else Shard(rank - 3 - axis) for axis in axes]
     return call._replace(**{name: shard(name) for name in _AFTER_HEADS}), placements
 

@@ -93,7 +93,7 @@ def _scores(call: Call) -> Tensor:
 
 
 def whole_grid(call: Call) -> Grid:
-    batches, heads = (broadcast_size(*(operand.shape[axis] for operand in call[:3])) for axis in (0, 1))
+    batches, heads = (broadcast_size(*(operand.shape[axis] for operand in call.qkv)) for axis in (0, 1))
     sizes = batches, heads, call.query.shape[2], call.key.shape[2]
     return grid_of(call.query.device, *(slice(0, size) for size in sizes))
 
@@ -111,7 +111,7 @@ def _wide(call: Call) -> torch.dtype:
 
 
 def _rank(call: Call) -> int:
-    return max(operand.dim() for operand in call[:3])
+    return max(operand.dim() for operand in call.qkv)
 
 
 def _keys_in_use(call: Call) -> Tensor | int:
@@ -149,7 +149,7 @@ def each_query_head(tensor: Tensor, call: Call, axis: int = -3) -> Tensor:
 def _dropped(weights: Tensor, call: Call, seed: Tensor, first_row: Tensor | int) -> Tensor:
     if call.options.dropout_p == 1:
         return weights * 0
-    shapes = [(*operand.shape[:-2], 1, 1, 1) for operand in call[:3]]
+    shapes = [(*operand.shape[:-2], 1, 1, 1) for operand in call.qkv]
     front = batch_shape_of(*shapes)
     flat_heads, rows, keys = (
         torch.arange(size, dtype=torch.int32, device=weights.device)

@@ -18,7 +18,8 @@ from ..quantization import QuantizedTensor
 
 def run_padded(run: Callable[[Call, Tensor], Output], call: Call) -> Output:
     assert call.packing is not None
-    cu_seq_q, cu_seq_k, max_q, max_k = call.packing
+    cu_seq_q, cu_seq_k = call.packing.cu_seq_q, call.packing.cu_seq_k
+    max_q, max_k = call.packing.max_q, call.packing.max_k
     tokens, device = call.query.shape[2], call.query.device
     rows, keys = (torch.arange(size, device=device) for size in (max_q, max_k))
 

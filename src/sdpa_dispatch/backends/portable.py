@@ -94,7 +94,7 @@ def attention(
 
 def attend(call: Call) -> Output:
     """torch's attention where a mask can say what the call does, and the definition elsewhere."""
-    query, key, value, mask, options = call[:5]
+    (query, key, value), mask, options = call.qkv, call.attn_mask, call.options
     has_own_softmax = options.softcap is not None or options.return_lse or call.sinks is not None
     is_gathered = call.key_indices is not None or not (isinstance(key, Tensor) and isinstance(value, Tensor))
     if call.packing is not None or has_own_softmax or is_gathered:

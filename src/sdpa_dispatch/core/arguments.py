@@ -17,8 +17,18 @@ from ..quantization import QuantizedTensor
 _ALIGNMENTS = ("top_left", "bottom_right")
 # No tensor is so long, and sums of such counts still fit in 64 bits.
 _LARGEST_COUNT = 2**60
-_OTHER_OPTIONS = Options()[5:]
-_new = tuple.__new__  # a third of the time that a NamedTuple's own takes
+# Keywords would triple the time to build a plain call, so that one is made from its leading fields and these.
+_new = tuple.__new__
+
+
+def _defaults_after(record: Any, last_given: str) -> tuple[Any, ...]:
+    return tuple(
+        record._field_defaults[name] for name in record._fields[record._fields.index(last_given) + 1 :]
+    )
+
+
+_OTHER_OPTIONS = _defaults_after(Options, "right")
+_OTHER_FIELDS = _defaults_after(Call, "options")
 
 
 def as_call(
@@ -34,24 +44,49 @@ def as_call(
     if not type(is_causal) is type(enable_gqa) is type(return_lse) is bool:
         is_causal, enable_gqa = as_flag("is_causal", is_causal), as_flag("enable_gqa", enable_gqa)
         return_lse = as_flag("return_lse", return_lse)
-    right, others = 0 if is_causal else None, _OTHER_OPTIONS
-    if not (window_size is softcap is None and align == "top_left"):
+    if window_size is None and softcap is None and align == "top_left":
+        options = _new(
+            Options, (dropout_p, scale, enable_gqa, return_lse, 0 if is_causal else None, *_OTHER_OPTIONS)
+        )
+    else:
         if align not in _ALIGNMENTS:
             raise unknown("align", align, _ALIGNMENTS)
-        left, window_right = _window(window_size)
-        right = 0 if is_causal else window_right
-        others = (left, align == "bottom_right", _softcap(softcap), *_OTHER_OPTIONS[3:])
-    if not seqused_k is alibi_slopes is sinks is key_indices is score_mod is mask_mod is None:
+        left, right = _window(window_size)
+        options = Options(
+            dropout_p=dropout_p,
+            scale=scale,
+            enable_gqa=enable_gqa,
+            return_lse=return_lse,
+            right=0 if is_causal else right,
+            left=left,
+            bottom_right=align == "bottom_right",
+            softcap=_softcap(softcap),
+        )
+    has_tensors = (
+        seqused_k is not None or alibi_slopes is not None or sinks is not None or key_indices is not None
+    )
+    has_functions = score_mod is not None or mask_mod is not None
+    if not (has_tensors or has_functions):
+        return _new(Call, (query, key, value, attn_mask, options, *_OTHER_FIELDS))
+    if has_tensors:
         _check_kinds(
             "tensor", seqused_k=seqused_k, alibi_slopes=alibi_slopes, sinks=sinks, key_indices=key_indices
         )
+    if has_functions:
         _check_kinds("function", score_mod=score_mod, mask_mod=mask_mod)
-    options = _new(Options, (dropout_p, scale, enable_gqa, return_lse, right, *others))
-    return _new(
-        Call,
-        (query, key, value, attn_mask, options, seqused_k, alibi_slopes, sinks, None, None, None,
-         key_indices, score_mod, mask_mod, None),
-    )  # fmt: skip
+    return Call(
+        query=query,
+        key=key,
+        value=value,
+        attn_mask=attn_mask,
+        options=options,
+        seqused_k=seqused_k,
+        alibi_slopes=alibi_slopes,
+        sinks=sinks,
+        key_indices=key_indices,
+        score_mod=score_mod,
+        mask_mod=mask_mod,
+    )
 
 
 def _check_kinds(kind: str, **arguments: Any) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sdpa_dispatch_kernels.call import Call, Packing
+from sdpa_dispatch_kernels.call import Call
 
 from ..errors import InvalidArgumentError
 
@@ -37,11 +37,9 @@ def tightened(call: Call) -> Call:
     """A generous `max_q` or `max_k` must cost nothing."""
     if call.packing is None:
         return call
-    cu_seq_q, cu_seq_k, max_q, max_k = call.packing
     room = call.key.shape[2] * (1 if call.block_table is None else call.block_table.shape[1])
-    return call._replace(
-        packing=Packing(cu_seq_q, cu_seq_k, min(max_q, call.query.shape[2]), min(max_k, room))
-    )
+    max_q, max_k = min(call.packing.max_q, call.query.shape[2]), min(call.packing.max_k, room)
+    return call._replace(packing=call.packing._replace(max_q=max_q, max_k=max_k))
 
 
 def visible_keys(rows: Tensor, used: Tensor, band: Sequence[int]) -> tuple[Tensor, Tensor]:

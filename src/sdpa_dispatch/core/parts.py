@@ -88,7 +88,8 @@ class Part(NamedTuple):
         return (mask if len(mask) == 1 else mask[self.members])[..., : self.keys.length]
 
     def put_gradients(self, totals: Gradients, own: Gradients) -> None:
-        for place, total, gradient in zip((self.rows, self.keys, self.keys), totals, own, strict=False):
+        for place, name in ((self.rows, "query"), (self.keys, "key"), (self.keys, "value")):
+            total, gradient = getattr(totals, name), getattr(own, name)
             if total is not None and gradient is not None:
                 place.put(total, gradient)
         if totals.attn_mask is not None and own.attn_mask is not None:

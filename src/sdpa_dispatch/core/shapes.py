@@ -42,7 +42,7 @@ def has_row_sinks(call: Call) -> bool:
     if call.sinks is None:
         return False
     return call.sinks.dim() != 1 or call.sinks.shape[0] != broadcast_size(
-        *(heads_of(x.shape) for x in call[:3])
+        *(heads_of(x.shape) for x in call.qkv)
     )
 
 

@@ -217,7 +217,8 @@ def describe(call: Call, device: Device) -> Spec:
         and not torch.is_deterministic_algorithms_warn_only_enabled(),
         forward_mode=_compat.is_forward_mode(),
         transformed=_compat.is_transformed(),
-        traced=_compat.count_dispatch_modes() > 0 or any(type(each) not in _PLAIN_TYPES for each in call[:4]),
+        traced=_compat.count_dispatch_modes() > 0
+        or any(type(each) not in _PLAIN_TYPES for each in (*call.qkv, call.attn_mask)),
     )
 
 
@@ -273,11 +274,7 @@ def _features(call: Call) -> tuple[str, ...]:
         "window_size": has_window,
         "packed": call.packing is not None,
         "quantized": isinstance(call.key, QuantizedTensor) or isinstance(call.value, QuantizedTensor),
-        **{
-            name: getattr(call, name) is not None
-            for name in call._fields[5:]
-            if name not in ("packing", "seed")
-        },
+        **{name: True for name in call.extras if name not in ("packing", "seed")},
         **{
             name: getattr(options, name) is not default
             for name, default in options._field_defaults.items()

@@ -110,7 +110,7 @@ def _listed(dtypes: tuple[torch.dtype, ...]) -> str:
 
 
 def _heads(call: Call) -> int:
-    heads, key_heads, value_heads = (heads_of(tensor.shape) for tensor in call[:3])
+    heads, key_heads, value_heads = (heads_of(tensor.shape) for tensor in call.qkv)
     common = heads if call.options.enable_gqa else broadcast_size(heads, key_heads, value_heads)
     for name, kv_heads in (("key", key_heads), ("value", value_heads)):
         divides = kv_heads == heads or (kv_heads > 0 and heads % kv_heads == 0)

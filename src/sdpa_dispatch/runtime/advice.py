@@ -86,7 +86,7 @@ class Adviser:
         )
 
     def _read_heads(self, call: Call) -> None:
-        key, value = call[1:3]
+        key, value = call.key, call.value
         if not self._heads_are_legible:
             return
         if (

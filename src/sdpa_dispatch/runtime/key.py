@@ -18,7 +18,8 @@ def key_of(call: Call) -> tuple[Any, ...]:
 
     Every call pays for this function, so it reads each attribute once and calls little.
     """
-    query, key, value, mask, options, used, slopes, sinks, packing = call[:9]
+    query, key, value = call.query, call.key, call.value
+    mask, options, packing = call.attn_mask, call.options, call.packing
     query_shape, key_shape, value_shape = query.shape, key.shape, value.shape
     try:
         rows, keys = query_shape[-2], key_shape[-2]
@@ -40,14 +41,14 @@ def key_of(call: Call) -> tuple[Any, ...]:
          and len(value_shape) < 5) or (strides, keys),
         (query.is_cpu and key.is_cpu and value.is_cpu and query.itemsize > 2) or _placement(call, strides),
         mask is None or _mask(mask, keys, max(len(query_shape), len(key_shape), len(value_shape))),
-        used is slopes is sinks is call.key_indices is call.score_mod is call.mask_mod is call.block_mask is None
-        or _keywords(call),
+        (call.seqused_k is None and call.alibi_slopes is None and call.sinks is None and call.key_indices is None
+         and call.score_mod is None and call.mask_mod is None and call.block_mask is None) or _keywords(call),
         options, gradients, is_transformed() and (needed_gradients(call),), switches.own_state, torch_state(),
     )  # fmt: skip
 
 
 def _placement(call: Call, strides: tuple[tuple[int, ...], ...]) -> tuple[Any, ...]:
-    query, key, value = call[:3]
+    query, key, value = call.query, call.key, call.value
     devices = query.device, key.device, value.device
     if type(key) is type(value) is Tensor:
         offsets = query.storage_offset(), key.storage_offset(), value.storage_offset()
@@ -83,7 +84,7 @@ def _keywords(call: Call) -> tuple[Any, ...]:
 def _packed(call: Call) -> tuple[Any, ...]:
     """A server's batches differ at each step, so every count but the sequences' goes by its power of two."""
     assert call.packing is not None
-    cu_seq_q, _, max_q, max_k = call.packing
+    cu_seq_q, max_q, max_k = call.packing.cu_seq_q, call.packing.max_q, call.packing.max_k
     _, heads, tokens, dim = call.query.shape
     counts = tokens.bit_length(), max_q.bit_length(), max_k.bit_length()
     return heads, dim, cu_seq_q.shape, *counts, max_q > FEW_ROWS, call.block_table is None

@@ -24,18 +24,23 @@ runners: dict[Any, tuple[Any, Runner]] = {}
 
 def _label(call: Call) -> Any:
     """The rest of the key, or None for a call that is not plain. The guards leave the key length open."""
-    query, key, value, mask, options, used, slopes, sinks, packing, _, _, indices, score_mod, mask_mod, _ = (
-        call
-    )
-    if not (
+    query, key, mask = call.query, call.key, call.attn_mask
+    is_plain = (
         type(query) is type(key) is Tensor
-        and used is slopes is sinks is packing is indices is score_mod is mask_mod is None
-    ) or observe.is_recording or getenv(b"SDPA_DEBUG"):  # fmt: skip
+        and call.seqused_k is None
+        and call.alibi_slopes is None
+        and call.sinks is None
+        and call.packing is None
+        and call.key_indices is None
+        and call.score_mod is None
+        and call.mask_mod is None
+    )
+    if not is_plain or observe.is_recording or getenv(b"SDPA_DEBUG"):
         return None
     shape, keys = query.shape, key.shape[2]
     return (
-        shape, -keys.bit_length() if keys > shape[2] <= FEW_ROWS else keys, value.shape[2] == keys,
-        mask is None or (mask.shape[3] == keys, mask.dtype), options, is_grad_enabled(), switches.own_state,
+        shape, -keys.bit_length() if keys > shape[2] <= FEW_ROWS else keys, call.value.shape[2] == keys,
+        mask is None or (mask.shape[3] == keys, mask.dtype), call.options, is_grad_enabled(), switches.own_state,
         torch_state(), getenv(b"SDPA_BACKENDS"), getenv(b"SDPA_TUNING"), tables.revision,
     )  # fmt: skip
 
@@ -45,13 +50,16 @@ def runner_for(call: Call) -> Runner | None:
         accepts, run = runners[_label(call)]
     except (LookupError, AttributeError, RuntimeError):  # No label, or no 4-D tensors to make one from.
         return None
-    is_alike = accepts(*call[: 3 if call[3] is None else 4])
+    if call.attn_mask is None:
+        is_alike = accepts(call.query, call.key, call.value)
+    else:
+        is_alike = accepts(call.query, call.key, call.value, call.attn_mask)
     return run if is_alike and not is_function_mode_on() else None
 
 
 def remember(call: Call, run: Runner) -> None:
     """For a call that has just reached its plan by the entry's own short way."""
-    tensors = [each for each in call[:4] if each is not None]
+    tensors = [each for each in (*call.qkv, call.attn_mask) if each is not None]
     if any(each.dim() != 4 for each in tensors) or (label := _label(call)) is None or label in runners:
         return
     if call.attn_mask is not None and call.attn_mask.shape[3] != call.key.shape[2]:

@@ -13,20 +13,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sdpa_dispatch_kernels.call import Call, Packing
+from sdpa_dispatch_kernels.call import Call
 
 from .. import _compat
 from .._compat import constant_result
 from ..backends import portable
-from ..backends.autograd.flat import (
-    SCALAR_SCHEMA,
-    TENSOR_SCHEMA,
-    TENSORS,
-    from_schema,
-    join,
-    split,
-    to_scalars,
-)
+from ..backends.autograd.flat import join, split
+from ..backends.autograd.schema import SCALAR_SCHEMA, TENSOR_SCHEMA, TENSORS, from_schema, to_schema
 from ..core import environment
 from ..core.backend import Output
 from ..core.devices import read_device
@@ -46,8 +39,8 @@ def trace(call: Call) -> Output:
     # Reading these here makes Dynamo guard on them, so a change of our switches compiles again.
     variables = environment.SDPA_BACKENDS, environment.SDPA_TUNING, environment.SDPA_DEBUG
     settings = _frozen_settings(switches.own_state, observe.is_recording, *variables)
-    tensors, frame = split(call)
-    arguments = (*tensors[:-1], *to_scalars(frame), settings)
+    tensors, scalars = to_schema(call)
+    arguments = (*tensors, *scalars, settings)
     if _compat.is_transformed():
         # Inside an operator it is too late for torch.func to transform an autograd function.
         _allow_in_graph()
@@ -68,7 +61,7 @@ def _allow_in_graph() -> None:
 
 
 def _as_call(arguments: tuple[Any, ...]) -> Call:
-    return from_schema((*arguments[: len(TENSORS)], None), arguments[len(TENSORS) :])
+    return from_schema(arguments[: len(TENSORS)], arguments[len(TENSORS) :])
 
 
 def is_exporting_onnx() -> bool:
@@ -83,10 +76,10 @@ def run_portably(call: Call) -> Output:
         if has_checked_metadata(call):
             check_metadata(call)
     if call.packing is not None:  # The next batch may have longer sequences.
-        cu_seq_q, cu_seq_k = call.packing[:2]
+        cu_seq_q, cu_seq_k = call.packing.cu_seq_q, call.packing.cu_seq_k
         keys: Any = call.seqused_k if cu_seq_k is None else cu_seq_k[1:] - cu_seq_k[:-1]
-        longest: Any = (cu_seq_q[1:] - cu_seq_q[:-1]).max(), keys.max()
-        call = call._replace(packing=Packing(cu_seq_q, cu_seq_k, *longest))
+        rows: Any = cu_seq_q[1:] - cu_seq_q[:-1]
+        call = call._replace(packing=call.packing._replace(max_q=rows.max(), max_k=keys.max()))
     with warnings.catch_warnings(), _compat.without_autocast():
         # Only ranks, counts of heads and whether there is any key become constants.
         warnings.simplefilter("ignore", torch.jit.TracerWarning)

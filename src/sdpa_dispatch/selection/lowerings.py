@@ -52,7 +52,7 @@ def listed_as_mask(run: Runner, call: Call) -> Output:
     counts = times_listed(call)
     is_listed = counts.any(2)[..., None]  # A key that no row lists may hold NaN.
     bias = each_query_head(counts.to(torch.promote_types(call.query.dtype, torch.float32)).log(), call)
-    key, value = (torch.where(is_listed, operand, 0) for operand in call[1:3])
+    key, value = (torch.where(is_listed, operand, 0) for operand in (call.key, call.value))
     return run(call._replace(key=key, value=value, attn_mask=_both(call.attn_mask, bias), key_indices=None))
 
 
@@ -66,7 +66,14 @@ def row_sinks(run: Runner, call: Call) -> Output:
 def one_mask(run: Runner, call: Call) -> Output:
     options, used = call.options, call.seqused_k
     mask = keywords_as_mask(
-        *call[:2], call.attn_mask, options.left, options.right, options.bottom_right, used, call.alibi_slopes
+        call.query,
+        call.key,
+        call.attn_mask,
+        options.left,
+        options.right,
+        options.bottom_right,
+        used,
+        call.alibi_slopes,
     )
     key, value = cleared(call.key, used), cleared(call.value, used)
     return run(_plain(call, mask[(None,) * (4 - mask.dim())])._replace(key=key, value=value, seqused_k=None))
@@ -154,7 +161,7 @@ def _both(mask: Tensor | None, other: Tensor) -> Tensor:
 
 def _assembled(run: Runner, call: Call, pieces: Iterable[tuple[Place, Place, Call]]) -> Output:
     """Each piece has the places of its rows and keys, and all of its call but query, key and value."""
-    query, key, value = call[:3]
+    query, key, value = call.qkv
     results: list[Tensor] = []
     for rows, keys, rest in pieces:
         (query, own_query), (key, own_key), (value, own_value) = map(

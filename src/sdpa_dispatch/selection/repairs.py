@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,9 +16,9 @@ from torch import Tensor
 from sdpa_dispatch_kernels.call import Call
 
 from .. import _compat
+from ..backends.autograd.flat import map_tensors
 from ..core.backend import Output, Runner
 from ..core.dropout import draw_seed, skipping_heads
-from ..core.functions import Function, TiledMask
 from ..core.shapes import Shape, batch_shape_of, broadcast_size, heads_of, rearranged, with_operands
 from ..core.spec import Spec, geometry, is_aligned
 from ..quantization import QuantizedTensor
@@ -55,7 +55,7 @@ def rehearse(repair: Repair, before: Repaired) -> Repaired:
 
     is_fake = _compat.is_fake(before.call.query)
     with _compat.off_the_record(is_fake):
-        call = given = _map_tensors(before.call, Tensor.detach if is_fake else _without_data)
+        call = given = map_tensors(before.call, Tensor.detach if is_fake else _without_data)
         try:
             repair.run(stop, given)
         except _ReachedError as reached:
@@ -63,24 +63,22 @@ def rehearse(repair: Repair, before: Repaired) -> Repaired:
         if call is given and not repair.is_lowering:
             return before
         spec = replace(before.spec, **geometry(call, before.spec.device), lowered=repair.is_lowering)
-        owned = {id(tensor.untyped_storage()) for tensor in _operands(given)}
-        copies = {name: tensor for name, tensor in zip(call._fields, _operands(call), strict=False)
-                  if id(tensor.untyped_storage()) not in owned}  # fmt: skip
+        owned = {id(tensor.untyped_storage()) for tensor in _operands(given).values()}
+        copies = {
+            name: each for name, each in _operands(call).items() if id(each.untyped_storage()) not in owned
+        }
         copied = before.copied_bytes + sum(each.untyped_storage().nbytes() for each in copies.values())
     note = f"{repair.name}: {repair.note(spec).format(copies=', '.join(copies))}"
     return Repaired(call, spec, (*before.repairs, repair.name), (*before.notes, note), copied)
 
 
-def _operands(call: Call) -> list[Tensor]:
-    return [each.data if isinstance(each, QuantizedTensor) else each for each in call[:4] if each is not None]
-
-
-def _map_tensors(holder: Any, change: Callable[[Tensor], Tensor]) -> Any:
-    if isinstance(holder, (Function, TiledMask)):
-        return holder.with_tensors(change)
-    if isinstance(holder, tuple):
-        return type(holder)(*(_map_tensors(field, change) for field in holder))
-    return rearranged(holder, change) if isinstance(holder, (Tensor, QuantizedTensor)) else holder
+def _operands(call: Call) -> dict[str, Tensor]:
+    found = {name: getattr(call, name) for name in ("query", "key", "value", "attn_mask")}
+    return {
+        name: each.data if isinstance(each, QuantizedTensor) else each
+        for name, each in found.items()
+        if each is not None
+    }
 
 
 def _without_data(tensor: Tensor) -> Tensor:
@@ -101,8 +99,8 @@ def _lift(tensor: Tensor, rank: int) -> Tensor:
 
 
 def _view_as_4d(run: Runner, call: Call) -> Output:
-    rank = max(operand.dim() for operand in call[:3])
-    batch = batch_shape_of(*(operand.shape for operand in call[:3]))
+    rank = max(operand.dim() for operand in call.qkv)
+    batch = batch_shape_of(*(operand.shape for operand in call.qkv))
     call = with_operands(call, lambda tensor: _lift(tensor, 4).expand(*batch or (1,), -1, -1, -1))
     if call.attn_mask is not None:
         call = call._replace(attn_mask=_lift(call.attn_mask, call.query.dim()))
@@ -126,7 +124,7 @@ def _fold_batches(run: Runner, call: Call) -> Output:
         return run(folded)
 
     seed = draw_seed(mask.device) if call.options.dropout_p and call.seed is None else call.seed
-    heads = math.prod(batch[1:]) * broadcast_size(*(heads_of(operand.shape) for operand in call[:3]))
+    heads = math.prod(batch[1:]) * broadcast_size(*(heads_of(operand.shape) for operand in call.qkv))
 
     def run_slice(index: int) -> Output:
         sliced = with_operands(call, lambda tensor: tensor[index])._replace(
@@ -149,14 +147,14 @@ def _folds_in_place(mask: Tensor) -> bool:
 
 
 def _expand_batch(run: Runner, call: Call) -> Output:
-    sizes = [operand.shape[0] for operand in call[:3]]
+    sizes = [operand.shape[0] for operand in call.qkv]
     if call.packing is not None or sizes[0] == sizes[1] == sizes[2]:
         return run(call)
     return run(with_operands(call, lambda tensor: tensor.expand(broadcast_size(*sizes), -1, -1, -1)))
 
 
 def _group_heads(run: Runner, call: Call) -> Output:
-    own, key_heads, value_heads = (operand.shape[1] for operand in call[:3])
+    own, key_heads, value_heads = (operand.shape[1] for operand in call.qkv)
     heads = broadcast_size(own, key_heads, value_heads)
     if heads == 0 or (key_heads == value_heads and (own == key_heads or call.options.enable_gqa)):
         return run(call)

@@ -87,7 +87,11 @@ def with_higher_orders(out: Tensor, call: Call) -> Tensor:
     # Compiled graphs cannot be differentiated twice, and fix their gradients' layout themselves.
     if not out.requires_grad or type(out) is not Tensor:
         return out
-    return _HigherOrders.apply(out, call.options, *call[:4])
+    return _HigherOrders.apply(out, call.options, *call.qkv, call.attn_mask)
+
+
+def _call_of(options: Options, query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None) -> Call:
+    return Call(query=query, key=key, value=value, attn_mask=attn_mask, options=options)
 
 
 class _HigherOrders(torch.autograd.Function):
@@ -99,7 +103,7 @@ class _HigherOrders(torch.autograd.Function):
         ctx.options = options
         ctx.save_for_backward(*inputs)
         is_cudnns = not out.is_cpu and out.grad_fn is not None and "Cudnn" in out.grad_fn.name()
-        ctx.plan_key = layouts.plan_key(Call(*inputs)) if is_cudnns else None
+        ctx.plan_key = layouts.plan_key(_call_of(options, *inputs)) if is_cudnns else None
         return out.detach()
 
     @staticmethod
@@ -112,5 +116,5 @@ class _HigherOrders(torch.autograd.Function):
         inputs: list[Any] = [
             None if tensor is None else tensor.view_as(tensor) for tensor in ctx.saved_tensors
         ]
-        call = Call(*inputs)._replace(options=ctx.options)
+        call = _call_of(ctx.options, *inputs)
         return None, None, *by_definition(call, inputs, ctx.needs_input_grad[2:], grad_out)

@@ -144,7 +144,7 @@ class _Passes:
     def forward(call: Call, keep_stats: bool) -> Result:
         (bias, is_empty), is_causal = _bias(call), common.has_plain_causality(call)
         out, lse, *_ = cudnn_forward(
-            *call[:3], bias, keep_stats, call.options.dropout_p, is_causal, scale=call.scale
+            *call.qkv, bias, keep_stats, call.options.dropout_p, is_causal, scale=call.scale
         )
         out = common.with_higher_orders(out, call)
         out = in_query_layout(out if is_empty is None else out.masked_fill(is_empty, 0), call.query)
@@ -161,15 +161,15 @@ class _Passes:
             grad_out = layouts.as_planned_gradient(grad_out.masked_fill(is_empty, 0), plan)
         unused_seed = grad_out.new_empty((), dtype=torch.int64)
         query, key, value = cudnn_backward(
-            grad_out, *call[:3], layouts.as_planned_output(result.out, plan), result.lse.unsqueeze(3),
+            grad_out, *call.qkv, layouts.as_planned_output(result.out, plan), result.lse.unsqueeze(3),
             unused_seed, unused_seed, bias, None, None, call.query.shape[2], call.key.shape[2], 0.0,
             common.has_plain_causality(call), scale=call.scale,
         )  # fmt: skip
         return Gradients(
-            query if wanted.query else None,
-            key if wanted.key else None,
-            value if wanted.value else None,
-            None,
+            query=query if wanted.query else None,
+            key=key if wanted.key else None,
+            value=value if wanted.value else None,
+            attn_mask=None,
         )
 
 

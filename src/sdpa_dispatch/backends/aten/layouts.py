@@ -23,7 +23,7 @@ _gradient_strides: dict[PlanKey, tuple[int, ...]] = {}
 
 
 def plan_key(call: Call) -> PlanKey:
-    return tuple((operand.shape, _strides(operand)) for operand in call[:3])
+    return tuple((operand.shape, _strides(operand)) for operand in call.qkv)
 
 
 def as_planned_output(out: Tensor, key: PlanKey) -> Tensor:

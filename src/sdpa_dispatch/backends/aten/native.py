@@ -155,7 +155,7 @@ def _prepare(spec: Spec) -> Runner:
     repeats_by_mask = _repeats_heads(spec, False), _repeats_heads(spec, True)
 
     def run(call: Call) -> Output:
-        query, key, value, _, options = call[:5]
+        query, key, value, options = call.query, call.key, call.value, call.options
         mask = common.additive_mask(call)
         if repeats := repeats_by_mask[mask is not None]:
             key, value = (each.repeat_interleave(query.shape[1] // key.shape[1], 1) for each in (key, value))
@@ -170,7 +170,9 @@ def _prepare(spec: Spec) -> Runner:
         return in_query_layout(common.with_higher_orders(out, call), query), None
 
     def run_bare(call: Call) -> Output:
-        out = _compat.torch_attention(*call[:3], None, 0.0, is_causal, scale=scale, enable_gqa=enable_gqa)
+        out = _compat.torch_attention(
+            call.query, call.key, call.value, None, 0.0, is_causal, scale=scale, enable_gqa=enable_gqa
+        )
         return in_query_layout(out, call.query), None
 
     is_causal, scale, enable_gqa = spec.is_causal, spec.options.scale, spec.enable_gqa

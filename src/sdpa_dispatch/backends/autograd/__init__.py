@@ -43,11 +43,11 @@ def _wrapped(name: str, spec: Spec) -> Runner:
     forward = kernel.forward
 
     def directly(call: Call) -> Output:
-        out, lse, _ = forward(call, return_lse)
-        return out, lse if return_lse else None
+        result = forward(call, return_lse)
+        return result.out, result.lse if return_lse else None
 
     def with_gradients(call: Call) -> Output:
-        outputs = Attention.apply(kernel, call, *call[:4], call.sinks)
+        outputs = Attention.apply(kernel, call, call.query, call.key, call.value, call.attn_mask, call.sinks)
         return outputs if return_lse else (outputs, None)
 
     def with_functions(call: Call) -> Output:

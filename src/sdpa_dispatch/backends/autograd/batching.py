@@ -6,11 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .flat import TENSORS
+from .flat import PLACES, Tensors, named
 
-_MASK, _SINKS, _SLOPES = (TENSORS.index(name) for name in ("attn_mask", "sinks", "alibi_slopes"))
-# Quantisation terms, packing and the dropout seed.
-_UNFOLDABLE = slice(TENSORS.index("key_scales"), len(TENSORS) + 1)
+# A call folds only if it has no other tensor: no quantisation terms, packing, listed keys or dropout seed.
+_FOLDABLE = ("query", "key", "value", "attn_mask", "sinks", "seqused_k", "alibi_slopes")
 
 
 def over_batch(
@@ -30,7 +29,9 @@ def over_batch(
         for tensor, dim in zip(tensors, dims, strict=True)
     ]
     # The mapped dimension may have been the innermost.
-    mapped[:3] = [_with_unit_stride(tensor) for tensor in mapped[:3]]
+    own = named(mapped)
+    operands = {name: _with_unit_stride(getattr(own, name)) for name in ("query", "key", "value")}
+    mapped[:PLACES] = own._replace(**operands)
     folded = _folded(mapped, tensors, dims) if may_fold else None
     if folded is not None:
         outputs = tuple(None if each is None else each.unflatten(0, (size, -1)) for each in run(*folded))
@@ -47,16 +48,18 @@ def _with_unit_stride(tensor: Any) -> Tensor:
 
 
 def _folded(mapped: list[Any], tensors: Sequence[Any], dims: Sequence[int | None]) -> list[Any] | None:
-    if dims[_SINKS] is not None or any(tensor is not None for tensor in mapped[_UNFOLDABLE]):
+    own = named(mapped)
+    others = (getattr(own, name) for name in Tensors._fields if name not in _FOLDABLE)
+    if named(dims).sinks is not None or any(tensor is not None for tensor in others):
         return None
-    size, batches = mapped[0].shape[:2]
-    mapped = list(mapped)
-    if mapped[_MASK] is not None:
-        mask = mapped[_MASK] = mapped[_MASK].expand(-1, batches, -1, -1, -1)
+    size, batches = own.query.shape[:2]
+    mask, slopes = own.attn_mask, own.alibi_slopes
+    if mask is not None:
+        mask = mask.expand(-1, batches, -1, -1, -1)
         if min(size, batches) > 1 and mask.stride(0) != batches * mask.stride(1) and mask.shape[3] > 1:
             return None
-    if mapped[_SLOPES] is not None and mapped[_SLOPES].dim() == 2:
-        mapped[_SLOPES] = mapped[_SLOPES][:, None].expand(-1, batches, -1)
-    folded = [None if tensor is None else tensor.flatten(0, 1) for tensor in mapped]
-    folded[_SINKS] = tensors[_SINKS]
-    return folded
+    if slopes is not None and slopes.dim() == 2:
+        slopes = slopes[:, None].expand(-1, batches, -1)
+    own = own._replace(attn_mask=mask, alibi_slopes=slopes, sinks=None)
+    folded = [None if tensor is None else tensor.flatten(0, 1) for tensor in (*own, *mapped[PLACES:])]
+    return [*named(folded)._replace(sinks=named(tensors).sinks), *folded[PLACES:]]

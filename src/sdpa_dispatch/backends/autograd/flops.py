@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from ..._compat import dispatch_modes
-from .flat import FLAT_COUNT, SCALARS, from_schema
+from .schema import from_pass_arguments
 
 
 def teach_counters() -> None:
@@ -18,7 +18,7 @@ def teach_counters() -> None:
 
 
 def _scores_and_dims(arguments: tuple[Any, ...]) -> tuple[int, int, int]:
-    call = from_schema(arguments[:FLAT_COUNT], arguments[FLAT_COUNT:][: len(SCALARS)])
+    call = from_pass_arguments(arguments)
     batches, heads, rows, dim = call.query.shape
     if call.packing is None:
         pairs = (

@@ -8,18 +8,19 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from sdpa_dispatch_kernels.call import Call, Options, Passes, Result, Wanted
+from sdpa_dispatch_kernels.call import Call, Gradients, Options, Passes, Result, Wanted
 
 from ... import _compat
 from ...core.devices import Device
 from ...core.spec import TileChoice
-from .flat import split, to_scalars
 from .flops import teach_counters
+from .schema import to_pass_arguments
 
 Loader = Callable[[Options, Device, TileChoice], Passes]
 LOADERS: dict[str, Loader] = {}
-# Those of query, key, value, mask and sinks.
+# Those of `flat.DIFFERENTIABLE`.
 FiveGradients = tuple[Tensor | None, ...]
+_NO_GRADIENTS = Gradients(query=None, key=None, value=None, attn_mask=None)
 
 
 class Kernel:
@@ -32,17 +33,22 @@ class Kernel:
     def backward(
         self, call: Call, result: Result, grad_out: Tensor, grad_lse: Tensor | None, wanted: Sequence[bool]
     ) -> FiveGradients:
-        out, lse, stats = result
+        lse, stats = result.lse, result.stats
         # vmap and saved-tensor hooks may have changed the layout.
         result = Result(
-            out, lse if lse is None else lse.contiguous(), stats if stats is None else stats.contiguous()
+            out=result.out,
+            lse=lse if lse is None else lse.contiguous(),
+            stats=stats if stats is None else stats.contiguous(),
         )
-        gradients: FiveGradients = (None,) * 4
+        query, key, value, attn_mask, sinks = wanted
+        found = _NO_GRADIENTS
         # Backward may have been called inside an autocast block.
         with _compat.without_autocast():
-            if True in wanted[:4]:
-                gradients = self._backward(call, result, grad_out, grad_lse, Wanted(*wanted[:4]))
-            return *gradients, _sink_gradient(call, result, grad_out, grad_lse) if wanted[4] else None
+            if query or key or value or attn_mask:
+                of_kernel = Wanted(query=query, key=key, value=value, attn_mask=attn_mask)
+                found = self._backward(call, result, grad_out, grad_lse, of_kernel)
+            grad_sinks = _sink_gradient(call, result, grad_out, grad_lse) if sinks else None
+        return found.query, found.key, found.value, found.attn_mask, grad_sinks
 
 
 @functools.lru_cache(maxsize=256)
@@ -60,17 +66,17 @@ class OpaqueKernel(NamedTuple):
 
     def _arguments(self, call: Call) -> tuple[object, ...]:
         teach_counters()
-        tensors, frame = split(call)
-        return *tensors, *to_scalars(frame), self.name, " ".join(map(str, self.tiles))
+        return *to_pass_arguments(call), self.name, " ".join(map(str, self.tiles))
 
     def forward(self, call: Call, keep_stats: bool) -> Result:
-        return Result(*torch.ops.sdpa_dispatch.forward.default(*self._arguments(call)))
+        out, lse, stats = torch.ops.sdpa_dispatch.forward.default(*self._arguments(call))
+        return Result(out=out, lse=lse, stats=stats)
 
     def backward(
         self, call: Call, result: Result, grad_out: Tensor, grad_lse: Tensor | None, wanted: Sequence[bool]
     ) -> FiveGradients:
         computed = torch.ops.sdpa_dispatch.backward.default(
-            *self._arguments(call), *result[:2], stats_of(result), grad_out, grad_lse, list(wanted)
+            *self._arguments(call), result.out, result.lse, stats_of(result), grad_out, grad_lse, list(wanted)
         )
         return tuple(each if is_wanted else None for each, is_wanted in zip(computed, wanted, strict=True))
 

@@ -12,28 +12,26 @@ from ... import _compat
 from ...core.devices import read_device
 from ...core.metadata import check_metadata, has_checked_metadata, tightened
 from ..math import attend
-from .flat import DIFFERENTIABLE, FLAT_COUNT, SCALAR_SCHEMA, SCALARS, TENSOR_SCHEMA, from_schema, to_frame
+from .flat import DIFFERENTIABLE, split
 from .kernel import Kernel, OpaqueKernel, load_kernel, stats_of
 from .reverse import differentiate, save
+from .schema import PASS_ARGUMENTS, PASS_SCHEMA, from_pass_arguments
 
-_SHARED = FLAT_COUNT + len(SCALARS) + 2
-_SHARED_SCHEMA = f"{TENSOR_SCHEMA}, Tensor? seed, {SCALAR_SCHEMA}, str backend, str tiles"
+_SHARED = PASS_ARGUMENTS + 2
+_SHARED_SCHEMA = f"{PASS_SCHEMA}, str backend, str tiles"
 # Inductor may otherwise hand over another last stride than the one that was checked.
 _TAGS = (torch.Tag.needs_exact_strides,)
 
 
-def _call(arguments: Sequence[Any]) -> Call:
-    return from_schema(arguments[:FLAT_COUNT], arguments[FLAT_COUNT : _SHARED - 2])
-
-
 def _opaque(arguments: Sequence[Any]) -> OpaqueKernel:
-    name, tiles = arguments[_SHARED - 2 : _SHARED]
+    name, tiles = arguments[PASS_ARGUMENTS:_SHARED]
     return OpaqueKernel(name, tuple(map(int, tiles.split())))
 
 
 def _is_empty(call: Call) -> bool:
     """Sizes that depend on data were not known when the backend was selected."""
-    return 0 in (*call.query.shape, *call.key.shape, *(call.packing or ())[2:])
+    longest = () if call.packing is None else (call.packing.max_q, call.packing.max_k)
+    return 0 in (*call.query.shape, *call.key.shape, *longest)
 
 
 def _kernel(arguments: Sequence[Any], call: Call) -> Kernel:
@@ -42,7 +40,7 @@ def _kernel(arguments: Sequence[Any], call: Call) -> Kernel:
 
 
 def _empty_result(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
-    call = _call(arguments)
+    call = from_pass_arguments(arguments)
     query, wide = call.query, torch.promote_types(call.query.dtype, torch.float32)
     lse, stats = (query.new_empty((*query.shape[:3], *more), dtype=wide) for more in ((), (2,)))
     return empty_output(query, call.value.shape[3]), lse, stats
@@ -56,7 +54,7 @@ def _empty_gradients(*arguments: Any) -> tuple[Tensor, ...]:
             return arguments[0].new_empty(0)
         return empty_output(tensor, tensor.shape[3]) if index < 3 else tensor.new_empty(tensor.shape)
 
-    return tuple(blank(*each) for each in enumerate(arguments[:DIFFERENTIABLE]))
+    return tuple(blank(*each) for each in enumerate(arguments[: len(DIFFERENTIABLE)]))
 
 
 def _laid_out(tensor: Tensor, blank: Tensor) -> Tensor:
@@ -73,16 +71,16 @@ def _laid_out(tensor: Tensor, blank: Tensor) -> Tensor:
     tags=_TAGS,
 )
 def forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
-    call = _call(arguments)
+    call = from_pass_arguments(arguments)
     if has_checked_metadata(call):
         check_metadata(call)
-    result: Any
     with _compat.without_autocast():
         if _is_empty(call := tightened(call)):
-            result = Result(*attend(call._replace(options=call.options._replace(return_lse=True))), None)
+            out, lse = attend(call._replace(options=call.options._replace(return_lse=True)))
+            result: Any = Result(out=out, lse=lse, stats=None)
         else:
             result = _kernel(arguments, call).forward(call, True)
-    out, lse, stats = map(_laid_out, (*result[:2], stats_of(result)), _empty_result(*arguments))
+    out, lse, stats = map(_laid_out, (result.out, result.lse, stats_of(result)), _empty_result(*arguments))
     return out, lse, stats
 
 
@@ -94,10 +92,14 @@ def forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     tags=_TAGS,
 )
 def backward(*arguments: Any) -> tuple[Tensor, ...]:
-    call = tightened(_call(arguments))
-    *result, grad_out, grad_lse, wanted = arguments[_SHARED:]
-    computed = (*[False] * 4, wanted[4]) if _is_empty(call) else wanted
-    gradients = _kernel(arguments, call).backward(call, Result(*result), grad_out, grad_lse, computed)
+    call = tightened(from_pass_arguments(arguments))
+    out, lse, stats, grad_out, grad_lse, wanted = arguments[_SHARED:]
+    result, computed = Result(out=out, lse=lse, stats=stats), wanted
+    if _is_empty(call):
+        computed = [
+            is_wanted and name == "sinks" for name, is_wanted in zip(DIFFERENTIABLE, wanted, strict=True)
+        ]
+    gradients = _kernel(arguments, call).backward(call, result, grad_out, grad_lse, computed)
     return tuple(
         _laid_out(each, blank) if each is not None else blank.zero_()
         for each, blank in zip(gradients, _empty_gradients(*arguments), strict=True)
@@ -105,13 +107,14 @@ def backward(*arguments: Any) -> tuple[Tensor, ...]:
 
 
 def _setup_context(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
-    save(ctx, _opaque(inputs), to_frame(inputs[FLAT_COUNT : _SHARED - 2]), *inputs[:FLAT_COUNT], *output)
+    tensors, frame = split(from_pass_arguments(inputs))
+    save(ctx, _opaque(inputs), frame, *tensors, *output)
     ctx.mark_non_differentiable(output[2])
 
 
 def _differentiate(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None, _: Any) -> tuple[Any, ...]:
     gradients = differentiate(ctx, ctx.saved_tensors, grad_out, grad_lse, ctx.needs_input_grad)
-    return *gradients, *[None] * (_SHARED - DIFFERENTIABLE)
+    return *gradients, *[None] * (_SHARED - len(DIFFERENTIABLE))
 
 
 forward.register_fake(_empty_result)

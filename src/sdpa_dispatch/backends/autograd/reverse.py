@@ -12,7 +12,7 @@ from sdpa_dispatch_kernels.call import Call, Result
 from ... import _compat
 from ..math import attend
 from .batching import over_batch
-from .flat import DIFFERENTIABLE, FLAT_COUNT, Frame, join, split
+from .flat import DIFFERENTIABLE, Frame, join, split
 from .kernel import FiveGradients, Kernel, OpaqueKernel
 
 
@@ -25,16 +25,17 @@ def save(ctx: Any, kernel: Kernel | OpaqueKernel, frame: Frame, *tensors: Any) -
 def differentiate(
     ctx: Any, saved: Sequence[Any], grad_out: Tensor | None, grad_lse: Tensor | None, wanted: Sequence[bool]
 ) -> FiveGradients:
-    """`saved` is the flat call, then its `Result`."""
-    tensors, result, kernel = saved[:FLAT_COUNT], Result(*saved[FLAT_COUNT:]), ctx.kernel
+    """`saved` is the flat call, then its output, log-sum-exp and statistics."""
+    *tensors, out, lse, stats = saved
+    result, kernel, wanted = Result(out=out, lse=lse, stats=stats), ctx.kernel, wanted[: len(DIFFERENTIABLE)]
     if grad_out is None:
         grad_out = torch.zeros_like(result.out)
     # `is_grads_batched` has a vmap of its own, which can loop over an operator.
     if _compat.is_legacy_batched(grad_out) or (grad_lse is not None and _compat.is_legacy_batched(grad_lse)):
         kernel = OpaqueKernel(kernel.name, kernel.tiles)
     if torch.is_grad_enabled() or _compat.is_transformed():
-        return Backward.apply(kernel, ctx.frame, wanted[:DIFFERENTIABLE], *saved, grad_out, grad_lse)
-    return kernel.backward(join(tensors, ctx.frame), result, grad_out, grad_lse, wanted[:DIFFERENTIABLE])
+        return Backward.apply(kernel, ctx.frame, wanted, *saved, grad_out, grad_lse)
+    return kernel.backward(join(tensors, ctx.frame), result, grad_out, grad_lse, wanted)
 
 
 class Attention(torch.autograd.Function):
@@ -45,7 +46,8 @@ class Attention(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, kernel: Kernel, call: Call, *differentiable: Any) -> Any:
-        out, lse, stats = kernel.forward(call, True)
+        result = kernel.forward(call, True)
+        out, lse, stats = result.out, result.lse, result.stats
         assert lse is not None
         ctx.has_stats = stats is not None
         stats = stats if ctx.has_stats else _no_stats(lse.shape, lse.dtype, lse.device)
@@ -55,12 +57,14 @@ class Attention(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
-        *saved, marker = ctx.saved_tensors
+        *tensors, out, lse, stats, marker = ctx.saved_tensors
         if marker is not ctx.kernel.marker and marker.item() != ctx.kernel.number:
             with torch.no_grad():  # Another kernel's statistics need not suit this one's rounding.
-                saved[FLAT_COUNT:] = ctx.kernel.forward(join(saved[:FLAT_COUNT], ctx.frame), True)
+                result = ctx.kernel.forward(join(tensors, ctx.frame), True)
+            out, lse, stats = result.out, result.lse, result.stats
         elif not ctx.has_stats:
-            saved[-1] = None
+            stats = None
+        saved = *tensors, out, lse, stats
         grad_out, grad_lse = (*grads, None)[:2]
         return None, None, *differentiate(ctx, saved, grad_out, grad_lse, ctx.needs_input_grad[2:])
 
@@ -76,18 +80,20 @@ class Backward(torch.autograd.Function):
 
     @staticmethod
     def forward(kernel: Kernel, frame: Frame, wanted: Sequence[bool], *tensors: Any) -> tuple[Any, ...]:
-        call, result = join(tensors[:FLAT_COUNT], frame), Result(*tensors[FLAT_COUNT:-2])
-        return kernel.backward(call, result, tensors[-2], tensors[-1], wanted)
+        *inputs, out, lse, stats, grad_out, grad_lse = tensors
+        return kernel.backward(
+            join(inputs, frame), Result(out=out, lse=lse, stats=stats), grad_out, grad_lse, wanted
+        )
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        _, ctx.frame, ctx.wanted, *tensors = inputs
-        ctx.save_for_backward(*tensors[:FLAT_COUNT], *tensors[-2:])
+        _, ctx.frame, ctx.wanted, *tensors, _out, _lse, _stats, grad_out, grad_lse = inputs
+        ctx.save_for_backward(*tensors, grad_out, grad_lse)
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Any) -> tuple[Any, ...]:
         *inputs, grad_out, grad_lse = ctx.saved_tensors
-        variables = [index for index in range(DIFFERENTIABLE) if _is_float(inputs[index])]
+        variables = [index for index in range(len(DIFFERENTIABLE)) if _is_float(inputs[index])]
 
         def definition(*values: Tensor) -> Any:
             changed = dict(zip(variables, values, strict=True))
@@ -106,7 +112,7 @@ class Backward(torch.autograd.Function):
         )
         of_inputs = dict(zip(variables, of_values, strict=True))
         # The definition recomputes the result, so nothing flows through the saved one.
-        return *[None] * 3, *map(of_inputs.get, range(FLAT_COUNT + 3)), *(*of_upstream, None)[:2]
+        return *[None] * 3, *map(of_inputs.get, range(len(inputs) + 3)), *(*of_upstream, None)[:2]
 
     @staticmethod
     def vmap(
@@ -116,7 +122,10 @@ class Backward(torch.autograd.Function):
             return Backward.apply(kernel, frame, wanted, *folded)
 
         # These two gradients are sums over the batch, which must not take in the mapped dimension.
-        return over_batch(run, tensors, in_dims[3:], info.batch_size, may_fold=not (wanted[3] or wanted[4]))
+        wants = dict(zip(DIFFERENTIABLE, wanted, strict=True))
+        return over_batch(
+            run, tensors, in_dims[3:], info.batch_size, may_fold=not (wants["attn_mask"] or wants["sinks"])
+        )
 
 
 def _is_float(tensor: Tensor | None) -> bool:

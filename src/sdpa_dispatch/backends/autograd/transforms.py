@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from .batching import over_batch
-from .flat import DIFFERENTIABLE, FLAT_COUNT, Frame, join
+from .flat import DIFFERENTIABLE, PLACES, Frame, join
 from .kernel import Kernel
 from .reverse import differentiate, save
 
@@ -14,7 +14,8 @@ from .reverse import differentiate, save
 class TransformedAttention(torch.autograd.Function):
     @staticmethod
     def forward(kernel: Kernel, frame: Frame, *inputs: Any) -> tuple[Any, ...]:
-        return tuple(kernel.forward(join(inputs, frame), True))
+        result = kernel.forward(join(inputs, frame), True)
+        return result.out, result.lse, result.stats
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
@@ -25,7 +26,7 @@ class TransformedAttention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
         gradients = differentiate(ctx, ctx.saved_tensors, grads[0], grads[1], ctx.needs_input_grad[2:])
-        return None, None, *gradients, *[None] * (FLAT_COUNT - DIFFERENTIABLE)
+        return None, None, *gradients, *[None] * (PLACES - len(DIFFERENTIABLE))
 
     @staticmethod
     def vmap(

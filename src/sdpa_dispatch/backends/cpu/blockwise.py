@@ -81,7 +81,7 @@ def backward(call: Call, band: Band, result: Result, grad_out: Tensor, wanted: W
         padded = biases.in_order(of_query), *of_keys
         query, key, value = (
             gradient[..., : tensor.shape[3]] if is_wanted else None
-            for gradient, tensor, is_wanted in zip(padded, call[:3], wanted, strict=False)
+            for gradient, tensor, is_wanted in zip(padded, call.qkv, wanted, strict=False)
         )
         return Gradients(query, key, value, None)
 
@@ -105,7 +105,7 @@ def _forward_dtype(call: Call) -> torch.dtype:
 
 def _operands(call: Call, dtype: torch.dtype) -> Operands:
     """The operator wants one head dim, and channels of zeros change no product."""
-    query, key, value = call[:3]
+    query, key, value = call.qkv
     if is_prefix_of(
         value, key
     ):  # The keys serve as values too, and the extra channels of the output are dropped.

@@ -53,7 +53,7 @@ def blank_gradients(call: Call, wanted: Wanted, is_filled: bool) -> Gradients:
     """For parts that share no token: in the inputs' own dtypes and layouts. The mask's is still a sum."""
     query, key, value = (
         _blank(tensor, tensor.shape[3], is_filled) if is_wanted else None
-        for tensor, is_wanted in zip(call[:3], wanted, strict=False)
+        for tensor, is_wanted in zip(call.qkv, wanted, strict=False)
     )
     return Gradients(
         query, key, value, zero_gradients(call, Wanted(False, False, False, wanted.attn_mask)).attn_mask

@@ -37,7 +37,7 @@ class Tiling:
                 call,
                 converted(each, self.weights.dtype) if is_read_again and isinstance(each, Tensor) else each,
             )
-            for each in call[1:3]
+            for each in (call.key, call.value)
         )
 
     def forward(self, keep_stats: bool) -> Result:

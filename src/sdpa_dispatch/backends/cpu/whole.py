@@ -40,14 +40,14 @@ def shortcut(spec: Spec, engine: Runner) -> Runner:
     )
 
     def run(call: Call) -> Output:
-        query, key, value, mask = call[:4]
+        query, key, value, mask = call.query, call.key, call.value, call.attn_mask
         out, _ = attend(
             query, key, value, None if mask is None else operator_bias(mask, dtype), causal, scale
         )
         return out if rows == 1 and out.is_contiguous() else laid_out(out, query), None
 
     def run_one_row(call: Call) -> Output:
-        out = cpu_forward(*call[:3])[0]
+        out = cpu_forward(call.query, call.key, call.value)[0]
         return out if out.is_contiguous() else laid_out(out, call.query), None
 
     def train(call: Call) -> Output:
@@ -55,7 +55,7 @@ def shortcut(spec: Spec, engine: Runner) -> Runner:
         if has_saved_tensor_hooks():
             return engine(call)
         bias = None if call.attn_mask is None else operator_bias(call.attn_mask, dtype)
-        out, lse = aten.attend_by_head(*call[:3], bias, causal, scale)
+        out, lse = aten.attend_by_head(*call.qkv, bias, causal, scale)
         if not aten.restores_weights(lse):
             return engine(call)
         return laid_out(with_higher_orders(out, call), call.query), None
@@ -75,7 +75,7 @@ def forward(call: Call, keep_stats: bool) -> Result | None:
     if causal is None:
         return None
 
-    operands, dtype = call[:3], query.dtype
+    operands, dtype = call.qkv, query.dtype
     if dtype.itemsize == 2 and forward_dtype(dtype, rows * heads // kv_heads) is not dtype:
         operands, dtype = (
             (query.float(), converted(call.key, torch.float32), converted(call.value, torch.float32)),

@@ -1,0 +1,65 @@
+"""A flat call as the arguments of our operators. This is a stored format: exported programs name them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from sdpa_dispatch_kernels.call import Call, Options
+
+from .flat import Frame, Tensors, join, named, split
+
+# There is no `key_indices`. Only a dense call has them, and it passes them as `block_table`, which it lacks.
+TENSORS = (
+    "query", "key", "value", "attn_mask", "sinks", "seqused_k", "alibi_slopes",
+    "key_scales", "key_zero_points", "value_scales", "value_zero_points", "cu_seq_q", "cu_seq_k", "block_table",
+)  # fmt: skip
+TENSOR_SCHEMA = ", ".join(f"Tensor{'?' if index > 2 else ''} {name}" for index, name in enumerate(TENSORS))
+SCALAR_SCHEMA = (
+    "float dropout_p, bool is_causal, float? scale, bool enable_gqa, bool return_lse, bool bottom_right, "
+    "SymInt? left, SymInt? right, float? softcap, "
+    "str? key_kind, str? value_kind, SymInt max_q, SymInt max_k, int? num_splits"
+)
+SCALARS = tuple(each.split()[1] for each in SCALAR_SCHEMA.split(","))
+_OF_FRAME = ("key_kind", "value_kind", "max_q", "max_k")
+
+# The operators that run one pass also take the dropout seed.
+PASS_SCHEMA = f"{TENSOR_SCHEMA}, Tensor? seed, {SCALAR_SCHEMA}"
+PASS_ARGUMENTS = len(TENSORS) + 1 + len(SCALARS)
+
+
+def to_schema(call: Call) -> tuple[list[Any], list[Any]]:
+    """`TENSORS` and `SCALARS`. What the schema lacks would be dropped, so it is refused."""
+    flat, frame = split(call)
+    tensors, options = named(flat), frame.options
+    for name in Options._fields:
+        if name not in SCALARS and getattr(options, name) is not Options._field_defaults[name]:
+            raise NotImplementedError(f"a traced graph cannot hold the option {name}")
+    if frame.functions:
+        raise NotImplementedError("an operator cannot take a function")
+    table = tensors.key_indices if call.packing is None else tensors.block_table
+    return (
+        [table if name == "block_table" else getattr(tensors, name) for name in TENSORS],
+        [getattr(frame if name in _OF_FRAME else options, name) for name in SCALARS],
+    )
+
+
+def from_schema(tensors: Sequence[Any], scalars: Sequence[Any], seed: Any = None) -> Call:
+    by_name = dict(zip(TENSORS, tensors, strict=True))
+    by_name["key_indices"] = None
+    if by_name["cu_seq_q"] is None:
+        by_name["key_indices"], by_name["block_table"] = by_name["block_table"], None
+    options = dict(zip(SCALARS, scalars, strict=True))
+    if options.pop("is_causal"):
+        options["right"] = 0
+    of_frame = {name: options.pop(name) for name in _OF_FRAME}
+    return join(Tensors(**by_name, seed=seed), Frame(options=Options(**options), **of_frame))
+
+
+def to_pass_arguments(call: Call) -> tuple[Any, ...]:
+    tensors, scalars = to_schema(call)
+    return *tensors, call.seed, *scalars
+
+
+def from_pass_arguments(arguments: Sequence[Any]) -> Call:
+    """Any arguments after those of `PASS_SCHEMA` are left alone."""
+    seed, *scalars = arguments[len(TENSORS) : PASS_ARGUMENTS]
+    return from_schema(arguments[: len(TENSORS)], scalars, seed)
