@@ -78,13 +78,13 @@ def entrants(call):
 
 def _attending(variant, device):
     @cache
-    def kernel(options):
+    def kernel():
         gpu = find_device(device).gpu._replace(tiles=variant.tiles)
-        return Kernel("hopper", (), common.launcher_of("hopper")(options, gpu, variant.overlap))
+        return Kernel("hopper", (), common.launcher_of("hopper")(gpu, variant.overlap))
 
     def attend(*operands, **keywords):
         call = as_call(*operands, **keywords)
-        return Differentiated.apply(kernel(call.options), call, *call.qkv, call.attn_mask, call.sinks)
+        return Differentiated.apply(kernel(), call, *call.qkv, call.attn_mask, call.sinks)
 
     return attend
 

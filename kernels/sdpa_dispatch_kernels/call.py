@@ -95,10 +95,13 @@ _EXTRA_FIELDS = [
 
 
 class Result(NamedTuple):
+    """With `keep_stats`, both `lse` and `stats` are there, contiguous, in float32 or in float64 for float64."""
+
     out: Tensor
     lse: Tensor | None  # (B, H, L), natural log
-    # (B, H, L, 2): each row's largest score and log2 of its sum. Added together they would lose the sum
-    # beside a huge maximum such as finfo.min, and backward's weights would no longer add up to 1.
+    # (B, H, L, 2): each row's largest score, its sink included, and log2 of its sum of `exp(score - largest)`.
+    # An empty row has two zeros. Added together they would lose the sum beside a huge maximum such as
+    # finfo.min, and backward's weights would no longer add up to 1. See also `stats_from_lse`.
     stats: Tensor | None
 
 
@@ -119,7 +122,7 @@ class Gradients(NamedTuple):
 
 
 class Passes(Protocol):
-    """A kernel, prepared for one `Options`. It takes any call that has them, whatever its sizes and layout."""
+    """A kernel, loaded for one device. It takes any call that its backend accepts, whatever its options."""
 
     def forward(self, call: Call, keep_stats: bool) -> Result:
         """The output, laid out as `empty_output` does. With `keep_stats`, also what backward needs."""
@@ -134,6 +137,13 @@ def dropout_terms(dropout_p: float) -> tuple[int, float]:
     """The least int32 hash that dropout keeps, and the factor on what is kept."""
     keep_from = min(round(dropout_p * 2**32) - 2**31, 2**31 - 1)
     return keep_from, 0.0 if dropout_p == 1 else 1 / (1 - dropout_p)
+
+
+def stats_from_lse(lse: Tensor) -> Tensor:
+    """For a kernel that keeps no maximum. The log-sum-exp stands for it, which leaves a sum of 1."""
+    stats = lse.new_zeros((*lse.shape, 2))
+    torch.nan_to_num(lse.detach(), nan=torch.nan, posinf=torch.inf, neginf=0.0, out=stats[..., 0])
+    return stats
 
 
 def is_prefix_of(value: Any, key: Any) -> bool:

@@ -109,6 +109,18 @@ def _random_cache(draw, name, shape, dtype, may_quantise):
     )
 
 
+def _random_options(draw):
+    return Options(
+        dropout_p=draw("dropout", 0.0, 0.5, 0.1),
+        scale=draw("scale", None, 0.3, -0.3),
+        left=draw("left", None, 1, 2**70),
+        right=draw("right", None, 0, 16),
+        bottom_right=draw("bottom right", False, True),
+        softcap=draw("soft cap", None, 1.0, 30.0),
+        num_splits=draw("splits", None, 1, 16),
+    )
+
+
 def _random_call(draw, options, masked, trains):
     batches, heads, kv_heads = draw("batches", 2, 1, 16), draw("heads", 4, 2, 16), draw("kv heads", 2, 1)
     queries, keys = draw("queries", 512, 1, 5, 33, 600), draw("keys", 1024, 1, 16, 1025, 4096)
@@ -170,15 +182,13 @@ def disagreements(architecture, families, members):
     gpu, wrong, total, indirect = Gpu(ARCHITECTURES[architecture].family, 132), [], 0, 0
     with _without_compiling(architecture) as (launches, ordinary):
         for family in range(families):
-            masked, trains, choose = family % 2, family // 2 % 2, random.Random(family).choice
-            options = Options(
-                choose([0.0, 0.5]), left=choose([None, 1, 2**70]), num_splits=choose([None, 1, 16])
-            )
+            masked, trains = family % 2, family // 2 % 2
             launcher = efficient if masked else flash
-            warm = launcher.prepare(options, gpu)
+            warm = launcher.prepare(gpu)
             for member in range(members):
+                options = _random_options(_Draw(family, f"options of {member}"))
                 launches.clear()
-                _run(launcher.prepare(options, gpu), _Draw(family, member), options, masked, trains)
+                _run(launcher.prepare(gpu), _Draw(family, member), options, masked, trains)
                 expected, launches[:], ordinary[:] = list(launches), [], []
                 _run(warm, _Draw(family, member), options, masked, trains)
                 total, indirect = total + len(launches), indirect + len(ordinary)
@@ -195,6 +205,37 @@ def grids_and_keys(*calls):
     return [tuple(map(int, launch[:3])) for launch in launches], {launch[4] for launch in launches}
 
 
+def launches_with_other_numbers(masked, steps):
+    """A training step is repeated with a new scale, window, cap and dropout rate each time. Counts, after the
+    first: its launches, those that went through Triton, new kernels, and launchers that are held."""
+    launcher, gpu = efficient if masked else flash, Gpu("hopper", 132)
+    query = torch.empty(1, 2, 512, 64, dtype=torch.float16, device="meta")
+    mask = torch.empty(1, 1, 512, 512, dtype=torch.bool, device="meta") if masked else None
+    seed = torch.empty(2, dtype=torch.int32, device="meta")
+
+    def train(passes, step):
+        options = Options(
+            dropout_p=step / (steps + 1), scale=1 / step, left=step, right=step - 1, softcap=1.0 * step
+        )
+        call = Call(query=query, key=query, value=query, attn_mask=mask, options=options, seed=seed)
+        result = passes.forward(call, True)
+        passes.backward(
+            call, result, result.out, None, Wanted(query=True, key=True, value=True, attn_mask=False)
+        )
+
+    with _without_compiling("sm_90") as (launches, ordinary):
+        warm = launcher.prepare(gpu)
+        train(warm, 1)
+        first = {launch[4] for launch in launches}
+        launches[:], ordinary[:] = [], []
+        for step in range(2, steps + 1):
+            train(warm, step)
+        counts = len(launches), len(ordinary)
+        for step in (2, (steps + 1) // 2, steps):  # fresh passes leave the key to Triton
+            train(launcher.prepare(gpu), step)
+    return *counts, len({launch[4] for launch in launches} - first), len(warm._launchers)
+
+
 def _decode_step(keys, masked):
     query, cache = (torch.empty(1, 2, rows, 64, dtype=torch.float16, device="meta") for rows in (1, keys))
     mask = torch.empty(1, 1, 1, keys, dtype=torch.bool, device="meta") if masked else None
@@ -203,7 +244,7 @@ def _decode_step(keys, masked):
 
 def launches_of_a_growing_cache(masked, warm_up, lengths, threads):
     """After `warm_up`: how many launches there were, and how many went through Triton."""
-    passes = (efficient if masked else flash).prepare(Options(), Gpu("hopper", 132))
+    passes = (efficient if masked else flash).prepare(Gpu("hopper", 132))
     with _without_compiling("sm_90") as (launches, ordinary):
         for keys in warm_up:
             passes.forward(_decode_step(keys, masked), False)

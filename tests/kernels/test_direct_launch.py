@@ -35,20 +35,31 @@ def test_a_growing_cache_is_launched_directly_by_any_thread(with_compiler, maske
     assert counts == (2 * 1000, 0)
 
 
+@pytest.mark.compiles
+@pytest.mark.parametrize("masked", [False, True], ids=["dense", "masked"])
+def test_a_new_scale_window_cap_or_dropout_rate_needs_no_new_kernel(with_compiler, masked):
+    launches, ordinary, new_kernels, launchers = with_compiler(
+        launch_records.launches_with_other_numbers, masked, 299
+    )
+    assert launches >= 4 * 298
+    assert (ordinary, new_kernels) == (0, 0)
+    assert launchers <= 256
+
+
 @pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 2, 1, 3)], ids=["heads outside", "rows outside"])
 @pytest.mark.parametrize(("heads", "queries"), [(3, 5), (1, 5), (3, 1)])
 def test_the_output_is_laid_out_as_the_interface_promises(order, heads, queries):
     call = random_call(queries, 7, batches=2, heads=heads, value_dim=24)
     call = call._replace(query=call.query.permute(order).contiguous().permute(order))
     with checking():
-        out = flash.prepare(call.options, GPU).forward(call, False).out
+        out = flash.prepare(GPU).forward(call, False).out
     assert out.stride() == empty_output(call.query, 24).stride()
 
 
 def test_passes_keep_nothing_of_an_earlier_call():
     first, second = (random_call(3, 40, sinks=torch.full((1,), sink, device=DEVICE)) for sink in (0.0, 5.0))
-    passes = flash.prepare(first.options, GPU)
+    passes = flash.prepare(GPU)
     with checking():
         passes.forward(first, True)
-        again, fresh = (each.forward(second, True) for each in (passes, flash.prepare(first.options, GPU)))
+        again, fresh = (each.forward(second, True) for each in (passes, flash.prepare(GPU)))
     torch.testing.assert_close(again, fresh, rtol=0, atol=0)

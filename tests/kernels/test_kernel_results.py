@@ -175,7 +175,7 @@ def test_split_keys_under_a_mask(shape):
 def test_when_keys_are_split(queries, multiprocessors, num_splits, merges):
     call = random_call(queries, 1024, heads=2, num_splits=num_splits)
     with checking(), traffic(call.key) as loaded:
-        flash.prepare(call.options, GPU._replace(multiprocessors=multiprocessors)).forward(call, False)
+        flash.prepare(GPU._replace(multiprocessors=multiprocessors)).forward(call, False)
     assert ("merge_splits" in loaded) == merges
     assert loaded["flash_forward"] == call.key.numel()
 
@@ -183,7 +183,7 @@ def test_when_keys_are_split(queries, multiprocessors, num_splits, merges):
 @both_launchers
 def test_dropout_gives_a_row_with_one_key_no_gradient_of_its_score(launcher):
     call = random_call(40, 40, left=0, right=0, dropout_p=0.25)
-    passes = launcher.prepare(call.options, GPU)
+    passes = launcher.prepare(GPU)
     with checking():
         result = passes.forward(call, True)
         grad_out = torch.randn_like(result.out)

@@ -24,9 +24,9 @@ def simulated(seed, kernels=None):
     """Inside, hopper takes CPU tensors. Everything but Triton and the checks on the device is its own code."""
     stock_launcher = common.launcher_of
 
-    def prepare(options, gpu, *overlap):
+    def prepare(gpu, *overlap):
         gpu = gpu._replace(multiprocessors=MULTIPROCESSORS)
-        return (kernels or own_kernels()).prepare(options, gpu, *overlap)
+        return (kernels or own_kernels()).prepare(gpu, *overlap)
 
     def forget():
         plans.clear()

@@ -82,7 +82,7 @@ class Inputs(NamedTuple):
     alibi_batch_stride: Value
     sinks: Value
     seed: Value
-    keep_from: Value  # the least hash that dropout keeps
+    keep_from: Value  # the least hash that dropout keeps, as a `disguised_word`
     keep_scale: Value
     scale: Value
     softcap: Value
@@ -167,6 +167,16 @@ def disguised(*sizes: int) -> list[int]:
 @triton.jit
 def revealed(size: tl.tensor) -> tl.tensor:
     return (size - 3) >> 1
+
+
+def disguised_word(word: int) -> int:
+    """Likewise for any int32. It travels as an odd number that always needs 64 bits."""
+    return 2 * (word + 2**32) + 1
+
+
+@triton.jit
+def revealed_word(word: tl.tensor) -> tl.tensor:
+    return (word >> 1).to(tl.int32)
 
 
 @triton.jit

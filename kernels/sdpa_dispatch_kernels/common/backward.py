@@ -126,8 +126,13 @@ def load_row_terms(
 
 
 @triton.jit
-def recomputed_weights(problem: Problem, scores: tl.tensor, terms: RowTerms) -> tl.tensor:
-    return tl.exp2(tl.fma(scores - terms.top, problem.inputs.score_unit * LOG2_E, terms.minus_log_total))
+def recomputed_weights(
+    problem: Problem, scores: tl.tensor, terms: RowTerms, config: tl.constexpr
+) -> tl.tensor:
+    if config.defers_scale:
+        # Rounded as the saved top was, and so not fused with the subtraction: the top then leaves exactly 0.
+        scores = scores * problem.inputs.score_unit
+    return tl.exp2(tl.fma(scores - terms.top, LOG2_E, terms.minus_log_total))
 
 
 @triton.jit
@@ -162,7 +167,7 @@ def score_grads(
     scores, cap_derivative = to_scores(
         dots, problem, tile.sequence, tile.head, tile.rows, keys[None, :], config, BOUNDARY
     )
-    weights = recomputed_weights(problem, scores, held.terms)
+    weights = recomputed_weights(problem, scores, held.terms, config)
     weight_grads = tl.dot(held.grad_out, tl.trans(v), input_precision=config.precision)
     weight_grads = drop(weight_grads, problem, tile.head, tile.rows, keys[None, :])
     return softmax_grad(problem, weights, weight_grads, held.terms), cap_derivative, k
@@ -229,7 +234,7 @@ def key_grad_step(
     terms = load_row_terms(problem, sequence, head.number, column, 0, BOUNDARY)
     dots = tl.dot(tile.k, tl.trans(q), input_precision=config.precision)
     scores, cap_derivative = to_scores(dots, problem, sequence, head, row, tile.keys, config, BOUNDARY)
-    weights = recomputed_weights(problem, scores, terms)
+    weights = recomputed_weights(problem, scores, terms, config)
 
     grad_k, grad_v = grads.k, grads.v
     if config.wants_value_grad:

@@ -130,7 +130,7 @@ def store_statistics(
 ) -> None:
     if outputs.stats is not None:
         log_total = tl.log2(tl.where(total == 0.0, 1.0, total))
-        tl.store(outputs.stats + 2 * row, finite_top(top), mask=present)
+        tl.store(outputs.stats + 2 * row, finite_top(top) * problem.inputs.score_unit, mask=present)
         tl.store(outputs.stats + 2 * row + 1, log_total, mask=present)
         tl.store(outputs.lse + row, top * problem.inputs.score_unit + log_total * LN_2, mask=present)
 

@@ -7,9 +7,22 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from ..call import Call, Options, Quantized, dropout_terms
+from ..call import Call, Quantized, dropout_terms
 from ..tiles import CONVERTS_FP8, LONGEST, Gpu, Table, Tile, Tiles, lookup, mask_scan_pays
-from .arguments import Coding, Config, Factors, Format, Inputs, Listing, Mask, Operand, Sizes, disguised, make
+from .arguments import (
+    Coding,
+    Config,
+    Factors,
+    Format,
+    Inputs,
+    Listing,
+    Mask,
+    Operand,
+    Sizes,
+    disguised,
+    disguised_word,
+    make,
+)
 from .compiled import CompiledLaunch, integer_kind, pointer_kind
 from .interpreter import INTERPRETED
 from .layout import Layout, layout
@@ -26,12 +39,10 @@ class Plan(NamedTuple):
 
 
 class Settings:
-    """What follows from the options, and the plan for each kind of call that has come with them."""
+    """A GPU, and the plan for each kind of call that has come to it."""
 
-    def __init__(self, options: Options, gpu: Gpu) -> None:
-        self.options, self.gpu = options, gpu
-        self.dropout_terms = dropout_terms(options.dropout_p)
-        self.softcap = None if options.softcap is None else float(options.softcap)
+    def __init__(self, gpu: Gpu) -> None:
+        self.gpu = gpu
         self.plans: dict[Hashable, Plan] = {}
 
 
@@ -52,7 +63,7 @@ class Storage(NamedTuple):
 
 
 class Launcher:
-    """The numbers that one pass gives its kernels, for calls of one shape and layout. It holds no tensor.
+    """The numbers that one pass gives its kernels, for one shape, layout and `Options`. It holds no tensor.
 
     While it is made, `kind` gathers all that Triton specialises on. Sizes are disguised, so they add nothing.
     """
@@ -61,7 +72,7 @@ class Launcher:
     by_row = False  # a program takes one query row
 
     def __init__(self, settings: Settings, call: Call) -> None:
-        self.settings = settings
+        self.settings, self.options = settings, call.options
         query, mask, packing, slopes = call.query, call.attn_mask, call.packing, call.alibi_slopes
         self.packed = packing is not None
         self.batches, self.heads, self.queries, self.dim = query.shape
@@ -92,8 +103,15 @@ class Launcher:
         self.precision = _precision(query.dtype, settings.gpu)
         self.offsets_heads = call.seed is not None and call.seed.shape[0] > 2
         self.defers_scale = _defers_scale(call)
-        scale = float(call.scale)
-        self.numbers = *settings.dropout_terms, scale, settings.softcap, scale if self.defers_scale else 1.0
+        scale, softcap = float(call.scale), self.options.softcap and float(self.options.softcap)
+        keep_from, keep_scale = dropout_terms(self.options.dropout_p)
+        self.numbers = (
+            disguised_word(keep_from),
+            keep_scale,
+            scale,
+            softcap,
+            scale if self.defers_scale else 1.0,
+        )
         offsets = () if packing is None else (packing.cu_seq_q, packing.cu_seq_k)
         self.pointers(call.block_table, call.seqused_k, slopes, call.sinks, call.seed, *offsets)
         self.kind += (
@@ -105,6 +123,12 @@ class Launcher:
             indices is None,
         )
         self.kind += (integer_kind(self.slope_stride), self.lists_tiles, self.mask and self.keys % 16 == 0)
+        self.kind += (
+            self.options.left is None,
+            self.options.right is None,
+            softcap is None,
+            self.defers_scale,
+        )
 
     def operand(self, tensor: Tensor, packed: bool) -> Strides:
         self.operands.append(self._layout(tensor, packed))
@@ -167,7 +191,7 @@ class Launcher:
         return make(Inputs, fields)
 
     def make_sizes(self, splits: int = 1) -> Sizes:
-        options = self.settings.options
+        options = self.options
         # A wider window changes nothing, and could overflow 32 bits.
         widest = self.queries + self.keys
         left, right = min(options.left or 0, widest), min(options.right or 0, widest)
@@ -183,7 +207,7 @@ class Launcher:
         return self.plan
 
     def make_plan(self, table: Table) -> Plan:
-        options, gpu, mask = self.settings.options, self.settings.gpu, self.mask
+        options, gpu, mask = self.options, self.settings.gpu, self.mask
         config = Config(
             tile_rows=0,
             tile_keys=0,

@@ -63,7 +63,7 @@ class ForwardPass(Launcher):
     def __init__(self, table: Table, function: Any, settings: Settings, call: Call, keep_stats: bool) -> None:
         super().__init__(settings, call)
         self.out, self.keep_stats = _buffer(self, call.query, self.value_dim), keep_stats
-        num_splits, heads, self.rows = settings.options.num_splits, self.heads, self.queries
+        num_splits, heads, self.rows = call.options.num_splits, self.heads, self.queries
         # A tile chosen by the longest packed sequence would make one's rounding depend on the others.
         self.packs_heads = self.queries <= FEW_ROWS and not (self.packed and num_splits == 1)
         if self.by_row:
@@ -116,6 +116,7 @@ class ForwardPass(Launcher):
             stats = lse.new_empty(*self.each_row, 2)
             if self.packed:
                 lse.fill_(-torch.inf)
+                stats.zero_()
         if splits > 1:
             partial_out = query.new_empty(*self.each_row, splits, self.value_dim, dtype=torch.float32)
             partial_stats = partial_out.new_empty(*self.each_row, splits, 2)

@@ -1,4 +1,4 @@
-"""A kernel's passes for one `Options`: finds the launcher for a call, or makes it."""
+"""A kernel's passes on one GPU: finds the launcher for a call, or makes it."""
 
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..call import Call, Gradients, Options, Packing, Result, Wanted, is_prefix_of
+from ..call import Call, Gradients, Packing, Result, Wanted, is_prefix_of
 from ..tiles import MAIN_DIM, Gpu
 from .launcher import Settings
 from .passes import BackwardPass, ForwardPass
 
-# A growing cache leaves a launcher behind at each step. Making one again compiles nothing.
+# A growing cache or a changing scale leaves a launcher behind at each step. Making one again compiles nothing.
 _MOST_LAUNCHERS = 256
 
 
@@ -44,6 +44,7 @@ def _signature(call: Call) -> Hashable:
         (shape, query.stride(), dtype, key.stride(), value.shape, value.stride())
         if is_usual
         else (_describe(query), _describe_cache(key), _describe_cache(value)),
+        call.options,
         mask is None or _describe(mask),
         (indices is None and shape[3] <= MAIN_DIM)
         or (indices is None or _describe(indices), is_prefix_of(value, key)),
@@ -59,12 +60,11 @@ class PreparedPasses:
 
     def __init__(
         self,
-        options: Options,
         gpu: Gpu,
         forward: Callable[..., ForwardPass],
         backward: Callable[..., BackwardPass],
     ) -> None:
-        self._settings = Settings(options, gpu)
+        self._settings = Settings(gpu)
         self._make_forward, self._make_backward = forward, backward
         self._launchers: dict[Hashable, Any] = {}
 

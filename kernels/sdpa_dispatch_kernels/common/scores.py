@@ -7,7 +7,7 @@ transpose.
 import triton
 import triton.language as tl
 
-from .arguments import Problem
+from .arguments import Problem, revealed_word
 from .coordinates import Head, Sequence
 from .dropout import is_kept
 from .memory import load_mask
@@ -84,7 +84,6 @@ def to_scores(
 def drop(tile: tl.tensor, problem: Problem, head: Head, rows: tl.tensor, keys: tl.tensor) -> tl.tensor:
     """Zeroes the dropped elements. Callers apply `keep_scale` in float32, where it cannot overflow."""
     if problem.inputs.seed is not None:
-        tile = tl.where(
-            is_kept(head.row_word ^ rows, head.key_word ^ keys, problem.inputs.keep_from), tile, 0.0
-        )
+        keep_from = revealed_word(problem.inputs.keep_from)
+        tile = tl.where(is_kept(head.row_word ^ rows, head.key_word ^ keys, keep_from), tile, 0.0)
     return tile

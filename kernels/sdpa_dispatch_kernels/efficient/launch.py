@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..call import Call, Gradients, Options, Passes, Result, Wanted
+from ..call import Call, Gradients, Passes, Result, Wanted
 from ..common.arguments import Inputs, disguised
 from ..common.backward import RowTerms
 from ..common.launcher import Settings
@@ -25,8 +25,8 @@ from .mask_scan import MaskScan
 from .row_launch import RowBackward, RowForward, goes_by_row
 
 
-def prepare(options: Options, gpu: Gpu) -> Passes:
-    return PreparedPasses(options, gpu, _forward, _backward)
+def prepare(gpu: Gpu) -> Passes:
+    return PreparedPasses(gpu, _forward, _backward)
 
 
 def _forward(settings: Settings, call: Call, keep_stats: bool) -> ForwardPass:

@@ -103,7 +103,7 @@ def row_key_grad(
         scores, cap_derivative = to_scores(
             dots, problem, sequence, across.head, across.rows, keys, config, True
         )
-        weights = recomputed_weights(problem, scores, terms)
+        weights = recomputed_weights(problem, scores, terms, config)
 
         counts = keys < sequence.keys
         rows = tl.cast(line, tl.int64) * problem.sizes.keys + tl.where(counts, keys, 0)

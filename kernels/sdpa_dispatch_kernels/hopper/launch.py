@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from triton.experimental.gluon import language as gl
 
-from ..call import Call, Gradients, Options, Passes, Result, Wanted, empty_output
+from ..call import Call, Gradients, Options, Passes, Result, Wanted, empty_output, stats_from_lse
 from ..common.arguments import Sizes, disguised
 from ..common.compiled import CompiledLaunch, pointer_kind
 from ..tiles import LONGEST, Gpu, Tile
@@ -34,9 +34,9 @@ _ROW_TERMS_WARPS = 8
 _TAKEN = {"seqused_k", "sinks", "packing"}
 
 
-def prepare(options: Options, gpu: Gpu, overlap: Overlap | None = None) -> Passes:
+def prepare(gpu: Gpu, overlap: Overlap | None = None) -> Passes:
     """`gpu.tiles` and `overlap` choose among the `variants`."""
-    return _HopperPasses(options, gpu, overlap or Overlap())
+    return _HopperPasses(gpu, overlap or Overlap())
 
 
 def _defers_scale(options: Options) -> bool:
@@ -54,7 +54,8 @@ def _kind(tensor: Tensor | None) -> Hashable:
 class _Arguments:
     """What all kernels of one pass have in common."""
 
-    def __init__(self, call: Call, options: Options) -> None:
+    def __init__(self, call: Call) -> None:
+        options = self.options = call.options
         given = call.extras if call.attn_mask is None else ["attn_mask", *call.extras]
         if refused := [name for name in given if name not in _TAKEN]:
             raise ValueError(f"hopper takes no {' or '.join(refused)}")
@@ -104,12 +105,12 @@ class _Arguments:
 
 
 class _HopperPasses:
-    def __init__(self, options: Options, gpu: Gpu, overlap: Overlap) -> None:
-        self._options, self._gpu, self._overlap = options, gpu, overlap
+    def __init__(self, gpu: Gpu, overlap: Overlap) -> None:
+        self._gpu, self._overlap = gpu, overlap
         self._launches: dict[Hashable, CompiledLaunch] = {}
 
     def forward(self, call: Call, keep_stats: bool) -> Result:
-        shared = _Arguments(call, self._options)
+        shared = _Arguments(call)
         width = shared.width
         tile = tiles_for(width, self._gpu.tiles).forward
         out = shared.output(call.query, call.value.shape[3])
@@ -120,7 +121,7 @@ class _HopperPasses:
         config = self._config(tile, shared, self._overlap.forward_turns)._replace(
             late_rescale=self._overlap.late_rescale,
             # Where the work grows steadily from row to row.
-            pairs_tiles=self._options.left is None and self._options.right is not None,
+            pairs_tiles=call.options.left is None and call.options.right is not None,
             output_replaces_queries=not has_room_for_output(tile, width),
         )
         shares = shared.heads * shared.places(shared.rows, tile.rows * (1 + config.pairs_tiles))
@@ -135,12 +136,14 @@ class _HopperPasses:
             to_write(out, shared.packed).in_tiles(GROUP_ROWS, width),
             lse,
         )
-        return Result(out, lse if keep_stats else None, None)
+        if not keep_stats:
+            return Result(out=out, lse=None, stats=None)
+        return Result(out=out, lse=lse, stats=stats_from_lse(lse))
 
     def backward(
         self, call: Call, result: Result, grad_out: Tensor, grad_lse: Tensor | None, wanted: Wanted
     ) -> Gradients:
-        shared = _Arguments(call._replace(sinks=None), self._options)
+        shared = _Arguments(call._replace(sinks=None))
         width, packed, turns = shared.width, shared.packed, self._overlap.backward_turns
         if width > WIDEST_BACKWARD:
             raise ValueError(f"hopper's backward pass takes head dims up to {WIDEST_BACKWARD}")
@@ -202,7 +205,7 @@ class _HopperPasses:
         )
 
     def _config(self, tile: Tile, shared: _Arguments, takes_turns: bool) -> Config:
-        options = self._options
+        options = shared.options
         return Config(
             tile_rows=tile.rows,
             tile_keys=tile.keys,
@@ -222,7 +225,7 @@ class _HopperPasses:
     ) -> None:
         """`config` is None for the kernel that multiplies no tiles."""
         pointers = (_kind(each) for each in operands if each is None or isinstance(each, Tensor))
-        key = (kernel.__name__, shared.kind, *pointers)
+        key = (kernel.__name__, config, shared.kind, *pointers)
         launch = self._launches.get(key)
         if launch is None:
             # Triton 3.6 compiles a constant tuple only if each field is wrapped.

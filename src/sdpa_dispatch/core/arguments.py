@@ -111,7 +111,7 @@ def as_count(name: str, value: Any, least: int) -> int:
         value = value.item()
     if (
         isinstance(value, bool)
-        or not isinstance(value, (numbers.Integral, torch.SymInt))
+        or not isinstance(value, (int, numbers.Integral, torch.SymInt))
         or holds(value < least)
     ):
         raise InvalidArgumentError(f"{name} takes an int of {least} or more, got {value!r}")

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from sdpa_dispatch_kernels.call import Call, Gradients, Result, Wanted
+from sdpa_dispatch_kernels.call import Call, Gradients, Result, Wanted, stats_from_lse
 from sdpa_dispatch_kernels.tiles import FEW_ROWS
 
 from ..._compat import cudnn_backward, cudnn_forward
@@ -137,18 +137,31 @@ def _bias(call: Call) -> tuple[Tensor | None, Tensor | None]:
     return bias.expand(-1, -1, call.query.shape[2], -1), is_empty
 
 
+def _attend(call: Call, keep_lse: bool) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The output, cuDNN's log-sum-exp, and the rows with no key."""
+    (bias, is_empty), is_causal = _bias(call), common.has_plain_causality(call)
+    out, lse, *_ = cudnn_forward(
+        *call.qkv, bias, keep_lse, call.options.dropout_p, is_causal, scale=call.scale
+    )
+    out = common.with_higher_orders(out, call)
+    return (
+        in_query_layout(out if is_empty is None else out.masked_fill(is_empty, 0), call.query),
+        lse,
+        is_empty,
+    )
+
+
 class _Passes:
     """With these, cuDNN saves what our own kernels do, and a checkpoint may recompute one on the other."""
 
     @staticmethod
     def forward(call: Call, keep_stats: bool) -> Result:
-        (bias, is_empty), is_causal = _bias(call), common.has_plain_causality(call)
-        out, lse, *_ = cudnn_forward(
-            *call.qkv, bias, keep_stats, call.options.dropout_p, is_causal, scale=call.scale
-        )
-        out = common.with_higher_orders(out, call)
-        out = in_query_layout(out if is_empty is None else out.masked_fill(is_empty, 0), call.query)
-        return Result(out, lse.reshape(out.shape[:3]) if keep_stats else None, None)
+        out, lse, is_empty = _attend(call, keep_stats)
+        if not keep_stats:
+            return Result(out=out, lse=None, stats=None)
+        lse = lse.reshape(out.shape[:3])
+        stats = stats_from_lse(lse)
+        return Result(out=out, lse=lse, stats=stats if is_empty is None else stats.masked_fill_(is_empty, 0))
 
     @staticmethod
     def backward(
@@ -173,12 +186,12 @@ class _Passes:
         )
 
 
-_prepare_passes = preparing("cudnn", lambda options, device, tiles: _Passes)
+_prepare_passes = preparing("cudnn", lambda device, tiles: _Passes)
 
 
 def _prepare(spec: Spec) -> Runner:
     def on_torchs_autograd(call: Call) -> Output:
-        return _Passes.forward(call, bool(spec.gradients)).out, None
+        return _attend(call, bool(spec.gradients))[0], None
 
     # Only torch's own node can replay cuDNN's dropout, and a graph is better off with torch's operator.
     return (

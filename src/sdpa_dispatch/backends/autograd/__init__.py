@@ -36,9 +36,7 @@ def _wrapped(name: str, spec: Spec) -> Runner:
     return_lse = spec.options.return_lse
     # A tracer, a FLOP counter or a selective checkpoint has to see one operator, not what is inside it.
     kernel: Any = (
-        OpaqueKernel(name, spec.tiles)
-        if spec.traced
-        else load_kernel(name, spec.options, spec.device, spec.tiles)
+        OpaqueKernel(name, spec.tiles) if spec.traced else load_kernel(name, spec.device, spec.tiles)
     )
     forward = kernel.forward
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from sdpa_dispatch_kernels.call import Call, Gradients, Options, Passes, Result, Wanted
+from sdpa_dispatch_kernels.call import Call, Gradients, Passes, Result, Wanted
 
 from ... import _compat
 from ...core.devices import Device
@@ -16,7 +16,7 @@ from ...core.spec import TileChoice
 from .flops import teach_counters
 from .schema import to_pass_arguments
 
-Loader = Callable[[Options, Device, TileChoice], Passes]
+Loader = Callable[[Device, TileChoice], Passes]
 LOADERS: dict[str, Loader] = {}
 # Those of `flat.DIFFERENTIABLE`.
 FiveGradients = tuple[Tensor | None, ...]
@@ -33,13 +33,9 @@ class Kernel:
     def backward(
         self, call: Call, result: Result, grad_out: Tensor, grad_lse: Tensor | None, wanted: Sequence[bool]
     ) -> FiveGradients:
-        lse, stats = result.lse, result.stats
+        assert result.lse is not None and result.stats is not None
         # vmap and saved-tensor hooks may have changed the layout.
-        result = Result(
-            out=result.out,
-            lse=lse if lse is None else lse.contiguous(),
-            stats=stats if stats is None else stats.contiguous(),
-        )
+        result = Result(out=result.out, lse=result.lse.contiguous(), stats=result.stats.contiguous())
         query, key, value, attn_mask, sinks = wanted
         found = _NO_GRADIENTS
         # Backward may have been called inside an autocast block.
@@ -52,10 +48,10 @@ class Kernel:
 
 
 @functools.lru_cache(maxsize=256)
-def load_kernel(name: str, options: Options, device: Device, tiles: TileChoice) -> Kernel:
+def load_kernel(name: str, device: Device, tiles: TileChoice) -> Kernel:
     # The first call may come under a mode, and what a kernel keeps must be real tensors.
     with _compat.off_the_record(has_fake_tensors=False), torch.inference_mode(False):
-        return Kernel(name, tiles, LOADERS[name](options, device, tiles))
+        return Kernel(name, tiles, LOADERS[name](device, tiles))
 
 
 class OpaqueKernel(NamedTuple):
@@ -76,24 +72,15 @@ class OpaqueKernel(NamedTuple):
         self, call: Call, result: Result, grad_out: Tensor, grad_lse: Tensor | None, wanted: Sequence[bool]
     ) -> FiveGradients:
         computed = torch.ops.sdpa_dispatch.backward.default(
-            *self._arguments(call), result.out, result.lse, stats_of(result), grad_out, grad_lse, list(wanted)
+            *self._arguments(call), result.out, result.lse, result.stats, grad_out, grad_lse, list(wanted)
         )
         return tuple(each if is_wanted else None for each, is_wanted in zip(computed, wanted, strict=True))
 
 
-def stats_of(result: Result) -> Tensor:
-    """Where a kernel keeps none, the log-sum-exp stands for each row's largest score."""
-    if result.stats is not None:
-        return result.stats
-    assert result.lse is not None
-    top = result.lse.masked_fill(result.lse == -math.inf, 0)
-    return torch.stack([top, torch.zeros_like(top)], -1)
-
-
 def _sink_gradient(call: Call, result: Result, grad_out: Tensor, grad_lse: Tensor | None) -> Tensor:
     """A sink is a key whose value is 0, so softmax's derivative leaves only its weight times the row's delta."""
-    assert call.sinks is not None and result.lse is not None
-    top, log_total = stats_of(result).unbind(-1)
+    assert call.sinks is not None and result.lse is not None and result.stats is not None
+    top, log_total = result.stats.unbind(-1)
     deltas = torch.linalg.vecdot(result.out.to(top.dtype), grad_out.to(top.dtype))
     if grad_lse is not None:
         deltas = deltas - grad_lse

@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sdpa_dispatch_kernels.call import Call, Result, empty_output
+from sdpa_dispatch_kernels.call import Call, Result, empty_output, stats_from_lse
 
 from ... import _compat
 from ...core.devices import read_device
 from ...core.metadata import check_metadata, has_checked_metadata, tightened
 from ..math import attend
 from .flat import DIFFERENTIABLE, split
-from .kernel import Kernel, OpaqueKernel, load_kernel, stats_of
+from .kernel import Kernel, OpaqueKernel, load_kernel
 from .reverse import differentiate, save
 from .schema import PASS_ARGUMENTS, PASS_SCHEMA, from_pass_arguments
 
@@ -36,7 +36,7 @@ def _is_empty(call: Call) -> bool:
 
 def _kernel(arguments: Sequence[Any], call: Call) -> Kernel:
     name, tiles = _opaque(arguments)
-    return load_kernel(name, call.options, read_device(call.query.device), tiles)
+    return load_kernel(name, read_device(call.query.device), tiles)
 
 
 def _empty_result(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
@@ -77,10 +77,11 @@ def forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     with _compat.without_autocast():
         if _is_empty(call := tightened(call)):
             out, lse = attend(call._replace(options=call.options._replace(return_lse=True)))
-            result: Any = Result(out=out, lse=lse, stats=None)
+            assert lse is not None
+            result: Any = Result(out=out, lse=lse, stats=stats_from_lse(lse))
         else:
             result = _kernel(arguments, call).forward(call, True)
-    out, lse, stats = map(_laid_out, (result.out, result.lse, stats_of(result)), _empty_result(*arguments))
+    out, lse, stats = map(_laid_out, (result.out, result.lse, result.stats), _empty_result(*arguments))
     return out, lse, stats
 
 

@@ -1,6 +1,5 @@
 """Reverse mode. The first order runs the kernel's own backward; higher orders differentiate the definition."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -47,13 +46,9 @@ class Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, kernel: Kernel, call: Call, *differentiable: Any) -> Any:
         result = kernel.forward(call, True)
-        out, lse, stats = result.out, result.lse, result.stats
-        assert lse is not None
-        ctx.has_stats = stats is not None
-        stats = stats if ctx.has_stats else _no_stats(lse.shape, lse.dtype, lse.device)
         tensors, frame = split(call)
-        save(ctx, kernel, frame, *tensors, out, lse, stats, kernel.marker)
-        return (out, lse) if call.options.return_lse else out
+        save(ctx, kernel, frame, *tensors, result.out, result.lse, result.stats, kernel.marker)
+        return (result.out, result.lse) if call.options.return_lse else result.out
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
@@ -62,16 +57,9 @@ class Attention(torch.autograd.Function):
             with torch.no_grad():  # Another kernel's statistics need not suit this one's rounding.
                 result = ctx.kernel.forward(join(tensors, ctx.frame), True)
             out, lse, stats = result.out, result.lse, result.stats
-        elif not ctx.has_stats:
-            stats = None
         saved = *tensors, out, lse, stats
         grad_out, grad_lse = (*grads, None)[:2]
         return None, None, *differentiate(ctx, saved, grad_out, grad_lse, ctx.needs_input_grad[2:])
-
-
-@functools.lru_cache(maxsize=64)
-def _no_stats(rows: torch.Size, dtype: torch.dtype, device: torch.device) -> Tensor:
-    return torch.empty((), dtype=dtype, device=device).expand(*rows, 2)
 
 
 class Backward(torch.autograd.Function):

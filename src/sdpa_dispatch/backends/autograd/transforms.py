@@ -20,8 +20,7 @@ class TransformedAttention(torch.autograd.Function):
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
         save(ctx, *inputs, *output)
-        if output[2] is not None:
-            ctx.mark_non_differentiable(output[2])
+        ctx.mark_non_differentiable(output[2])
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:

@@ -1,6 +1,6 @@
 """The cpu backend's declaration. `engine` runs it."""
 
-from sdpa_dispatch_kernels.call import Options, Passes
+from sdpa_dispatch_kernels.call import Passes
 
 from ...core import checks
 from ...core.backend import Backend, Memory, Rank, Runner, fused_saved_bytes
@@ -22,7 +22,7 @@ def head_dim(spec: Spec) -> str | None:
     return checks.head_dims_within(spec)
 
 
-def _load(options: Options, device: Device, tiles: TileChoice) -> Passes:
+def _load(device: Device, tiles: TileChoice) -> Passes:
     return engine.ON_THE_CPU
 
 
@@ -42,7 +42,7 @@ BACKEND = Backend(
     ),
     rank=lambda spec: Rank(0 if spec.device.kind == "cpu" else 60),
     prepare=_prepare,
-    memory=lambda spec: Memory(workspace_bytes(spec), fused_saved_bytes(spec, 1)),
+    memory=lambda spec: Memory(workspace_bytes(spec), fused_saved_bytes(spec, 3)),
     features=(
         "align", "window_size", "seqused_k", "softcap", "alibi_slopes", "sinks", "return_lse", "packed",
         "block_table", "quantized", "key_indices", "score_mod", "mask_mod", "block_mask", "shared_capture",

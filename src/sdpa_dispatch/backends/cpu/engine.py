@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from sdpa_dispatch_kernels.call import Call, Gradients, Result, Wanted
+from sdpa_dispatch_kernels.call import Call, Gradients, Result, Wanted, stats_from_lse
 
 from ...core.band import Band
 from ...core.functions import mask_functions
@@ -64,5 +64,12 @@ def _needs_tiles(call: Call) -> bool:
     )
 
 
-ON_THE_CPU = Ragged(_forward, _backward)
+def _forward_with_stats(call: Call, keys: int, keep_stats: bool) -> Result:
+    result = _forward(call, keys, keep_stats)
+    if result.lse is None or result.stats is not None:
+        return result
+    return result._replace(stats=stats_from_lse(result.lse))
+
+
+ON_THE_CPU = Ragged(_forward_with_stats, _backward)
 ANYWHERE = Ragged(_tiled_forward, _tiled_backward)

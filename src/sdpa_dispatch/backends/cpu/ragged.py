@@ -9,7 +9,6 @@ from torch import Tensor
 from sdpa_dispatch_kernels.call import Call, Gradients, Result, Wanted
 
 from ...core import parts
-from ..autograd.kernel import stats_of
 from .results import blank_gradients, blank_result, rounded
 
 
@@ -31,15 +30,16 @@ class Ragged(NamedTuple):
         if call.packing is None and len(pieces) == 1:
             return of(pieces[0])
         result = blank_result(call, keep_stats, is_filled=parts.cover_all(pieces, call.query, "rows"))
-        if result.lse is not None and call.sinks is not None:
+        if result.lse is not None and result.stats is not None and call.sinks is not None:
             result.lse.fill_(-math.inf)  # a token of no sequence has no sink either
+            result.stats.zero_()
         for part in pieces:
             own = of(part)
             part.rows.put(result.out, own.out)
             if result.lse is not None and own.lse is not None:
                 part.rows.put(result.lse, own.lse)
-            if result.stats is not None:
-                part.rows.put(result.stats, stats_of(own))
+            if result.stats is not None and own.stats is not None:
+                part.rows.put(result.stats, own.stats)
         return result
 
     def backward(

@@ -4,9 +4,8 @@ import math
 
 from torch import Tensor
 
-from sdpa_dispatch_kernels.call import Call, Gradients, Result, Wanted, empty_output
+from sdpa_dispatch_kernels.call import Call, Gradients, Result, Wanted, empty_output, stats_from_lse
 
-from ..autograd.kernel import stats_of
 from .precision import wide_dtype
 
 
@@ -19,13 +18,11 @@ def blank_result(call: Call, keep_stats: bool, is_filled: bool = False) -> Resul
     query = call.query
     out = _blank(query, call.value.shape[3], is_filled)
     if not keep_stats:
-        return Result(out, None, None)
+        return Result(out=out, lse=None, stats=None)
     lse = query.new_full(query.shape[:3], -math.inf, dtype=wide_dtype(query.dtype))
-    if call.sinks is None:
-        return Result(out, lse, None)
-    # A sink's gradient needs its weight, which a huge log-sum-exp would have lost.
-    result = Result(out, lse.copy_(call.sinks[:, None]), None)
-    return result._replace(stats=stats_of(result))
+    if call.sinks is not None:
+        lse.copy_(call.sinks[:, None])
+    return Result(out=out, lse=lse, stats=stats_from_lse(lse))
 
 
 def laid_out(out: Tensor, query: Tensor) -> Tensor:

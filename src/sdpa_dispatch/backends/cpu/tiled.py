@@ -73,7 +73,8 @@ class Tiling:
         if result.lse is not None:
             tile.rows_of(result.lse).copy_(softmax.lse())
         if result.stats is not None:
-            torch.cat([softmax.top, softmax.divisor().log2_()], 3, out=tile.rows_of(result.stats))
+            top = softmax.top.masked_fill(softmax.total == 0, 0)
+            torch.cat([top, softmax.divisor().log2_()], 3, out=tile.rows_of(result.stats))
 
     def add_gradients(
         self, tile: Block, grad_out: Tensor, grad_lse: Tensor | None, totals: Gradients

@@ -17,8 +17,8 @@ BACKEND = cpu.BACKEND._replace(
     summary="Matrix products tile by tile, in linear memory, for what no fused kernel on the device takes.",
     checks=(device, *cpu.BACKEND.checks[1:]),
     rank=lambda spec: Rank(90),
-    prepare=preparing("tiled", lambda options, device, tiles: engine.ANYWHERE),
-    memory=lambda spec: Memory(tiled_bytes(spec), fused_saved_bytes(spec, 1)),
+    prepare=preparing("tiled", lambda device, tiles: engine.ANYWHERE),
+    memory=lambda spec: Memory(tiled_bytes(spec), fused_saved_bytes(spec, 3)),
     lowered=(),
     torch_members=(),
 )

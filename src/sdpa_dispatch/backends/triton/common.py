@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 
 from sdpa_dispatch_kernels import tiles
-from sdpa_dispatch_kernels.call import Options, Passes
+from sdpa_dispatch_kernels.call import Passes
 
 from ...core import checks
 from ...core.backend import Memory, Runner, fused_saved_bytes
@@ -30,11 +30,11 @@ def launcher_of(name: str) -> Callable[..., Passes]:
 def launching(name: str) -> Callable[[Spec], Runner]:
     """The `prepare` for the kernels of `sdpa_dispatch_kernels.<name>`."""
 
-    def load(options: Options, device: Device, choice: TileChoice) -> Passes:
+    def load(device: Device, choice: TileChoice) -> Passes:
         gpu = device.gpu
         if choice:
             gpu = gpu._replace(tiles=tiles.Tiles(*(tiles.Tile(*choice[at : at + 4]) for at in (0, 4, 8))))
-        return launcher_of(name)(options, gpu)
+        return launcher_of(name)(gpu)
 
     return preparing(name, load)
 

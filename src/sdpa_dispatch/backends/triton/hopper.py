@@ -79,7 +79,7 @@ BACKEND = Backend(
     ),
     rank=_rank,
     prepare=common.launching("hopper"),
-    memory=lambda spec: Memory(4 * spec.rows, fused_saved_bytes(spec, 1)),
+    memory=lambda spec: Memory(4 * spec.rows, fused_saved_bytes(spec, 3)),
     features=("align", "window_size", "seqused_k", "softcap", "sinks", "return_lse", "packed"),
     opt_in="has never run on a GPU, so it needs to be named, or checked and timed by `tune`",
 )  # fmt: skip
