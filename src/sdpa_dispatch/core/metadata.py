@@ -60,7 +60,9 @@ def band_of(call: Call) -> list[int]:
 
 
 def _metadata(call: Call) -> tuple[Any, ...]:
-    cu_seq_q, cu_seq_k, max_q, max_k = call.packing or (None, None, 0, 0)
+    packing = call.packing
+    cu_seq_q, cu_seq_k = (None, None) if packing is None else (packing.cu_seq_q, packing.cu_seq_k)
+    max_q, max_k = (0, 0) if packing is None else (packing.max_q, packing.max_k)
     sizes = [call.query.shape[-2], call.key.shape[-2], call.key.shape[0], max_q, max_k]
     table = call.key_indices if call.packing is None else call.block_table
     return call.seqused_k, cu_seq_q, cu_seq_k, table, sizes, band_of(call)
