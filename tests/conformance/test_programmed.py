@@ -1,6 +1,7 @@
 """`score_mod`, `mask_mod` and `BlockMask`, against the same functions applied to whole tensors."""
 
 import random
+from unittest import mock
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from torch.nn.attention import flex_attention as torchs
 import sdpa_dispatch as sd
 from benchmarks.memory import peak_bytes
 from sdpa_dispatch.backends import flex
-from sdpa_dispatch.backends.cpu import budgets
+from sdpa_dispatch.backends.tiled import budgets
 from sdpa_dispatch.runtime import plans
 from sdpa_dispatch.selection.names import BACKENDS
 from support import reference
@@ -110,10 +111,10 @@ def check(backend, seed, attend=attention):
 
 
 @pytest.mark.parametrize("seed", range(45))
-@pytest.mark.parametrize("backend", ["math", "cpu", "tiled", "native"])
+@pytest.mark.parametrize("backend", ["math", "tiled", "native"])
 def test_functions_with_any_keywords(monkeypatch, backend, seed):
     if seed % 2:
-        for name, size in (("PLANNING", 0), ("SPLITTING", 0), ("SCORES_PER_THREAD", 2**13)):
+        for name, size in (("TILE_ROWS", 48), ("ASKED_AT_ONCE", 2**12), ("SCORES_PER_THREAD", 2**13)):
             monkeypatch.setattr(budgets, name, size)
     check(backend, seed)
 
@@ -125,7 +126,7 @@ def test_on_flex(with_flex, seed):
 
 @pytest.mark.parametrize(
     ("backend", "fullgraph", "seed"),
-    [("cpu", False, 0), ("cpu", True, 1), ("cpu", True, 4), ("math", True, 3), ("flex", True, 0)],
+    [("tiled", False, 0), ("cpu", True, 1), ("cpu", True, 4), ("math", True, 3), ("flex", True, 0)],
 )
 def test_compiled(request, backend, fullgraph, seed):
     if backend == "flex":
@@ -200,7 +201,7 @@ def test_what_flex_cannot_take_runs_in_tiles(arguments, check):
     assert decision.backend.value == ("tiled" if check else "flex")
 
 
-@pytest.mark.parametrize("backend", ["math", "cpu", "native"])
+@pytest.mark.parametrize("backend", ["math", "tiled", "native"])
 def test_a_block_masks_own_tiles_count(backend):
     counts, columns = torch.tensor([[[1, 0, 2]]]), torch.tensor([[[[1, 0, 2], [0, 1, 2], [2, 0, 1]]]])
     block_mask = torchs.BlockMask.from_kv_blocks(
@@ -209,7 +210,7 @@ def test_a_block_masks_own_tiles_count(backend):
     dense = block_mask.to_dense().bool().repeat_interleave(256, 2).repeat_interleave(256, 3)[..., :700, :700]
     query, key, value = torch.randn(3, 1, 4, 700, 64)
     expected = attention(query, key, value, dense)
-    if backend == "cpu":  # Only a tile that is skipped leaves this unread.
+    if backend == "tiled":  # Only a tile that is skipped leaves this unread.
         expected, value[:, :, 256:512] = expected[:, :, 256:], torch.nan
     with sd.sdpa_kernel(backend):
         torch.testing.assert_close(
@@ -219,7 +220,7 @@ def test_a_block_masks_own_tiles_count(backend):
         attention(query[:, :, :9], key, value, block_mask)
 
 
-@pytest.mark.parametrize("backend", ["math", "cpu"])
+@pytest.mark.parametrize("backend", ["math", "tiled"])
 def test_captured_tensors_count_as_they_are_at_the_call(backend):
     query, key, value = torch.randn(3, 1, 2, 9, 8, requires_grad=True)
     state = {"bias": torch.randn(9, requires_grad=True)}
@@ -236,6 +237,48 @@ def test_captured_tensors_count_as_they_are_at_the_call(backend):
         )
     expected = attention(query, key, value, first.exp())
     torch.testing.assert_close(*(torch.autograd.grad(x.sin().sum(), (query, first)) for x in (out, expected)))
+
+
+@pytest.mark.parametrize("form", ["mask_mod", "BlockMask", "window"])
+def test_tiles_read_no_key_that_is_hidden_from_a_whole_stripe(form):
+    """Each batch has a window of its own, and the first keys."""
+    query, key, value = torch.randn(3, 2, 2, 2048, 8)
+    widths = torch.tensor([40, 700])
+
+    def mask_mod(b, h, i, j):
+        return (j <= i) & ((i - j <= widths[b]) | (j < 4))
+
+    keywords = {
+        "mask_mod": {"mask_mod": mask_mod},
+        "BlockMask": {"attn_mask": torchs.create_block_mask(mask_mod, 2, 2, 2048, 2048, "cpu")},
+        "window": {"mask_mod": lambda b, h, i, j: i >= 0, "window_size": (40, 0)},
+    }[form]
+    with sd.sdpa_kernel("math"):
+        expected = attention(query, key, value, **keywords)
+    value[0, :, 200:1600] = value[1, :, 200:900] = torch.nan
+    with mock.patch.object(budgets, "ASKED_AT_ONCE", 1), sd.record() as calls:
+        out = attention(query, key, value, **keywords)
+    assert [call.backend.value for call in calls] == ["tiled"]
+    torch.testing.assert_close(out[:, :, 1792:], expected[:, :, 1792:])
+
+
+def test_on_the_cpu_tiled_leads_native_only_for_functions():
+    query = torch.empty(1, 2, 64, 16)
+    with sd.sdpa_kernel(["tiled", "native"]):
+        assert sd.explain(query, query, query, mask_mod=lambda b, h, i, j: i >= j).backend.value == "tiled"
+        assert sd.explain(query, query, query, window_size=(9, 0)).backend.value == "native"
+
+
+@pytest.mark.parametrize(
+    "functions",
+    [{"score_mod": relative(torch.ones(4, 17))}, {"mask_mod": lambda b, h, i, j: (i - j) % 3 > 0}],
+    ids=["score_mod", "mask_mod"],
+)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_estimate_of_scratch_memory_is_within_a_factor_of_two(functions, dtype):
+    query, key, value = torch.randn(3, 1, 4, 1024, 64, dtype=dtype)
+    measured = peak_bytes(lambda: attention(query, key, value, **functions), "cpu") - query.nbytes
+    assert measured / 2 <= sd.explain(query, key, value, **functions).workspace_bytes <= measured * 2
 
 
 def test_functions_are_written_for_scalars():

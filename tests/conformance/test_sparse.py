@@ -7,7 +7,7 @@ import torch
 
 import sdpa_dispatch as sd
 from benchmarks.memory import peak_bytes
-from sdpa_dispatch.backends.cpu import budgets
+from sdpa_dispatch.backends.tiled import budgets
 from support import reference
 from support.conformance import (
     OURS,
@@ -93,7 +93,8 @@ def test_a_long_list_is_split_among_programs():
 
 @pytest.mark.parametrize("kv_heads", [1, 2])
 @pytest.mark.parametrize(("keys", "repairs"), [(30, ["listed_as_mask"]), (900, [])])
-def test_long_lists_become_a_mask_on_the_cpu(keys, repairs, kv_heads):
+@pytest.mark.parametrize("backend", ["cpu", "tiled"])
+def test_long_lists_on_the_cpu_which_tiled_turns_into_a_mask(backend, keys, repairs, kv_heads):
     listed = torch.randint(-1, keys - 1, (2, kv_heads, 40, 20))
     arguments = operands(2, 4, 40, keys, kv_heads=2) | {
         "key_indices": listed,
@@ -105,15 +106,25 @@ def test_long_lists_become_a_mask_on_the_cpu(keys, repairs, kv_heads):
         "seqused_k": torch.tensor([keys, 25]),
         "window_size": (None, 9),
     }
-    assert [note.partition(":")[0] for note in sd.explain(**arguments).repairs][1:] == repairs
-    conform("cpu", torch.float32, arguments, ["query", "key", "value", "attn_mask"])
-    arguments["value"][:, :, -1] = torch.nan
-    assert attention(**arguments)[0].isfinite().all()
+    with sd.sdpa_kernel(backend):
+        notes = [note.partition(":")[0] for note in sd.explain(**arguments).repairs]
+        assert notes[1:] == (repairs if backend == "tiled" else [])
+        conform(backend, torch.float32, arguments, ["query", "key", "value", "attn_mask"])
+        arguments["value"][:, :, -1] = torch.nan
+        assert attention(**arguments)[0].isfinite().all()
 
 
-def test_a_quantised_cache():
+def test_long_lists_stay_lists_on_other_devices():
+    query = torch.empty(1, 2, 40, 16, device="meta")
+    listed = torch.empty(1, 1, 40, 20, dtype=torch.int32, device="meta")
+    decision = sd.explain(query, query, query, key_indices=listed, device="t4")
+    assert (decision.backend.value, decision.repairs) == ("tiled", ())
+
+
+@pytest.mark.parametrize("backend", ["cpu", "tiled"])
+def test_a_quantised_cache(backend):
     arguments = operands(heads=4, kv_heads=2) | {"key_indices": torch.randint(-1, 23, (2, 2, 19, 5))}
-    conform("cpu", torch.float32, arguments | {"key": sd.quantize(arguments["key"], "uint4", 8)}, [])
+    conform(backend, torch.float32, arguments | {"key": sd.quantize(arguments["key"], "uint4", 8)}, [])
 
 
 def test_memory_follows_the_keys_listed():

@@ -7,7 +7,7 @@ import torch
 
 import sdpa_dispatch as sd
 from benchmarks.memory import peak_bytes
-from sdpa_dispatch.backends.cpu import engine
+from sdpa_dispatch.backends.tiled.passes import PASSES
 from sdpa_dispatch.core.arguments import as_call
 from sdpa_dispatch.core.devices import PROFILES
 from sdpa_dispatch.selection import lowerings
@@ -139,8 +139,8 @@ def test_tiles_keep_to_their_device_and_read_no_value():
     ):
         call = as_call(query, key, key, dropout_p=0.1, window_size=(300, 0), softcap=5.0, **tensors, **own)
         call = call._replace(seed=meta(2, dtype=torch.int32))
-        result = engine.ANYWHERE.forward(call, True)
-        gradients = engine.ANYWHERE.backward(
+        result = PASSES.forward(call, True)
+        gradients = PASSES.backward(
             call, result, result.out, result.lse, Wanted(query=True, key=True, value=True, attn_mask=False)
         )
         assert (

@@ -12,6 +12,7 @@ from torch import Tensor
 from sdpa_dispatch_kernels.call import Call
 
 from .. import _compat
+from ..backends import tiled
 from ..selection.decision import Decision
 from . import patterns
 from .observe import passed_over
@@ -53,7 +54,8 @@ class Adviser:
 
     def _read_decision(self, decision: Decision) -> None:
         name = decision.backend.value if decision.backend else ""
-        if name in _SLOW and name not in self._notes:
+        has_fallen = name in _SLOW and not (name == "tiled" and tiled.is_first_choice(decision.spec))
+        if has_fallen and name not in self._notes:
             self._notes[name] = "\n".join(
                 [f"it fell to {_SLOW[name]}. To leave it, cure one of these:", *passed_over(decision)]
             )

@@ -45,7 +45,9 @@ def _lists_many_keys(spec: Spec) -> bool:
     if spec.indices is None or not spec.is_static or spec.queries <= FEW_ROWS or "quantized" in spec.features:
         return False
     group = spec.heads // spec.key.shape[1]
-    return spec.indices.shape[3] * (150 + 7 * group) > spec.keys * (6 + 5 * group)
+    return spec.device.kind == "cpu" and spec.indices.shape[3] * (150 + 7 * group) > spec.keys * (
+        6 + 5 * group
+    )
 
 
 def listed_as_mask(run: Runner, call: Call) -> Output:

@@ -38,15 +38,14 @@ BACKEND = Backend(
     FLOATS,
     checks=(
         device, checks.nested, checks.tensor_shapes, checks.batch_and_heads, head_dim, checks.mask_shape,
-        checks.nonzero_seq_len, checks.last_dim_stride, checks.gradient, checks.functions,
+        checks.nonzero_seq_len, checks.last_dim_stride, checks.gradient,
     ),
     rank=lambda spec: Rank(0 if spec.device.kind == "cpu" else 60),
     prepare=_prepare,
     memory=lambda spec: Memory(workspace_bytes(spec), fused_saved_bytes(spec, 3)),
     features=(
         "align", "window_size", "seqused_k", "softcap", "alibi_slopes", "sinks", "return_lse", "packed",
-        "block_table", "quantized", "key_indices", "score_mod", "mask_mod", "block_mask", "shared_capture",
+        "block_table", "quantized", "key_indices",
     ),
-    lowered=("key_indices",),
     torch_members=("FLASH_ATTENTION",),
 )  # fmt: skip

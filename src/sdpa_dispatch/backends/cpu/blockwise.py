@@ -11,14 +11,15 @@ from torch.nn.functional import pad
 from sdpa_dispatch_kernels.call import Call, Gradients, Result, Wanted, is_prefix_of
 
 from ...core.band import Band
+from ..tiled.results import blank_result, zero_gradients
+from ..tiled.tiling import Tiling
 from . import aten, budgets
 from .blocks import Block, cut
 from .cover import cover
 from .masks import Biases, compact, converted
 from .precision import forward_dtype, wide_dtype
-from .results import blank_result, laid_out, zero_gradients
 from .stacks import stacked
-from .tiled import Tiling
+from .whole import laid_out
 
 Operands = tuple[Tensor, Tensor, Tensor]
 
@@ -86,15 +87,13 @@ def backward(call: Call, band: Band, result: Result, grad_out: Tensor, wanted: W
         return Gradients(query, key, value, None)
 
     gentle, steep = _by_steepness(_blocks(call, biases, band, dtype), lse)
+    if steep:
+        return Tiling(call, band).backward(grad_out, None, wanted)
     if gentle == [Block.whole(call.query, band.keys)]:
         return gradients_of(gentle[0])
     totals = zero_gradients(call, wanted)
     for block in map(biases.tightened, gentle):
         _add(totals, gradients_of(block), block, group)
-    if steep:
-        tiling = Tiling(call, band)
-        for tile in tiling.tiles(steep):
-            tiling.add_gradients(tile, grad_out, None, totals)
     return totals
 
 

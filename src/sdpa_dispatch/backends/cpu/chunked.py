@@ -16,11 +16,11 @@ from sdpa_dispatch_kernels.call import Call, Result, is_prefix_of
 from ...core.band import Band
 from ...quantization import QuantizedTensor, apply_terms_
 from ..sinks import with_sinks
+from ..tiled.results import blank_result
+from ..tiled.softmax import Scratch
 from . import aten, budgets
 from .dequantize import unpacked
 from .precision import wide_dtype
-from .results import blank_result
-from .softmax import Scratch
 
 _MERGED_AT_ONCE = 12
 

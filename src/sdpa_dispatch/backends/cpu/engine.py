@@ -7,25 +7,12 @@ from sdpa_dispatch_kernels.call import Call, Gradients, Result, Wanted, stats_fr
 from ...core.band import Band
 from ...core.functions import mask_functions
 from ...quantization import QuantizedTensor
+from ..tiled.passes import PASSES
+from ..tiled.ragged import Ragged
 from . import aten, blockwise, chunked, whole
 from .budgets import DECODE_ROWS, is_small
-from .listed import ListedTiling
-from .ragged import Ragged
-from .tiled import Tiling
 
-
-def _tiling(call: Call, keys: int) -> Tiling:
-    return (Tiling if call.key_indices is None else ListedTiling)(call, Band.of(call, keys))
-
-
-def _tiled_forward(call: Call, keys: int, keep_stats: bool) -> Result:
-    return _tiling(call, keys).forward(keep_stats)
-
-
-def _tiled_backward(
-    call: Call, result: Result, grad_out: Tensor, grad_lse: Tensor | None, wanted: Wanted
-) -> Gradients:
-    return _tiling(call, call.key.shape[2]).backward(grad_out, grad_lse, wanted)
+_tiled_forward, _tiled_backward = PASSES
 
 
 def _forward(call: Call, keys: int, keep_stats: bool) -> Result:
@@ -72,4 +59,3 @@ def _forward_with_stats(call: Call, keys: int, keep_stats: bool) -> Result:
 
 
 ON_THE_CPU = Ragged(_forward_with_stats, _backward)
-ANYWHERE = Ragged(_tiled_forward, _tiled_backward)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from sdpa_dispatch_kernels.call import Call, Gradients, Result, Wanted
+from sdpa_dispatch_kernels.call import Call, Gradients, Result, Wanted, empty_output
 
 from ..._compat import cpu_forward, has_saved_tensor_hooks
 from ...core.backend import Output, Runner
@@ -13,7 +13,6 @@ from . import aten
 from .budgets import DECODE_ROWS, runs_whole
 from .masks import converted, operator_bias
 from .precision import forward_dtype
-from .results import laid_out
 
 
 def shortcut(spec: Spec, engine: Runner) -> Runner:
@@ -105,6 +104,16 @@ def backward(call: Call, result: Result, grad_out: Tensor, wanted: Wanted) -> Gr
         of_value if wanted.value else None,
         None,
     )
+
+
+def laid_out(out: Tensor, query: Tensor) -> Tensor:
+    """The output in the query's dtype and in `empty_output`'s layout, copied only if it is not."""
+    if out.dtype is query.dtype:
+        _, head_stride, row_stride, _ = query.stride()
+        has_heads_inside = 0 < head_stride < row_stride and out.shape[2] > 1
+        if (out.transpose(1, 2) if has_heads_inside else out).is_contiguous():
+            return out
+    return empty_output(query, out.shape[3]).copy_(out)
 
 
 def _causal_flag(call: Call, query_shape: torch.Size, value_shape: torch.Size) -> bool | None:

@@ -1,11 +1,12 @@
-"""The tiled backend: the cpu backend's tiles, which are plain torch operations, on any other device."""
+"""The tiled backend's declaration. It is plain torch operations, so it runs on any device."""
 
-from ...core.backend import Memory, Rank, fused_saved_bytes
+from ...core import checks
+from ...core.backend import Backend, Memory, Rank, fused_saved_bytes
 from ...core.spec import Spec
-from .. import cpu
+from ...core.validate import FLOATS
 from ..autograd import preparing
-from ..cpu import engine
-from ..cpu.workspace import tiled_bytes
+from .passes import PASSES
+from .workspace import workspace_bytes
 
 
 def device(spec: Spec) -> str | None:
@@ -13,12 +14,50 @@ def device(spec: Spec) -> str | None:
     return "got meta, needs a device that holds values" if spec.device.kind == "meta" else None
 
 
-BACKEND = cpu.BACKEND._replace(
-    summary="Matrix products tile by tile, in linear memory, for what no fused kernel on the device takes.",
-    checks=(device, *cpu.BACKEND.checks[1:]),
-    rank=lambda spec: Rank(90),
-    prepare=preparing("tiled", lambda device, tiles: engine.ANYWHERE),
-    memory=lambda spec: Memory(tiled_bytes(spec), fused_saved_bytes(spec, 3)),
-    lowered=(),
-    torch_members=(),
+def head_dim(spec: Spec) -> str | None:
+    """Any head dims above 0."""
+    return checks.head_dims_within(spec)
+
+
+def is_first_choice(spec: Spec) -> bool:
+    """No fused CPU kernel takes a function. `native` takes some, as masks, but skips less of what they hide."""
+    return spec.device.kind == "cpu" and spec.has_functions
+
+
+BACKEND = Backend(
+    "Matrix products tile by tile, in linear memory, for what no fused kernel on the device takes.",
+    FLOATS,
+    checks=(
+        device,
+        checks.nested,
+        checks.tensor_shapes,
+        checks.batch_and_heads,
+        head_dim,
+        checks.mask_shape,
+        checks.nonzero_seq_len,
+        checks.last_dim_stride,
+        checks.gradient,
+        checks.functions,
+    ),
+    rank=lambda spec: Rank(65 if is_first_choice(spec) else 90),
+    prepare=preparing("tiled", lambda device, tiles: PASSES),
+    memory=lambda spec: Memory(workspace_bytes(spec), fused_saved_bytes(spec, 3)),
+    features=(
+        "align",
+        "window_size",
+        "seqused_k",
+        "softcap",
+        "alibi_slopes",
+        "sinks",
+        "return_lse",
+        "packed",
+        "block_table",
+        "quantized",
+        "key_indices",
+        "score_mod",
+        "mask_mod",
+        "block_mask",
+        "shared_capture",
+    ),
+    lowered=("key_indices",),
 )

@@ -13,9 +13,8 @@ from .results import blank_gradients, blank_result, rounded
 
 
 class Ragged(NamedTuple):
-    even_forward: Callable[
-        [Call, int, bool], Result
-    ]  # also takes the number of keys, which pages do not show
+    # It also takes the number of keys, which pages do not show.
+    even_forward: Callable[[Call, int, bool], Result]
     even_backward: Callable[[Call, Result, Tensor, Tensor | None, Wanted], Gradients]
 
     def forward(self, call: Call, keep_stats: bool) -> Result:
@@ -52,8 +51,10 @@ class Ragged(NamedTuple):
         totals = blank_gradients(call, wanted, is_filled)
         for part in pieces:
             take = part.rows.take
-            lse, own_grad_lse = (None if rows is None else take(rows) for rows in (result.lse, grad_lse))
-            own_result = Result(take(result.out), lse, None)
+            lse, stats, own_grad_lse = (
+                None if rows is None else take(rows) for rows in (result.lse, result.stats, grad_lse)
+            )
+            own_result = Result(out=take(result.out), lse=lse, stats=stats)
             part.put_gradients(
                 totals, self.even_backward(part.call(call), own_result, take(grad_out), own_grad_lse, wanted)
             )

@@ -11,9 +11,8 @@ from sdpa_dispatch_kernels.call import Call
 
 from ...quantization import QuantizedTensor
 from . import budgets
-from .blocks import ALL, Block, length, steps
-from .dequantize import dequantized
-from .precision import wide_dtype
+from .conversions import wide_dtype
+from .tile import ALL, Tile, length, steps
 
 _KEYS_IN_CHUNK = 256  # fewer would make a poor matrix product
 
@@ -41,7 +40,7 @@ class Store:
             return heads * self._group if batches > 1 and 0 in self._tensor.stride()[:2] else None
         return max(self._chunk // (min(keys, _KEYS_IN_CHUNK) * self._dim), 1) * self._group
 
-    def chunks(self, tile: Block) -> Iterator[tuple[slice, Tensor]]:
+    def chunks(self, tile: Tile) -> Iterator[tuple[slice, Tensor]]:
         """Columns of the tile and their elements, in the wide dtype: (batches * KV heads, keys, dim)."""
         if self._is_ready:
             yield ALL, tile.keys_of(self._tensor, self._group).flatten(0, 1)
@@ -65,7 +64,7 @@ class Store:
 
     def _decoded(self, take: Callable[[Tensor], Tensor]) -> Tensor:
         if type(self._tensor) is QuantizedTensor:
-            elements = dequantized(self._tensor.rearranged(take), self._dtype)
+            elements = self._tensor.rearranged(take).dequantize(self._dtype)
         else:
             elements = take(self._tensor)
         return elements.to(wide_dtype(self._dtype), memory_format=torch.contiguous_format)

@@ -1,10 +1,10 @@
-"""Attention from matrix products, one tile at a time, for all that torch's fused operator cannot do.
+"""Attention from matrix products, one tile at a time.
 
 A tile holds all the keys of its rows. So there is no running softmax, and backward works its weights out
 afresh: they add up to 1 even where a saved log-sum-exp would be too large to say so.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from functools import reduce
 
 import torch
@@ -13,15 +13,13 @@ from torch import Tensor
 from sdpa_dispatch_kernels.call import Call, Gradients, Result, Wanted
 
 from ...core.band import Band
-from .blocks import ALL, Block, cut
-from .budgets import TILE_ROWS, scores
-from .cover import cover
-from .masks import converted
+from . import budgets
+from .conversions import converted
 from .results import blank_result, zero_gradients
 from .softmax import Softmax, Weights
 from .store import Store
-
-_THIN = 8  # BLAS multiplies so few rows faster from the right
+from .stripes import stripes
+from .tile import ALL, Tile, cut
 
 
 class Tiling:
@@ -31,7 +29,7 @@ class Tiling:
         self.weights = Weights(call, band)
         self._call, self._band = call, band
         self._group = call.query.shape[1] // call.key.shape[1]
-        is_read_again = converts_once and band.rows > TILE_ROWS and call.block_table is None
+        is_read_again = converts_once and band.rows > budgets.TILE_ROWS and call.block_table is None
         self._keys, self._values = (
             Store(
                 call,
@@ -52,20 +50,15 @@ class Tiling:
             self.add_gradients(tile, grad_out, grad_lse, totals)
         return totals
 
-    def all_tiles(self) -> Iterator[Block]:
-        """The last rows come first. Under causality they are the widest, so no buffer has to grow."""
-        return reversed(list(self.tiles(cover(self._call, self.weights.mask, self._band))))
-
-    def tiles(self, blocks: Iterable[Block]) -> Iterator[Block]:
-        budget = scores(self._call.query.device.type)
-        for block in blocks:
-            _, heads, rows, keys = block.shape
-            rows = min(rows, TILE_ROWS)
+    def all_tiles(self) -> Iterator[Tile]:
+        budget = budgets.scores(self._call.query.device.type)
+        for stripe in stripes(self._call, self._band):
+            _, heads, rows, keys = stripe.shape
             limits = (self._keys.most_heads(keys), self._values.most_heads(keys))
             fitting = min([max(budget // (rows * keys), 1), *filter(None, limits)])
-            yield from cut(block, self._band, self._group, (max(fitting // heads, 1), fitting, rows))
+            yield from cut(stripe, self._group, max(fitting // heads, 1), fitting)
 
-    def attend(self, tile: Block, result: Result) -> None:
+    def attend(self, tile: Tile, result: Result) -> None:
         softmax = self._softmax(tile, self._queries(tile), for_backward=False)
         kept = self.weights.after_dropout(softmax.exponentials, tile)
         out = self._weighted_sum(kept, self._values, tile)
@@ -76,9 +69,7 @@ class Tiling:
             top = softmax.top.masked_fill(softmax.total == 0, 0)
             torch.cat([top, softmax.divisor().log2_()], 3, out=tile.rows_of(result.stats))
 
-    def add_gradients(
-        self, tile: Block, grad_out: Tensor, grad_lse: Tensor | None, totals: Gradients
-    ) -> None:
+    def add_gradients(self, tile: Tile, grad_out: Tensor, grad_lse: Tensor | None, totals: Gradients) -> None:
         queries = self._queries(tile)
         softmax = self._softmax(tile, queries, for_backward=True)
         kept = self.weights.after_dropout(softmax.exponentials, tile)
@@ -116,10 +107,10 @@ class Tiling:
         if totals.key is not None:
             self._add_to_keys(totals.key, grad_scores, queries * scale, tile)
 
-    def _queries(self, tile: Block) -> Tensor:
+    def _queries(self, tile: Tile) -> Tensor:
         return self._folded(tile.rows_of(self._call.query).to(self.weights.dtype))
 
-    def _softmax(self, tile: Block, queries: Tensor, for_backward: bool) -> Softmax:
+    def _softmax(self, tile: Tile, queries: Tensor, for_backward: bool) -> Softmax:
         products = self._products("scores", queries * self.weights.product_scale, self._keys, tile)
         return self.weights.softmax_(products, tile, for_backward)
 
@@ -127,25 +118,23 @@ class Tiling:
         """(batches, heads, rows, n) as (KV heads of all batches, rows of a whole group, n)."""
         return lines.reshape(-1, min(lines.shape[1], self._group) * lines.shape[2], lines.shape[3])
 
-    def _products(self, buffer: str, rows: Tensor, store: Store, tile: Block) -> Tensor:
+    def _products(self, buffer: str, rows: Tensor, store: Store, tile: Tile) -> Tensor:
         """Each of the folded rows times each of the tile's keys or values, in the tile's shape."""
         products = self.weights.scratch.take(buffer, tile.shape, self.weights.dtype)
         folded = self._folded(products)
         for columns, elements in store.chunks(tile):
-            if 1 < rows.shape[1] <= _THIN and rows.is_cpu:
-                folded[..., columns] = torch.bmm(elements, rows.mT).mT
-            elif columns is ALL:
+            if columns is ALL:
                 torch.bmm(rows, elements.mT, out=folded)
             else:
                 folded[..., columns] = torch.bmm(rows, elements.mT)
         return products
 
-    def _weighted_sum(self, weights: Tensor, store: Store, tile: Block) -> Tensor:
+    def _weighted_sum(self, weights: Tensor, store: Store, tile: Tile) -> Tensor:
         folded = self._folded(weights)
         terms = (torch.bmm(folded[..., columns], elements) for columns, elements in store.chunks(tile))
         return reduce(Tensor.add_, terms).view(*weights.shape[:3], -1)
 
-    def _add_to_keys(self, total: Tensor, weights: Tensor, rows: Tensor, tile: Block) -> None:
+    def _add_to_keys(self, total: Tensor, weights: Tensor, rows: Tensor, tile: Tile) -> None:
         """Adds `weights.mT @ rows` to the tile's keys in a contiguous total."""
         batches, heads = weights.shape[:2]
         by_key = self._folded(weights).mT

@@ -10,15 +10,15 @@ from torch import Tensor
 from sdpa_dispatch_kernels.call import Call, is_prefix_of
 
 from ...core.band import Band
-from ...core.functions import Grid, grid_of
+from ...core.functions import Grid, allowed_by_functions, grid_of, mask_functions
 from . import budgets
-from .blocks import ALL, Block, length, steps
 from .store import Store
-from .tiled import Tiling
+from .tile import ALL, Tile, length, steps
+from .tiling import Tiling
 
 
-@dataclass(slots=True)
-class Listed(Block):
+@dataclass(slots=True, kw_only=True)
+class Listed(Tile):
     """Its one span counts the places in a row's list."""
 
     indices: Tensor  # (batches, 1 or KV heads, rows, places). One that does not count repeats one that does.
@@ -57,7 +57,7 @@ class ListedTiling(Tiling):
         self._values_are_keys = is_prefix_of(call.value, call.key)
         self._gathered: dict[Store, Tensor] = {}
 
-    def all_tiles(self) -> Iterator[Block]:
+    def all_tiles(self) -> Iterator[Tile]:
         call, band, group = self._call, self._band, self._group
         assert call.key_indices is not None
         batches, heads, rows, dim = call.query.shape
@@ -78,9 +78,14 @@ class ListedTiling(Tiling):
                     own = own * counts
                     self._gathered.clear()
                     own = torch.where(counts, own, own.amax(3, keepdim=True))
-                    yield Listed(own_batches, own_heads, own_rows, (slice(0, places),), own, counts)
+                    tile = Listed(
+                        own_batches, own_heads, own_rows, (slice(0, places),), indices=own, counts=counts
+                    )
+                    if mask_functions(call):
+                        tile.allowed = allowed_by_functions(call, tile.grid(own.device))
+                    yield tile
 
-    def _elements(self, store: Store, tile: Block) -> Tensor:
+    def _elements(self, store: Store, tile: Tile) -> Tensor:
         """(lists, places, dim)"""
         assert isinstance(tile, Listed)
         if store is self._values and self._values_are_keys:
@@ -102,17 +107,17 @@ class ListedTiling(Tiling):
     def _folded(self, lines: Tensor) -> Tensor:
         return lines.unflatten(1, (-1, self._group)).transpose(2, 3).flatten(0, 2)
 
-    def _unfolded(self, folded: Tensor, tile: Block) -> Tensor:
+    def _unfolded(self, folded: Tensor, tile: Tile) -> Tensor:
         batches, _, rows, _ = tile.shape
         return folded.unflatten(0, (batches, -1, rows)).transpose(2, 3).flatten(1, 2)
 
-    def _products(self, buffer: str, rows: Tensor, store: Store, tile: Block) -> Tensor:
+    def _products(self, buffer: str, rows: Tensor, store: Store, tile: Tile) -> Tensor:
         return self._unfolded(torch.bmm(rows, self._elements(store, tile).mT), tile)
 
-    def _weighted_sum(self, weights: Tensor, store: Store, tile: Block) -> Tensor:
+    def _weighted_sum(self, weights: Tensor, store: Store, tile: Tile) -> Tensor:
         return self._unfolded(torch.bmm(self._folded(weights), self._elements(store, tile)), tile)
 
-    def _add_to_keys(self, total: Tensor, weights: Tensor, rows: Tensor, tile: Block) -> None:
+    def _add_to_keys(self, total: Tensor, weights: Tensor, rows: Tensor, tile: Tile) -> None:
         assert isinstance(tile, Listed)
         batch, head, key = self._places(tile)
         _, heads, keys, dim = total.shape

@@ -10,9 +10,8 @@ from sdpa_dispatch_kernels.call import Call, dropout_terms
 
 from ...core import dropout
 from ...core.band import Band
-from ...core.functions import allowed_by_functions, mask_functions
-from .blocks import Block
-from .masks import additive, compact
+from .conversions import additive, compact, wide_dtype
+from .tile import Tile
 
 _LOG2_E = math.log2(math.e)
 _FLUSH_BELOW = -80.0  # log2 of a weight that no sum can notice
@@ -56,7 +55,7 @@ class Weights:
     """What a call does to its scores, tile by tile."""
 
     def __init__(self, call: Call, band: Band) -> None:
-        self.dtype = torch.promote_types(call.query.dtype, torch.float32)
+        self.dtype = wide_dtype(call.query.dtype)
         self.scratch = Scratch(call.query.device)
         self.mask = None if call.attn_mask is None else compact(call.attn_mask)
         # What queries and keys are multiplied by. The soft cap's division rides along.
@@ -67,7 +66,7 @@ class Weights:
         self._sinks = self._per_head(call.sinks)
         self._words = _dropout_words(call, band) if call.options.dropout_p else None
 
-    def softmax_(self, products: Tensor, tile: Block, for_backward: bool = False) -> Softmax:
+    def softmax_(self, products: Tensor, tile: Tile, for_backward: bool = False) -> Softmax:
         scores, tanh = products, None
         if self._softcap:
             tanh = products.tanh_()
@@ -98,7 +97,7 @@ class Weights:
             total += (sinks - top).exp_()
         return Softmax(scores, top, total, *((tanh, modified) if for_backward else (None, None)))
 
-    def after_dropout(self, exponentials: Tensor, tile: Block) -> Tensor:
+    def after_dropout(self, exponentials: Tensor, tile: Tile) -> Tensor:
         """Zeroes the dropped weights in a copy. The rest are still to be multiplied by `kept_factor`."""
         if self._words is None:
             return exponentials
@@ -110,10 +109,10 @@ class Weights:
             return kept.mul_(exponentials.view(torch.int32)).view(torch.float32)
         return self.scratch.take("kept", tile.shape, self.dtype).copy_(kept).mul_(exponentials)
 
-    def _hide_(self, scores: Tensor, tile: Block) -> None:
+    def _hide_(self, scores: Tensor, tile: Tile) -> None:
         masks = [] if self.mask is None else [tile.scores_of(self.mask)]
-        if mask_functions(self._call):
-            masks.append(allowed_by_functions(self._call, tile.grid(scores.device)))
+        if tile.allowed is not None:
+            masks.append(tile.allowed)
         for mask in masks:
             bias = additive(mask, self.dtype)
             scores.add_(bias)
@@ -121,7 +120,7 @@ class Weights:
                 scores.masked_fill_(bias == -math.inf, -math.inf)
         tile.exclude_(scores, self._band)
 
-    def _distances(self, tile: Block) -> Tensor:
+    def _distances(self, tile: Tile) -> Tensor:
         _, _, rows, keys = tile.grid(self._call.query.device)
         first = tile.rows.start  # counted from here, float32 holds them exactly
         return ((keys - (first + self._band.offset)).to(self.dtype) - (rows - first).to(self.dtype)).abs_()
