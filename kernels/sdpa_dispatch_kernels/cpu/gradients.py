@@ -1,0 +1,118 @@
+"""The gradients that several blocks of rows add to: those of the keys, the values and the mask."""
+
+from .keys import SPARE_LINES, Tile
+from .mask import Summary
+from .panels import Panel, take_lines
+from .problem import Problem, Sequence, Span
+from .product import height_for, product
+from .rows import Rows
+from .schedule import FINISHED
+from .variant import PANEL_VECTORS, TILE_KEYS
+from .vector import formats, ir, lanes
+from .vector.ir import Number, Value, loop, when, where
+from .vector.memory import Buffer, Pointer, Scratch
+
+
+def sum_bytes(problem: Problem, sequence: Sequence, dim: int) -> Number:
+    """A gradient in half precision is added up in float32, one KV head at a time."""
+    return 0 if problem.dtype == problem.wide_dtype else sequence.keys * (4 * dim)
+
+
+class KeyGradient:
+    """dK or dV of one KV head. A block adds up its share of a tile alone, and then adds that in its turn."""
+
+    def __init__(self, rows: Rows, scratch: Scratch, name: str, dim: int, slot: Pointer) -> None:
+        problem, sequence = rows.problem, rows.sequence
+        self._problem, self._sequence, self._dim = problem, sequence, dim
+        view = problem.tensor(name)
+        self._is_wanted = view.is_given
+        self._result, self._result_stride = view.at(sequence.batch, rows.kv_head, sequence.first_key), view.strides[2]
+        self._is_in_place = problem.dtype == problem.wide_dtype
+        self._sums = self._result if self._is_in_place else slot.view(problem.wide)
+        self._sum_stride = self._result_stride if self._is_in_place else dim
+        self._tile = take_lines(rows, scratch, TILE_KEYS + SPARE_LINES, dim)
+
+    def _zero(self, first: Pointer, stride: Number, keys: Span) -> None:
+        for key in loop(*keys):
+            for channel, count in ir.chunks(self._dim, self._problem.lanes):
+                (first + key * stride)[channel] = ir.constant(0, first.element.times(count))
+
+    def clear(self) -> None:
+        with when(self._is_wanted):
+            self._zero(self._sums, self._sum_stride, Span(0, self._sequence.keys))
+            self._zero(self._result, self._result_stride, Span(self._sequence.keys, self._sequence.stored_keys))
+
+    def start_tile(self, lines: Span) -> None:
+        self._tile.fill(*lines, self._dim, 0)
+
+    def add_panel(self, panel: Panel, weights: Buffer, rows: Buffer) -> None:
+        """tile[key, :] += weights[key, :] . rows"""
+        size, rows = self._problem.lanes, rows.at(panel.span.start, 0)
+        with when(self._is_wanted):
+            # Products are a few lines high, and those past the end must add nothing.
+            weights.fill(panel.lines.stop, panel.lines.stop + SPARE_LINES, weights.stride, 0)
+            for first_vector, width in ir.chunks(ir.ceil_div(self._dim, size), PANEL_VECTORS):
+                for first in loop(*panel.lines, height_for(width)):
+                    own, into = weights.at(first, 0), self._tile.at(first, first_vector * size)
+                    for line, column, dot in product(
+                        self._problem.vector,
+                        (height_for(width), width),
+                        Span(0, panel.span.length),
+                        own.scalar,
+                        lambda row, column: rows[row, (first_vector + column) * size],
+                    ):
+                        into[line, column * size] += dot
+
+    def add_tile(self, tile: Tile, lines: Span) -> None:
+        with when(self._is_wanted):
+            for line in loop(*lines):
+                sums = self._sums + tile.key(line) * self._sum_stride
+                for channel, count in ir.chunks(self._dim, self._problem.lanes):
+                    sums[channel] = (sums + channel).load(count) + self._tile.pointer(line, channel).load(count)
+
+    def finish(self) -> None:
+        if self._is_in_place:
+            return
+        problem = self._problem
+        with when(self._is_wanted):
+            for key in loop(0, self._sequence.keys):
+                sums, result = self._sums + key * self._sum_stride, self._result + key * self._result_stride
+                for channel, count in ir.chunks(self._dim, problem.lanes):
+                    total = formats.read(sums + channel, problem.wide_dtype, count, problem.lanes)
+                    formats.write(result + channel, problem.dtype, count, total)
+
+
+def shares_mask_gradient(problem: Problem) -> Number:
+    """Whether different batches or KV heads add to the same entries."""
+    if not problem.variant.has_mask_grad:
+        return False
+    by_batch, by_head, _, _ = problem.tensor("grad_mask").strides
+    return ((by_batch == 0) & (problem.batches > 1)) | ((by_head == 0) & (problem.kv_heads > 1))
+
+
+class MaskGradient:
+    """dS, added to a contiguous tensor of zeros in the mask's shape."""
+
+    def __init__(self, rows: Rows, scratch: Scratch, capacity: int) -> None:
+        self._rows, self._view = rows, rows.problem.tensor("grad_mask", rows.problem.wide_dtype)
+        self._by_row = scratch.take(rows.problem.wide, TILE_KEYS, capacity)
+
+    def stage(self, stage: Value) -> Value:
+        """Where all keys add to one entry, a block has to wait for all of the one before."""
+        return where(self._view.strides[3] == 0, FINISHED - 1, stage)
+
+    def keep(self, panel: Panel, grads: Buffer) -> None:
+        for column, row in panel.columns():
+            lanes.transpose_back(self._by_row.at(row, 0), grads.at(0, column), *panel.lines)
+
+    def add_tile(self, tile: Tile, summary: Summary) -> None:
+        rows, stride, size = self._rows, self._view.strides[3], self._by_row.lanes
+        for panel in summary.panels(rows):
+            lines = summary.live(rows, panel, tile).lines
+            in_vectors = where((stride == 1) & (tile.listed is None), lines.length - lines.length % size, 0)
+            for row in loop(*panel):
+                sums = rows.of(self._view, row)
+                for line in loop(lines.start, lines.start + in_vectors, size):
+                    sums[tile.key(line)] = (sums + tile.key(line)).load(size) + self._by_row[row, line]
+                for line in loop(lines.start + in_vectors, lines.stop):
+                    sums[tile.key(line) * stride] += self._by_row.scalar(row, line)

@@ -1,0 +1,154 @@
+"""A call and its sequences, as a kernel sees them."""
+
+from typing import NamedTuple
+
+import torch
+
+from . import arguments
+from .variant import MAX_LENGTH, Tiling, Variant
+from .vector import formats, ir
+from .vector.ir import ADDRESS, F32, F64, I8, I32, I64, Number, Value, Variable, clamp, minimum, when
+from .vector.memory import Pointer
+
+
+class View(NamedTuple):
+    """A tensor. One that the call lacks has a null address."""
+
+    first: Pointer
+    dtype: torch.dtype
+    strides: list[Value]
+
+    @property
+    def is_given(self) -> Value:
+        return self.first.is_given
+
+    def at(self, *indices: Number) -> Pointer:
+        return self.first + sum(index * stride for index, stride in zip(indices, self.strides, strict=False))
+
+
+class Indices(NamedTuple):
+    """A tensor of int32 or int64, told apart when the kernel runs."""
+
+    view: View  # of bytes
+    itemsize: Value
+
+    @property
+    def is_given(self) -> Value:
+        return self.view.is_given
+
+    def read(self, *indices: Number) -> Value:
+        entry, found = self.view.at(*indices), Variable(0)
+        for element in (I32, I64):
+            with when(self.itemsize == element.bits // 8):
+                found.value = entry.view(element).load().to(I64)
+        return found.value
+
+
+class Sequence(NamedTuple):
+    """A batch, or one of the packed sequences. All of it lies inside the tensors, whatever the offsets say."""
+
+    index: Value
+    batch: Value  # of the tensors: 0 if they are packed
+    first_row: Value
+    rows: Value
+    first_key: Value
+    keys: Value  # in use
+    stored_keys: Value
+    shift: Value  # from a row's number to its position among the keys
+
+
+class Problem:
+    """The arguments of a launch, read from its block."""
+
+    def __init__(self, block: Pointer, variant: Variant) -> None:
+        self.variant, self.dtype = variant, variant.dtype
+        self.dim, self.value_dim = variant.dim, variant.value_dim
+        self.wide_dtype = torch.promote_types(variant.dtype, torch.float32)
+        self.wide = F64 if variant.dtype == torch.float64 else F32
+        self.tiling = Tiling.of(variant.dtype, variant.dim + variant.value_dim, ir.target())
+        self.lanes = self.tiling.lanes
+        self.vector = self.wide.times(self.lanes)
+        self._words, self._optionals = block.view(I64), block.view(I8) + arguments.REQUIRED.size
+
+        self.batches, self.heads, self.rows = map(self.integer, ("batches", "heads", "rows"))
+        self.kv_heads, self.keys = self.integer("kv_heads"), self.integer("keys")
+        self.left, self.right = self.integer("left"), self.integer("right")
+        self.group = self.heads // self.kv_heads
+        self.scale = (self._words + len(arguments.INTEGERS)).view(F64).load().to(self.wide)
+
+    def integer(self, name: str) -> Value:
+        if name in arguments.INTEGERS:
+            return self._words[arguments.INTEGERS.index(name)]
+        return (self._optionals + arguments.OFFSETS[name]).view(I64).load()
+
+    def address(self, name: str) -> Pointer:
+        return Pointer((self._words + arguments.INTEGERS.index(name)).view(ADDRESS).load(), I8)
+
+    def real(self, name: str) -> Value:
+        return (self._optionals + arguments.OFFSETS[name]).view(F64).load().to(self.wide)
+
+    def tensor(self, name: str, dtype: torch.dtype | None = None) -> View:
+        """By default in the query's dtype."""
+        if name in arguments.OPERANDS:
+            words = self._words + (len(arguments.INTEGERS) + 1 + 5 * arguments.OPERANDS.index(name))
+            strides = words + 1
+        else:
+            words = (self._optionals + arguments.OFFSETS[name]).view(I64)
+            strides = words + 2
+        dtype = dtype or self.dtype
+        first = Pointer(words.view(ADDRESS).load(), formats.STORED[dtype])
+        return View(first, dtype, [strides[axis] for axis in range(4)])
+
+    def indices(self, name: str) -> Indices:
+        view, itemsize = self.tensor(name, torch.uint8), (self._optionals + arguments.OFFSETS[name]).view(I64)[1]
+        return Indices(view._replace(strides=[stride * itemsize for stride in view.strides]), itemsize)
+
+    def sequence(self, index: Value) -> Sequence:
+        first_row, rows = self._span("cu_seq_q", index, self.rows)
+        is_paged = self.indices("block_table").is_given
+        room = minimum(self.keys * ir.where(is_paged, self.integer("table_width"), 1), MAX_LENGTH)
+        first_key, stored = self._span("cu_seq_k", index, room)
+        used, lengths = Variable(stored), self.indices("seqused_k")
+        with when(lengths.is_given):
+            used.value = clamp(lengths.read(index), 0, stored)
+        batch = ir.where(self.indices("cu_seq_q").is_given, 0, index)
+        shift = (used.value - rows) * self.integer("bottom_right")
+        return Sequence(index, batch, first_row, rows, first_key, used.value, stored, shift)
+
+    def _span(self, name: str, index: Value, tokens: Value) -> tuple[Value, Value]:
+        offsets, first, count = self.indices(name), Variable(0), Variable(tokens)
+        with when(offsets.is_given):
+            first.value = clamp(offsets.read(index), 0, tokens)
+            count.value = clamp(offsets.read(index + 1), first.value, tokens) - first.value
+        return first.value, count.value
+
+    def visible_keys(self, sequence: Sequence, first_position: Number, last_position: Number) -> "Span":
+        """Those that the band leaves to any row at these positions."""
+        start = clamp(first_position - self.left, 0, sequence.keys)
+        return Span(start, clamp(last_position + self.right + 1, start, sequence.keys))
+
+    def all_visible_keys(self, sequence: Sequence) -> "Span":
+        return self.visible_keys(sequence, sequence.shift, sequence.shift + sequence.rows - 1)
+
+    def keys_for_each_row(self, sequence: Sequence) -> Value:
+        """At most."""
+        if self.variant.is_listed:
+            return self.integer("table_width")
+        return minimum(self.all_visible_keys(sequence).length, self.left + self.right + 1)
+
+
+class Span(NamedTuple):
+    start: Number
+    stop: Number
+
+    @property
+    def length(self) -> Value:
+        return self.stop - self.start
+
+    @property
+    def has_any(self) -> Value:
+        return self.stop > self.start
+
+    def relative_to(self, first: Number, count: Number) -> "Span":
+        """The part of it among `count` places, counted from the first of those."""
+        return Span(clamp(self.start - first, 0, count), clamp(self.stop - first, 0, count))

@@ -1,0 +1,90 @@
+"""The query rows of a job.
+
+The query heads that share a KV head count as one list of rows, token by token. So K and V are read once for the
+group, and a causal edge cuts through few tokens.
+"""
+
+import math
+
+from . import dropout
+from .problem import Problem, Sequence, Span, View
+from .vector import formats, ir
+from .vector.ir import I32, I64, Number, Value, Variable, loop, minimum, when, where
+from .vector.memory import Buffer, Pointer, Scratch
+
+
+def count_blocks(problem: Problem, sequence: Sequence, block_rows: Number) -> Value:
+    """Each token has its own list of keys, so with those no block holds two."""
+    if problem.variant.is_listed:
+        return sequence.rows * ir.ceil_div(problem.group, block_rows)
+    return ir.ceil_div(sequence.rows * problem.group, block_rows)
+
+
+def block_span(problem: Problem, sequence: Sequence, block_rows: Number, block: Value) -> Span:
+    if problem.variant.is_listed:
+        for_each_token = ir.ceil_div(problem.group, block_rows)
+        token_start = block // for_each_token * problem.group
+        start, end = token_start + block % for_each_token * block_rows, token_start + problem.group
+    else:
+        start, end = block * block_rows, sequence.rows * problem.group
+    return Span(start, minimum(start + block_rows, end))
+
+
+class Rows:
+    """What each row of a block needs to know, in buffers that can be read a vector at a time.
+
+    The last row is repeated up to the end of its vector.
+    """
+
+    def __init__(
+        self, problem: Problem, scratch: Scratch, capacity: int, sequence: Sequence, kv_head: Value, span: Span
+    ) -> None:
+        self.problem, self.sequence, self.kv_head = problem, sequence, kv_head
+        self.first, self.count = span.start, span.length
+        self.positions, self._heads = (scratch.take(I32, capacity) for _ in range(2))
+        self.sinks, self.slopes = (scratch.take(problem.wide, capacity) for _ in range(2))
+        self.row_words, self.key_seeds = (scratch.take(I32, capacity) for _ in range(2))
+
+        sinks, slopes = (problem.tensor(name, problem.wide_dtype) for name in ("sinks", "alibi_slopes"))
+        token, member = Variable(span.start // problem.group), Variable(span.start % problem.group)
+        for row in loop(0, ir.round_up(self.count, problem.lanes)):
+            head = kv_head * problem.group + member.value
+            self.positions[row], self._heads[row] = token.value + sequence.shift, head
+            self.sinks[row] = ir.constant(-math.inf, problem.wide)
+            with when(sinks.is_given):
+                self.sinks[row] = sinks.at(head).load()
+            if problem.variant.has_alibi:
+                self.slopes[row] = slopes.at(sequence.index, head).load()
+            if problem.variant.has_dropout:
+                flat_head = sequence.index * problem.heads + head
+                self.row_words[row], self.key_seeds[row] = dropout.row_terms(problem, flat_head, token.value)
+            following = member.value + (row + 1 < self.count)
+            token.value += following == problem.group
+            member.value = where(following == problem.group, 0, following)
+
+    def position(self, row: Number) -> Value:
+        return self.positions.scalar(row).to(I64)
+
+    def token(self, row: Number) -> Value:
+        return self.position(row) - self.sequence.shift
+
+    def visible_keys(self, first: Number, stop: Number) -> Span:
+        return self.problem.visible_keys(self.sequence, self.position(first), self.position(stop - 1))
+
+    def of(self, tensor: View, row: Number) -> Pointer:
+        """Where a row starts in a tensor of (batch, head, row, ...)."""
+        head = self._heads.scalar(row).to(I64)
+        return tensor.at(self.sequence.batch, head, self.sequence.first_row + self.token(row))
+
+    def load(self, lines: Buffer, tensor: View, dim: int, span: Span, factor: Value | None = None) -> None:
+        """A line for each of these rows."""
+        for row in loop(*span):
+            source, line = self.of(tensor, row), lines.at(row - span.start, 0)
+            for channel, count in ir.chunks(dim, lines.lanes):
+                elements = formats.read(source + channel, tensor.dtype, count, lines.lanes)
+                line[channel] = elements if factor is None else elements * factor
+
+    def store(self, tensor: View, dim: int, row: Number, line: Buffer, factor: Value) -> None:
+        target = self.of(tensor, row)
+        for channel, count in ir.chunks(dim, line.lanes):
+            formats.write(target + channel, tensor.dtype, count, line[channel] * factor)

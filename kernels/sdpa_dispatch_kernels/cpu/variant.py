@@ -1,0 +1,62 @@
+"""What a kernel is compiled for, and the sizes of its tiles."""
+
+from typing import NamedTuple
+
+import torch
+
+from .vector.target import Target
+
+TILE_KEYS = 64  # so that one int64 has a bit for each
+MAX_DECODE_Q_LEN = 8  # a sequence with more rows goes to the forward kernel
+DECODE_ROWS = 16  # that share one reading of their keys
+MIN_SPLIT_KEYS = 256
+MAX_LENGTH = 2**28  # positions are compared in 32 bits
+PANEL_VECTORS = 3
+_BLOCK_BYTES = 192 * 1024  # of a block's rows, which should stay in L2
+
+
+class Coding(NamedTuple):
+    """How quantised keys or values are stored."""
+
+    kind: str
+    groups: int  # of channels that share a scale
+    scale_dtype: torch.dtype
+    zero_point_groups: int  # 0 if there are none
+    zero_point_dtype: torch.dtype | None
+
+
+class Variant(NamedTuple):
+    """All else is an argument: sizes, strides, the scale, windows, sinks, lengths, packing and pages."""
+
+    dtype: torch.dtype
+    dim: int
+    value_dim: int
+    mask_dtype: torch.dtype | None = None
+    has_dropout: bool = False
+    has_softcap: bool = False
+    has_alibi: bool = False
+    is_listed: bool = False
+    key_coding: Coding | None = None
+    value_coding: Coding | None = None
+    has_mask_grad: bool = False
+
+
+class Tiling(NamedTuple):
+    """Forward and backward give each query row a lane. A panel is a few vectors of rows, and a block a few panels."""
+
+    lanes: int
+    panel_rows: int
+    forward_rows: int  # in a block, at most
+    backward_rows: int
+
+    @classmethod
+    def of(cls, dtype: torch.dtype, channels: int, target: Target) -> "Tiling":
+        """`channels` is the sum of the two head dims."""
+        itemsize = max(dtype.itemsize, 4)
+        lanes = target.vector_bytes // itemsize
+        panel = PANEL_VECTORS * lanes
+
+        def fitting(copies: float, most: int) -> int:
+            return max(int(min(_BLOCK_BYTES / (copies * channels * itemsize), most)) // panel, 1) * panel
+
+        return cls(lanes, panel, fitting(1, 384), fitting(1.25, 96))

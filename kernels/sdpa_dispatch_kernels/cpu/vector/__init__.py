@@ -1,0 +1,1 @@
+"""A small language for vector code, and its compiler. It knows nothing of attention."""

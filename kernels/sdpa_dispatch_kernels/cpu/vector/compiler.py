@@ -1,0 +1,108 @@
+"""From IR to a function that can be called, by way of a cache on disk. Only this module uses llvmlite."""
+
+import contextlib
+import ctypes
+import functools
+import hashlib
+import os
+import tempfile
+import threading
+from collections.abc import Callable
+from pathlib import Path
+
+import llvmlite
+import llvmlite.binding as llvm
+
+from .target import Target
+
+ENTRY = "launch"  # takes an address and returns an int64
+Entry = Callable[[bytes], int]
+
+_DIGEST_BYTES = 32
+_lock = threading.RLock()
+_engines: list[llvm.ExecutionEngine] = []  # which own the code
+if hasattr(os, "register_at_fork"):  # or a child could inherit LLVM in the middle of a compilation
+    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock._at_fork_reinit)  # type: ignore[attr-defined]
+
+
+@functools.cache
+def host() -> Target:
+    """Raises OSError where memory cannot be made executable."""
+    with _lock:
+        llvm.check_jit_execution()
+        llvm.initialize_native_target()
+        llvm.initialize_native_asmprinter()
+        return Target.of(
+            llvm.get_process_triple(), llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
+        )
+
+
+def _machine(target: Target) -> llvm.TargetMachine:
+    return llvm.Target.from_triple(target.triple).create_target_machine(
+        target.cpu, target.features, opt=2, jit=True
+    )
+
+
+def optimized(text: str, target: Target) -> tuple[llvm.ModuleRef, llvm.TargetMachine]:
+    """The loops come tiled and unrolled, so a few passes do."""
+    machine, module = _machine(target), llvm.parse_assembly(text, llvm.create_context())
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    module.verify()
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_simplify_cfg_pass()
+    passes.add_instruction_combine_pass()
+    passes.add_loop_rotate_pass()
+    passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(2)))
+    return module, machine
+
+
+def object_code(text: str, target: Target) -> bytes:
+    module, machine = optimized(text, target)
+    return machine.emit_object(module)
+
+
+def load(name: str, target: Target, write_ir: Callable[[], str]) -> Entry:
+    """`name` tells apart all that `write_ir` depends on, its source included."""
+    key = repr((name, target, llvmlite.__version__, llvm.llvm_version_info)).encode()
+    with _lock:
+        code = _cached(key)
+        if code is None:
+            code = object_code(write_ir(), target)
+            _store(key, code)
+        engine = llvm.create_mcjit_compiler(llvm.parse_assembly("", llvm.create_context()), _machine(target))
+        engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+        engine.finalize_object()
+        _engines.append(engine)
+        return ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p)(engine.get_function_address(ENTRY))
+
+
+def cache_folder() -> Path:
+    """Raises RuntimeError for a user with no home."""
+    own, shared = (os.environ.get(name, "").strip() for name in ("SDPA_CACHE_DIR", "XDG_CACHE_HOME"))
+    return Path(own or Path(shared or "~/.cache", "sdpa_dispatch")).expanduser()
+
+
+def _path(key: bytes) -> Path:
+    return cache_folder() / f"{hashlib.sha256(key).hexdigest()[:32]}.kernel"
+
+
+def _cached(key: bytes) -> bytes | None:
+    """Loading a damaged object, or another's, would end the process. So each starts with a digest."""
+    try:
+        stored = _path(key).read_bytes()
+    except (OSError, RuntimeError):
+        return None
+    digest, code = stored[:_DIGEST_BYTES], stored[_DIGEST_BYTES:]
+    return code if digest == hashlib.sha256(key + code).digest() else None
+
+
+def _store(key: bytes, code: bytes) -> None:
+    """Renamed into place, since other processes may be reading or writing it."""
+    with contextlib.suppress(OSError, RuntimeError):  # The next process then compiles it again.
+        path = _path(key)
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+            draft = Path(folder, path.name)
+            draft.write_bytes(hashlib.sha256(key + code).digest() + code)
+            draft.replace(path)
