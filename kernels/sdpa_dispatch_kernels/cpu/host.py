@@ -1,6 +1,31 @@
-import ctypes, torch, pathlib
-_l = ctypes.CDLL(str(pathlib.Path(torch.__file__).parent / "lib/libtorch_cpu.so"))
-PARALLEL_FOR = ctypes.cast(_l.torch_parallel_for, ctypes.c_void_p).value
-YIELD_THREAD = ctypes.cast(ctypes.CDLL(None).sched_yield, ctypes.c_void_p).value
-_s = torch.empty(2**16, dtype=torch.uint8)
-def kept_scratch(): return _s
+"""What a kernel borrows from the process: torch's threads, and a little memory."""
+
+import ctypes
+import sys
+import threading
+from pathlib import Path
+
+import torch
+
+_LIBRARY = {"win32": "torch_cpu.dll", "darwin": "libtorch_cpu.dylib"}.get(sys.platform, "libtorch_cpu.so")
+KEPT_SCRATCH_BYTES = 2**16
+
+
+def _address(library: str | None, name: str) -> int | None:
+    return ctypes.cast(ctypes.CDLL(library)[name], ctypes.c_void_p).value
+
+
+# From torch's stable C interface. It runs a function on torch's own threads, so there is no second pool.
+PARALLEL_FOR = _address(str(Path(torch.__file__).parent / "lib" / _LIBRARY), "torch_parallel_for")
+YIELD_THREAD = _address("kernel32", "SwitchToThread") if sys.platform == "win32" else _address(None, "sched_yield")
+
+
+class _KeptScratch(threading.local):
+    """Enough for a decode step on a few threads, whose time an allocation would show in."""
+
+    def __init__(self) -> None:
+        self._memory = ctypes.create_string_buffer(KEPT_SCRATCH_BYTES + 64)
+        self.address = ctypes.addressof(self._memory) // 64 * 64 + 64
+
+
+kept_scratch = _KeptScratch()

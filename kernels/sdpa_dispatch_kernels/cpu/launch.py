@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..call import Call, Gradients, Result, Wanted, dropout_terms, empty_output
+from ..call import Call, Gradients, Quantized, Result, Wanted, dropout_terms, empty_output
 from . import host
 from .arguments import NO_OPTIONALS, REQUIRED, pack_optionals
 from .variant import MAX_DECODE_Q_LEN, MAX_LENGTH, Coding, Variant
@@ -35,6 +35,8 @@ def write_ir(name: str, variant: Variant, target: Target) -> str:
 
 
 class CpuPasses:
+    """Small calls take microseconds, so the way to a kernel that is already loaded does little."""
+
     def __init__(self, target: Target) -> None:
         self._target = target
         self._entries: dict[tuple[Any, ...], compiler.Entry] = {}
@@ -45,18 +47,19 @@ class CpuPasses:
         lse = stats = None
         written = {}
         if keep_stats:
-            wide = torch.promote_types(query.dtype, torch.float32)
-            lse = query.new_empty(query.shape[:3], dtype=wide)
-            stats = query.new_empty((*query.shape[:3], 2), dtype=wide)
-            written = {"lse": lse, "stats": stats}
+            by_row, wide = query.shape[:3], _wide_dtype(call)
+            written["lse"] = lse = query.new_empty(by_row, dtype=wide)
+            written["stats"] = stats = query.new_empty((*by_row, 2), dtype=wide)
         if packing is None:
-            is_decode = query.shape[2] <= MAX_DECODE_Q_LEN or call.key_indices is not None
+            is_decode = query.size(2) <= MAX_DECODE_Q_LEN or call.key_indices is not None
             self._launch("decode" if is_decode else "forward", call, out, written)
             return Result(out, lse, stats)
+        # No kernel writes a token that is in no sequence.
         out.zero_()
-        if lse is not None and stats is not None:
-            lse.fill_(-math.inf)
-            stats.zero_()
+        if keep_stats:
+            written["lse"].fill_(-math.inf)
+            written["stats"].zero_()
+        # Each sequence goes to the kernel that it would get alone.
         self._launch("decode", call, out, written)
         if packing.max_q > MAX_DECODE_Q_LEN:
             self._launch("forward", call, out, written)
@@ -69,7 +72,7 @@ class CpuPasses:
             gradient = empty_output(like, like.shape[3])
             return gradient if call.packing is None else gradient.zero_()
 
-        mask, wide = call.attn_mask, torch.promote_types(call.query.dtype, torch.float32)
+        mask, wide = call.attn_mask, _wide_dtype(call)
         gradients = Gradients(
             query=blank(call.query) if wanted.query else None,
             key=blank(call.key) if wanted.key else None,
@@ -92,66 +95,97 @@ class CpuPasses:
         return gradients._replace(attn_mask=gradients.attn_mask.to(mask.dtype))
 
     def _launch(self, name: str, call: Call, out: Tensor, tensors: dict[str, Tensor]) -> None:
+        """`tensors` are the optional ones that belong to this pass."""
         query, key, value, options = call.query, call.key, call.value, call.options
         batches, heads, rows, dim = query.shape
         pages, kv_heads, keys, value_dim = value.shape
-        numbers: dict[str, float] = {}
-        key, key_coding = _codes(key, "key", tensors)
-        value, value_coding = _codes(value, "value", tensors)
-        _add_optionals(call, numbers, tensors)
-        if call.packing is not None:
-            batches = call.packing.cu_seq_q.shape[0] - 1
-        variant = Variant(
-            query.dtype, dim, value_dim, None if call.attn_mask is None else call.attn_mask.dtype,
-            options.dropout_p > 0, options.softcap is not None, call.alibi_slopes is not None,
-            call.key_indices is not None, key_coding, value_coding, "grad_mask" in tensors,
-        )
-        entry = self._entries.get((name, variant)) or self._compile(name, variant)
-        optionals = pack_optionals(numbers, tensors)
-        left, right = (_OPEN if side is None else min(side, _OPEN) for side in (options.left, options.right))
-        scratch = host.kept_scratch()
-        while True:
-            status = entry(REQUIRED.pack(
-                scratch.data_ptr(), scratch.nbytes, host.PARALLEL_FOR, host.YIELD_THREAD, torch.get_num_threads(),
-                batches, heads, rows, pages, kv_heads, keys, left, right, options.bottom_right, call.scale,
-                query.data_ptr(), *query.stride(), key.data_ptr(), *key.stride(), value.data_ptr(), *value.stride(),
-                out.data_ptr(), *out.stride()) + optionals)
-            if not status:
-                return
-            scratch = query.new_empty(status, dtype=torch.uint8)
+        numbers = _gather_optionals(call, tensors)
+        optionals, features = NO_OPTIONALS, ()
+        if tensors or numbers:
+            # These copies, if there are any, must outlive the launch.
+            tensors = {name: _in_memory(tensor) for name, tensor in tensors.items()}
+            optionals, features = pack_optionals(numbers, tensors), _features(call, "grad_mask" in tensors)
+            key, value = (each if isinstance(each, Tensor) else each.data for each in (key, value))
+            batches = batches if call.packing is None else call.packing.cu_seq_q.shape[0] - 1
+        query, key, value = _in_memory(query), _in_memory(key), _in_memory(value)
+        kernel = (name, query.dtype, dim, value_dim, features)
+        entry = self._entries.get(kernel) or self._load(*kernel)
 
-    def _compile(self, name: str, variant: Variant) -> compiler.Entry:
+        left, right, scale = options.left, options.right, options.scale
+        scratch, scratch_bytes = host.kept_scratch.address, host.KEPT_SCRATCH_BYTES
+        while needed := entry(
+            REQUIRED.pack(
+                scratch, scratch_bytes, host.PARALLEL_FOR, host.YIELD_THREAD, torch.get_num_threads(),
+                batches, heads, rows, pages, kv_heads, keys,
+                _OPEN if left is None else min(left, _OPEN), _OPEN if right is None else min(right, _OPEN),
+                options.bottom_right, dim**-0.5 if scale is None else scale,
+                query.data_ptr(), *query.stride(), key.data_ptr(), *key.stride(),
+                value.data_ptr(), *value.stride(), out.data_ptr(), *out.stride(),
+            )
+            + optionals
+        ):  # fmt: skip
+            if needed < 0:
+                raise RuntimeError("torch could not run the attention kernel on its threads")
+            memory = query.new_empty(needed, dtype=torch.uint8)
+            scratch, scratch_bytes = memory.data_ptr(), needed
+
+    def _load(self, name: str, dtype: torch.dtype, dim: int, value_dim: int, features: Any) -> compiler.Entry:
+        variant = Variant(dtype, dim, value_dim, *features)
         label = repr((name, variant, _source_digest()))
         entry = compiler.load(label, self._target, functools.partial(write_ir, name, variant, self._target))
-        self._entries[name, variant] = entry
+        self._entries[name, dtype, dim, value_dim, features] = entry
         return entry
+
+
+def _wide_dtype(call: Call) -> torch.dtype:
+    return torch.float64 if call.query.dtype == torch.float64 else torch.float32
+
+
+def _in_memory(tensor: Tensor) -> Tensor:
+    """A negated view, a zero tensor or a wrapper does not have its values at its address."""
+    if tensor.data_ptr() and not tensor.is_neg():
+        return tensor
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor)
 
 
 def _with_unit_stride(tensor: Tensor) -> Tensor:
     return tensor if tensor.stride(3) == 1 else tensor.contiguous()
 
 
-def _codes(operand: Any, name: str, tensors: dict[str, Tensor]) -> tuple[Tensor, Coding | None]:
+def _features(call: Call, has_mask_grad: bool) -> tuple[Any, ...]:
+    """The fields of a `Variant` after the head dims."""
+    return (
+        None if call.attn_mask is None else call.attn_mask.dtype,
+        call.options.dropout_p > 0,
+        call.options.softcap is not None,
+        call.alibi_slopes is not None,
+        call.key_indices is not None,
+        _coding(call.key),
+        _coding(call.value),
+        has_mask_grad,
+    )
+
+
+def _coding(operand: Tensor | Quantized) -> Coding | None:
     if isinstance(operand, Tensor):
-        return operand, None
+        return None
     scales, zero_points = operand.scales, operand.zero_points
-    tensors[f"{name}_scales"] = scales if scales.shape[3] == 1 else _with_unit_stride(scales)
     if zero_points is None:
-        return operand.data, Coding(operand.kind, scales.shape[3], scales.dtype, 0, None)
-    tensors[f"{name}_zero_points"] = zero_points if zero_points.shape[3] == 1 else _with_unit_stride(zero_points)
-    return operand.data, Coding(operand.kind, scales.shape[3], scales.dtype, zero_points.shape[3], zero_points.dtype)
+        return Coding(operand.kind, scales.shape[3], scales.dtype)
+    return Coding(operand.kind, scales.shape[3], scales.dtype, zero_points.shape[3], zero_points.dtype)
 
 
-def _add_optionals(call: Call, numbers: dict[str, float], tensors: dict[str, Tensor]) -> None:
-    options, wide = call.options, torch.promote_types(call.query.dtype, torch.float32)
+def _gather_optionals(call: Call, tensors: dict[str, Tensor]) -> dict[str, float]:
+    """Adds the call's optional tensors to `tensors`, and returns its optional numbers."""
+    options, numbers = call.options, {}
     if call.attn_mask is not None:
         tensors["attn_mask"] = call.attn_mask
     if call.seqused_k is not None:
         tensors["seqused_k"] = call.seqused_k
     if call.sinks is not None:
-        tensors["sinks"] = call.sinks.to(wide)
+        tensors["sinks"] = call.sinks.to(_wide_dtype(call))
     if call.alibi_slopes is not None:
-        tensors["alibi_slopes"] = torch.atleast_2d(call.alibi_slopes.to(wide))
+        tensors["alibi_slopes"] = torch.atleast_2d(call.alibi_slopes.to(_wide_dtype(call)))
     if call.packing is not None:
         tensors["cu_seq_q"] = call.packing.cu_seq_q
         if call.packing.cu_seq_k is not None:
@@ -160,9 +194,23 @@ def _add_optionals(call: Call, numbers: dict[str, float], tensors: dict[str, Ten
         tensors["block_table"], numbers["table_width"] = call.block_table, call.block_table.shape[1]
     if call.key_indices is not None:
         tensors["key_indices"], numbers["table_width"] = call.key_indices, call.key_indices.shape[3]
+    if not (isinstance(call.key, Tensor) and isinstance(call.value, Tensor)):
+        tensors |= _quantization_terms("key", call.key) | _quantization_terms("value", call.value)
     if options.softcap is not None:
         numbers["softcap"] = options.softcap
     if options.dropout_p:
         assert call.seed is not None
         numbers["keep_from"], numbers["kept_factor"] = dropout_terms(options.dropout_p)
         numbers.update(zip(("seed_0", "seed_1", "first_flat_head"), call.seed.tolist(), strict=False))
+    return numbers
+
+
+def _quantization_terms(name: str, operand: Tensor | Quantized) -> dict[str, Tensor]:
+    if isinstance(operand, Tensor):
+        return {}
+    terms = {f"{name}_scales": operand.scales, f"{name}_zero_points": operand.zero_points}
+    return {
+        name: each if each.shape[3] == 1 else _with_unit_stride(each)
+        for name, each in terms.items()
+        if each is not None
+    }

@@ -21,8 +21,8 @@ class Coding(NamedTuple):
     kind: str
     groups: int  # of channels that share a scale
     scale_dtype: torch.dtype
-    zero_point_groups: int  # 0 if there are none
-    zero_point_dtype: torch.dtype | None
+    zero_point_groups: int = 0
+    zero_point_dtype: torch.dtype | None = None
 
 
 class Variant(NamedTuple):
