@@ -38,5 +38,5 @@ benchmark: .venv/installed
 
 .venv-oldest/installed: pyproject.toml
 	$(PYTHON) -m venv .venv-oldest
-	.venv-oldest/bin/pip install --quiet --editable '.[test]' 'torch==2.11.*' 'triton==3.6.*'
+	.venv-oldest/bin/pip install --quiet --editable '.[test]' 'torch==2.11.*' 'triton==3.6.*' 'llvmlite==0.45.*'
 	touch $@

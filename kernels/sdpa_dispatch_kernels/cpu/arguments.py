@@ -39,7 +39,7 @@ OFFSETS, _OPTIONAL_BYTES = _offsets()
 NO_OPTIONALS = bytes(_OPTIONAL_BYTES)
 
 
-def pack_optionals(numbers: dict[str, float], tensors: dict[str, Tensor]) -> bytearray:
+def pack_optionals(numbers: dict[str, float], tensors: dict[str, Tensor]) -> bytes:
     """A tensor's dimensions of size 1 get a stride of 0, which makes them broadcast."""
     block = bytearray(NO_OPTIONALS)
     for name, number in numbers.items():
@@ -49,4 +49,4 @@ def pack_optionals(numbers: dict[str, float], tensors: dict[str, Tensor]) -> byt
         if 1 in shape:
             strides = tuple([stride * (size > 1) for size, stride in zip(shape, strides, strict=True)])
         _TENSOR.pack_into(block, OFFSETS[name], tensor.data_ptr(), tensor.itemsize, *(*strides, 0, 0, 0)[:4])
-    return block
+    return bytes(block)

@@ -17,7 +17,7 @@ from .rows import Rows, block_span, count_blocks
 from .schedule import FINISHED, Job, Kernel, Work
 from .variant import MAX_DECODE_Q_LEN, TILE_KEYS
 from .vector import elementary, ir
-from .vector.ir import Number, Value, Variable, fma, loop, minimum, when, where
+from .vector.ir import Value, Variable, fma, loop, minimum, when, where
 from .vector.memory import Buffer, Pointer, Scratch
 
 _MEASURING, _DIFFERENTIATING = range(2)  # the sweeps over the keys
@@ -30,7 +30,8 @@ def _work(problem: Problem, sequence: Sequence) -> Work:
         units=where(sequence.rows > 0, problem.kv_heads, 0),
         pieces=count_blocks(problem, sequence, problem.tiling.backward_rows),
         rows=sequence.rows * problem.group * 5 // 2,  # five products to forward's two
-        slot_bytes=sum_bytes(problem, sequence, problem.dim) + sum_bytes(problem, sequence, problem.value_dim),
+        slot_bytes=sum_bytes(problem, sequence, problem.dim)
+        + sum_bytes(problem, sequence, problem.value_dim),
         memo_bytes=summary_bytes(problem, sequence, problem.tiling.backward_rows),
         always_splits=is_one_chain,
         is_one_chain=is_one_chain,
@@ -42,9 +43,15 @@ class _RowTerms:
 
     def __init__(self, rows: Rows, scratch: Scratch, capacity: int) -> None:
         self._rows, self._problem = rows, rows.problem
-        self.origin, self.inverse_total, self.delta, self._grad_lse, self._row_max, self._row_sum, self._rescale = (
-            scratch.take(rows.problem.wide, capacity) for _ in range(7)
-        )
+        (
+            self.origin,
+            self.inverse_total,
+            self.delta,
+            self._grad_lse,
+            self._row_max,
+            self._row_sum,
+            self._rescale,
+        ) = (scratch.take(rows.problem.wide, capacity) for _ in range(7))
 
     def load(self, outputs: Panels, grad_outputs: Panels) -> None:
         """From what forward has saved."""
@@ -57,7 +64,11 @@ class _RowTerms:
                 self._grad_lse[row] = rows.of(grad_lse, row).load()
         for row in self.delta.columns(rows.count):
             # In the order of dP's own sum, so that where one key has all the weight, dS is exactly 0.
-            dot, own, own_grad = Variable(ir.constant(0, problem.vector)), outputs.at(row), grad_outputs.at(row)
+            dot, own, own_grad = (
+                Variable(ir.constant(0, problem.vector)),
+                outputs.at(row),
+                grad_outputs.at(row),
+            )
             for channel in loop(0, problem.value_dim):
                 dot.value = fma(own[channel, 0], own_grad[channel, 0], dot.value)
             self.delta[row] = dot.value - self._grad_lse[row]
@@ -79,7 +90,10 @@ class _RowTerms:
     def finish_measuring(self) -> None:
         for row in self.delta.columns(self._rows.count):
             totals = softmax.Totals.of(self._row_max[row], self._row_sum[row], self._rows.sinks[row])
-            self.origin[row], self.inverse_total[row] = totals.origin, where(totals.total == 0, 0, 1 / totals.total)
+            self.origin[row], self.inverse_total[row] = (
+                totals.origin,
+                where(totals.total == 0, 0, 1 / totals.total),
+            )
             self.delta[row] = self.delta[row] * totals.factor - self._grad_lse[row]
 
 
@@ -104,7 +118,12 @@ def _staged_tiles(rows: Rows, scratch: Scratch) -> Iterator[tuple[Tile, Value, V
 
 
 def _run(problem: Problem, scratch: Scratch, memo: Pointer, jobs: Iterator[Job]) -> None:
-    dim, value_dim, capacity, variant = problem.dim, problem.value_dim, problem.tiling.backward_rows, problem.variant
+    dim, value_dim, capacity, variant = (
+        problem.dim,
+        problem.value_dim,
+        problem.tiling.backward_rows,
+        problem.variant,
+    )
     summary, grad_query = Summary(problem, memo, capacity), problem.tensor("grad_query")
     for job in jobs:
         # The last rows come first: under causality they take longest, and reach every key.
@@ -113,11 +132,15 @@ def _run(problem: Problem, scratch: Scratch, memo: Pointer, jobs: Iterator[Job])
         cache, mask = Cache(rows, scratch), Mask(rows, scratch) if variant.mask_dtype else None
         queries, grad_queries = (Panels(rows, scratch, capacity, dim) for _ in range(2))
         outputs, grad_outputs = (Panels(rows, scratch, capacity, value_dim) for _ in range(2))
-        query_lines, grad_output_lines = (take_lines(rows, scratch, capacity, each) for each in (dim, value_dim))
+        query_lines, grad_output_lines = (
+            take_lines(rows, scratch, capacity, each) for each in (dim, value_dim)
+        )
         keys, values = (take_lines(rows, scratch, TILE_KEYS + SPARE_LINES, each) for each in (dim, value_dim))
         weights, grads, cap_slopes = (take_scores(rows, scratch) for _ in range(3))
         grad_key = KeyGradient(rows, scratch, "grad_key", dim, job.slot)
-        grad_value = KeyGradient(rows, scratch, "grad_value", value_dim, job.slot + sum_bytes(problem, job.sequence, dim))
+        grad_value = KeyGradient(
+            rows, scratch, "grad_value", value_dim, job.slot + sum_bytes(problem, job.sequence, dim)
+        )
         grad_mask = MaskGradient(rows, scratch, capacity) if variant.has_mask_grad else None
         terms = _RowTerms(rows, scratch, capacity)
 
@@ -162,7 +185,10 @@ def _run(problem: Problem, scratch: Scratch, memo: Pointer, jobs: Iterator[Job])
                                     panel.accumulate(grad_queries.at(span.start), keys, grads, dim)
                                 grad_key.add_panel(panel, grads, query_lines)
                                 grad_value.add_panel(panel, weights, grad_output_lines)
-                    with when(sweep == _DIFFERENTIATING), job.in_turn(stage if grad_mask is None else grad_mask.stage(stage), next_stage):
+                    with (
+                        when(sweep == _DIFFERENTIATING),
+                        job.in_turn(stage if grad_mask is None else grad_mask.stage(stage), next_stage),
+                    ):
                         grad_key.add_tile(tile, lines)
                         grad_value.add_tile(tile, lines)
                         if grad_mask is not None:

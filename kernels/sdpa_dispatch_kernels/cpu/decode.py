@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterator
 
 from . import dropout, softmax
-from .keys import SPARE_LINES, Cache, Store, Tile, listed_tiles, tiles
+from .keys import Cache, Store, Tile, listed_tiles, tiles
 from .mask import Live, Mask
 from .problem import Problem, Sequence, Span
 from .product import product
@@ -37,7 +37,11 @@ def _count_splits(keys: Value) -> Value:
 
 def _places(problem: Problem, sequence: Sequence) -> Span:
     """What is split: the visible keys, or the places in a list of them."""
-    return Span(0, problem.integer("table_width")) if problem.variant.is_listed else problem.all_visible_keys(sequence)
+    return (
+        Span(0, problem.integer("table_width"))
+        if problem.variant.is_listed
+        else problem.all_visible_keys(sequence)
+    )
 
 
 def _partial_columns(problem: Problem) -> int:
@@ -94,11 +98,14 @@ def _row_sum(partials: Buffer) -> Buffer:
 def _tiles_of_split(rows: Rows, scratch: Scratch, split: Value) -> Iterator[tuple[Tile, Number]]:
     """Each with the number of keys after it that may be fetched ahead."""
     places = _places(rows.problem, rows.sequence)
-    own = Span(places.start + _split_start(split), minimum(places.start + _split_start(split + 1), places.stop))
+    own = Span(
+        places.start + _split_start(split), minimum(places.start + _split_start(split + 1), places.stop)
+    )
     if rows.problem.variant.is_listed:
         return ((tile, 0) for tile in listed_tiles(rows, scratch, own, rows.visible_keys(0, 1)))
     return (
-        (tile, ir.clamp(places.stop - tile.first_key - TILE_KEYS, 0, TILE_KEYS)) for tile in tiles(own, own.start)
+        (tile, ir.clamp(places.stop - tile.first_key - TILE_KEYS, 0, TILE_KEYS))
+        for tile in tiles(own, own.start)
     )
 
 
@@ -155,7 +162,9 @@ def _softmax_step(
     """Turns scores into weights relative to the new running maximum. Earlier sums then need `rescale`."""
     problem, variant, size = rows.problem, rows.problem.variant, rows.problem.lanes
     (start, stop), tile = live.lines, tile._replace(lines=live.lines)
-    key_scales, value_scales = (_deferred_scales(each, live.lines, problem, scratch) for each in (cache.keys, cache.values))
+    key_scales, value_scales = (
+        _deferred_scales(each, live.lines, problem, scratch) for each in (cache.keys, cache.values)
+    )
     bias = scratch.take(problem.wide, TILE_KEYS)
     row_max, row_sum = _row_max(partials), _row_sum(partials)
 
@@ -189,8 +198,10 @@ def _softmax_step(
             weight = elementary.exp(scores[row, line] - origin)
             total.value += weight
             if variant.has_dropout:
-                words = (each.scalar(row) for each in (rows.row_words, rows.key_seeds))
-                is_kept = dropout.is_kept(problem.integer("keep_from"), *words, tile.keys(line, size))
+                row_word, key_seed = rows.row_words.scalar(row), rows.key_seeds.scalar(row)
+                is_kept = dropout.is_kept(
+                    problem.integer("keep_from"), row_word, key_seed, tile.keys(line, size)
+                )
                 weight = where(is_kept, weight * problem.real("kept_factor"), 0)
             scores[row, line] = weight if value_scales is None else weight * value_scales[line]
         row_sum[row, 0] = total.value
@@ -233,9 +244,13 @@ def _merge(partials: Buffer, splits: Value, rows: Rows, scratch: Scratch) -> Non
     for row in loop(0, rows.count):
         for other in loop(row + rows.count, splits * rows.count, rows.count):
             new_max = maximum(row_max[other, 0], row_max[row, 0])
-            own_factor, other_factor = (elementary.exp(row_max[each, 0] - softmax.origin_of(new_max)) for each in (row, other))
+            own_factor, other_factor = (
+                elementary.exp(row_max[each, 0] - softmax.origin_of(new_max)) for each in (row, other)
+            )
             for column in partials.columns(partials.stride):
-                partials[row, column] = fma(partials[other, column], other_factor, partials[row, column] * own_factor)
+                partials[row, column] = fma(
+                    partials[other, column], other_factor, partials[row, column] * own_factor
+                )
             row_max[row, 0] = new_max
         maxima[row], sums[row] = row_max.scalar(row, 0), lanes.reduced([row_sum[row, 0]]).lane(0)
     for row in maxima.columns(rows.count):

@@ -15,7 +15,9 @@ def _scramble(words: Value) -> Value:
 def row_terms(problem: Problem, flat_head: Value, token: Value) -> tuple[Value, Value]:
     """A row's own word, and the seed of its head's words for the keys."""
     flat_head = flat_head + problem.integer("first_flat_head")
-    row_seed, key_seed = (_scramble((flat_head ^ problem.integer(name)).to(I32)) for name in ("seed_0", "seed_1"))
+    row_seed, key_seed = (
+        _scramble((flat_head ^ problem.integer(name)).to(I32)) for name in ("seed_0", "seed_1")
+    )
     return _scramble(row_seed ^ token), key_seed
 
 

@@ -12,7 +12,7 @@ from .rows import Rows, block_span, count_blocks
 from .schedule import Job, Kernel, Work
 from .variant import MAX_DECODE_Q_LEN, TILE_KEYS
 from .vector import ir
-from .vector.ir import Value, Variable, loop, when, where
+from .vector.ir import Value, when, where
 from .vector.memory import Pointer, Scratch
 
 _JOBS_FOR_EACH_THREAD = 6
@@ -44,7 +44,9 @@ def _run(problem: Problem, scratch: Scratch, memo: Pointer, jobs: Iterator[Job])
     summary = Summary(problem, memo, capacity)
     for job in jobs:
         # The last rows come first: under causality they take longest.
-        span = block_span(problem, job.sequence, _block_rows(problem, job.sequence), job.pieces - 1 - job.piece)
+        span = block_span(
+            problem, job.sequence, _block_rows(problem, job.sequence), job.pieces - 1 - job.piece
+        )
         rows = Rows(problem, scratch, capacity, job.sequence, job.unit, span)
         cache, mask = Cache(rows, scratch), Mask(rows, scratch) if problem.variant.mask_dtype else None
         queries, outputs = Panels(rows, scratch, capacity, dim), Panels(rows, scratch, capacity, value_dim)
@@ -72,7 +74,9 @@ def _run(problem: Problem, scratch: Scratch, memo: Pointer, jobs: Iterator[Job])
                             panel.accumulate(outputs.at(span.start), values, scores, value_dim, rescale)
 
         for row in row_max.columns(rows.count):
-            row_max[row], row_sum[row], rescale[row] = softmax.Totals.of(row_max[row], row_sum[row], rows.sinks[row])
+            row_max[row], row_sum[row], rescale[row] = softmax.Totals.of(
+                row_max[row], row_sum[row], rows.sinks[row]
+            )
         outputs.store(problem.tensor("out"), values, rescale.scalar)
         softmax.store_stats(rows, row_max, row_sum)
 

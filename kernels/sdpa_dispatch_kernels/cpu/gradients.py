@@ -26,7 +26,10 @@ class KeyGradient:
         self._problem, self._sequence, self._dim = problem, sequence, dim
         view = problem.tensor(name)
         self._is_wanted = view.is_given
-        self._result, self._result_stride = view.at(sequence.batch, rows.kv_head, sequence.first_key), view.strides[2]
+        self._result, self._result_stride = (
+            view.at(sequence.batch, rows.kv_head, sequence.first_key),
+            view.strides[2],
+        )
         self._is_in_place = problem.dtype == problem.wide_dtype
         self._sums = self._result if self._is_in_place else slot.view(problem.wide)
         self._sum_stride = self._result_stride if self._is_in_place else dim
@@ -40,7 +43,9 @@ class KeyGradient:
     def clear(self) -> None:
         with when(self._is_wanted):
             self._zero(self._sums, self._sum_stride, Span(0, self._sequence.keys))
-            self._zero(self._result, self._result_stride, Span(self._sequence.keys, self._sequence.stored_keys))
+            self._zero(
+                self._result, self._result_stride, Span(self._sequence.keys, self._sequence.stored_keys)
+            )
 
     def start_tile(self, lines: Span) -> None:
         self._tile.fill(*lines, self._dim, 0)
@@ -68,7 +73,9 @@ class KeyGradient:
             for line in loop(*lines):
                 sums = self._sums + tile.key(line) * self._sum_stride
                 for channel, count in ir.chunks(self._dim, self._problem.lanes):
-                    sums[channel] = (sums + channel).load(count) + self._tile.pointer(line, channel).load(count)
+                    sums[channel] = (sums + channel).load(count) + self._tile.pointer(line, channel).load(
+                        count
+                    )
 
     def finish(self) -> None:
         if self._is_in_place:

@@ -17,7 +17,9 @@ def _address(library: str | None, name: str) -> int | None:
 
 # From torch's stable C interface. It runs a function on torch's own threads, so there is no second pool.
 PARALLEL_FOR = _address(str(Path(torch.__file__).parent / "lib" / _LIBRARY), "torch_parallel_for")
-YIELD_THREAD = _address("kernel32", "SwitchToThread") if sys.platform == "win32" else _address(None, "sched_yield")
+YIELD_THREAD = (
+    _address("kernel32", "SwitchToThread") if sys.platform == "win32" else _address(None, "sched_yield")
+)
 
 
 class _KeptScratch(threading.local):

@@ -40,7 +40,11 @@ def tiles(keys: Span, origin: Number = 0) -> Iterator[Tile]:
 
 def listed_tiles(rows: Rows, scratch: Scratch, places: Span, keys: Span) -> Iterator[Tile]:
     """What these places of the rows' one list name among `keys`. Anything else is a filler, and is not followed."""
-    indices, listed, place = rows.problem.indices("key_indices"), scratch.take(I32, TILE_KEYS), Variable(places.start)
+    indices, listed, place = (
+        rows.problem.indices("key_indices"),
+        scratch.take(I32, TILE_KEYS),
+        Variable(places.start),
+    )
     with ir.as_long_as(lambda: place.value < places.stop):
         count, token = Variable(0), rows.token(0)
         with ir.as_long_as(lambda: (place.value < places.stop) & (count.value < TILE_KEYS)):
@@ -64,7 +68,9 @@ class _Located(NamedTuple):
 class Store:
     """The keys or the values."""
 
-    def __init__(self, problem: Problem, scratch: Scratch, name: str, dim: int, coding: Coding | None) -> None:
+    def __init__(
+        self, problem: Problem, scratch: Scratch, name: str, dim: int, coding: Coding | None
+    ) -> None:
         self._problem, self.dim, self._coding = problem, dim, coding
         dtypes = {name: problem.dtype}
         if coding is not None:
@@ -119,7 +125,9 @@ class Store:
             return ir.shuffle(own, own, [lane // size for lane in range(lanes)]).to(ir.F32)
         found, run = ir.constant(0, ir.F32.times(lanes)), math.gcd(size, lanes)
         for lane in range(0, count, run):
-            found = ir.where(ir.constants(range(lanes)) >= lane, self._term(terms, line, (channel + lane) // size), found)
+            found = ir.where(
+                ir.constants(range(lanes)) >= lane, self._term(terms, line, (channel + lane) // size), found
+            )
         return found
 
     def load(self, tile: Buffer, lines: Span) -> None:
@@ -160,7 +168,9 @@ class Cache:
             stop = Variable(lines.stop if tile.listed is None else line.value + 1)
             with when(table.is_given):
                 page_size = problem.keys
-                outer.value = ir.clamp(table.read(sequence.index, key // page_size), 0, problem.integer("pages") - 1)
+                outer.value = ir.clamp(
+                    table.read(sequence.number, key // page_size), 0, problem.integer("pages") - 1
+                )
                 token.value = key % page_size
                 stop.value = minimum(stop.value, line.value + page_size - token.value)
             firsts = [part.view.at(outer.value, self._rows.kv_head, token.value) for part in parts]

@@ -4,7 +4,6 @@ import functools
 import hashlib
 import importlib
 import math
-import os
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +11,14 @@ import torch
 from torch import Tensor
 
 from ..call import Call, Gradients, Quantized, Result, Wanted, dropout_terms, empty_output
+from ..tiles import LONGEST
 from . import host
 from .arguments import NO_OPTIONALS, REQUIRED, pack_optionals
-from .variant import MAX_DECODE_Q_LEN, MAX_LENGTH, Coding, Variant
+from .variant import MAX_DECODE_Q_LEN, Coding, Variant
 from .vector import compiler
 from .vector.target import Target
 
-_OPEN = 2 * MAX_LENGTH  # a side of the band that hides nothing
+_OPEN = 2 * LONGEST  # a side of the band that hides nothing
 
 
 @functools.cache
@@ -68,6 +68,12 @@ class CpuPasses:
     def backward(
         self, call: Call, result: Result, grad_out: Tensor, grad_lse: Tensor | None, wanted: Wanted
     ) -> Gradients:
+        _check_saved(call, result, grad_out)
+        # A saved-tensor hook may hand back another layout.
+        query, key, value = map(_with_unit_stride, call.qkv)
+        if query is not call.query or key is not call.key or value is not call.value:
+            call = call._replace(query=query, key=key, value=value)
+
         def blank(like: Tensor) -> Tensor:
             gradient = empty_output(like, like.shape[3])
             return gradient if call.packing is None else gradient.zero_()
@@ -77,7 +83,9 @@ class CpuPasses:
             query=blank(call.query) if wanted.query else None,
             key=blank(call.key) if wanted.key else None,
             value=blank(call.value) if wanted.value else None,
-            attn_mask=mask.new_zeros(mask.shape, dtype=wide) if wanted.attn_mask and mask is not None else None,
+            attn_mask=mask.new_zeros(mask.shape, dtype=wide)
+            if wanted.attn_mask and mask is not None
+            else None,
         )
         tensors = {
             "stats": result.stats,
@@ -89,7 +97,7 @@ class CpuPasses:
             "grad_mask": gradients.attn_mask,
         }
         given = {name: tensor for name, tensor in tensors.items() if tensor is not None}
-        self._launch("backward", call, _with_unit_stride(result.out), given)
+        self._launch("backward", call, _in_memory(_with_unit_stride(result.out)), given)
         if gradients.attn_mask is None or mask is None:
             return gradients
         return gradients._replace(attn_mask=gradients.attn_mask.to(mask.dtype))
@@ -141,6 +149,31 @@ def _wide_dtype(call: Call) -> torch.dtype:
     return torch.float64 if call.query.dtype == torch.float64 else torch.float32
 
 
+def _check_saved(call: Call, result: Result, grad_out: Tensor) -> None:
+    """A saved-tensor hook, or an assignment to `.data`, can put any tensor in the place of forward's."""
+    assert result.stats is not None
+    query, key, value, mask = call.query, call.key, call.value, call.attn_mask
+    (batches, heads, rows, dim), (_, kv_heads, keys, value_dim) = query.shape, value.shape
+    fits = (
+        query.dtype == key.dtype == value.dtype == result.out.dtype == grad_out.dtype
+        and result.stats.dtype == _wide_dtype(call)
+        and key.shape == (value.shape[0], kv_heads, keys, dim) == (batches, kv_heads, keys, dim)
+        and heads % kv_heads == 0
+        and result.out.shape == grad_out.shape == (batches, heads, rows, value_dim)
+        and result.stats.shape == (batches, heads, rows, 2)
+        and (
+            mask is None
+            or all(
+                own in (1, full) for own, full in zip(mask.shape, (batches, heads, rows, keys), strict=True)
+            )
+        )
+    )
+    if not fits:
+        raise RuntimeError(
+            "a tensor that attention saved for backward has come back with another shape or dtype"
+        )
+
+
 def _in_memory(tensor: Tensor) -> Tensor:
     """A negated view, a zero tensor or a wrapper does not have its values at its address."""
     if tensor.data_ptr() and not tensor.is_neg():
@@ -177,7 +210,8 @@ def _coding(operand: Tensor | Quantized) -> Coding | None:
 
 def _gather_optionals(call: Call, tensors: dict[str, Tensor]) -> dict[str, float]:
     """Adds the call's optional tensors to `tensors`, and returns its optional numbers."""
-    options, numbers = call.options, {}
+    options = call.options
+    numbers: dict[str, float] = {}
     if call.attn_mask is not None:
         tensors["attn_mask"] = call.attn_mask
     if call.seqused_k is not None:

@@ -37,7 +37,9 @@ class Mask:
     def _entries(self, row: Pointer, tile: Tile) -> Pointer:
         """A whole tile's worth, side by side. Those outside the tile's lines mean nothing."""
         stride, found = self._view.strides[3], Variable((row + tile.first_key).address)
-        is_in_place = (stride == 1) & (tile.first_key + TILE_KEYS <= self._rows.problem.keys) & (tile.listed is None)
+        is_in_place = (
+            (stride == 1) & (tile.first_key + TILE_KEYS <= self._rows.problem.keys) & (tile.listed is None)
+        )
         with when(~is_in_place):
             for line in loop(*tile.lines):
                 self._gathered[line] = row[tile.key(line) * stride]
@@ -59,7 +61,9 @@ class Mask:
         visible, shallow, biased = Variable(0), Variable(0), Variable(0)
         row, previous = Variable(rows.start), Variable(0)
         # A bias or a noisy mask shows in its first rows that nothing can be skipped.
-        with ir.as_long_as(lambda: (row.value < rows.stop) & (shallow.value & biased.value & in_tile != in_tile)):
+        with ir.as_long_as(
+            lambda: (row.value < rows.stop) & (shallow.value & biased.value & in_tile != in_tile)
+        ):
             start = self._rows.of(self._view, row.value)
             with when(start.as_integer != previous.value):  # as it is where the mask broadcasts
                 entries = self._entries(start, tile).load(TILE_KEYS)
@@ -75,7 +79,9 @@ class Mask:
             previous.value = start.as_integer
             row.value += 1
         seen = _span_of((visible.value | shallow.value) & in_tile)
-        lines = _span_of(where(ir.as_value(skips_deep), shallow.value, visible.value | shallow.value) & in_tile)
+        lines = _span_of(
+            where(ir.as_value(skips_deep), shallow.value, visible.value | shallow.value) & in_tile
+        )
         return Live(lines, biased.value & _bits_of(lines) != 0), lines.length != seen.length
 
 
@@ -116,7 +122,12 @@ class Summary:
         self._has_skipped_deep = Variable(False)
 
     def attempts(
-        self, rows: Rows, mask: Mask | None, queries: Callable[[Number], Buffer], cache: Cache, row_max: Buffer
+        self,
+        rows: Rows,
+        mask: Mask | None,
+        queries: Callable[[Number], Buffer],
+        cache: Cache,
+        row_max: Buffer,
     ) -> Iterator[None]:
         """Makes the summary, and runs the body, which leaves each row's largest score in `row_max`.
 
@@ -137,7 +148,12 @@ class Summary:
                     is_done.value = _deep_entries_vanish(rows, queries, cache, row_max)
 
     def make(
-        self, rows: Rows, mask: Mask | None, queries: Callable[[Number], Buffer], cache: Cache, row_max: Buffer
+        self,
+        rows: Rows,
+        mask: Mask | None,
+        queries: Callable[[Number], Buffer],
+        cache: Cache,
+        row_max: Buffer,
     ) -> None:
         """For rows whose largest scores are known."""
         for _ in self.attempts(rows, mask, queries, cache, row_max):
@@ -146,7 +162,7 @@ class Summary:
     def _make(self, rows: Rows, mask: Mask, skips_deep: Number) -> Value:
         """Returns whether it leaves out any finite entry."""
         head_stride = self._problem.tensor("attn_mask").strides[1]
-        wanted = rows.sequence.index, rows.kv_head * head_stride, rows.first, ir.as_value(skips_deep).to(I64)
+        wanted = rows.sequence.number, rows.kv_head * head_stride, rows.first, ir.as_value(skips_deep).to(I64)
         is_new = ir.as_value(False)
         for held, own in zip(self._made_for, wanted, strict=True):
             is_new |= held.value != own
@@ -167,7 +183,10 @@ class Summary:
 
     def _entry(self, rows: Rows, panel: Span, tile: Tile) -> Pointer:
         column = tile.first_key // TILE_KEYS - rows.visible_keys(0, rows.count).start // TILE_KEYS
-        return self._entries + (column * self._panels + panel.start // self._problem.tiling.panel_rows) * _ENTRY_BYTES
+        return (
+            self._entries
+            + (column * self._panels + panel.start // self._problem.tiling.panel_rows) * _ENTRY_BYTES
+        )
 
     def live(self, rows: Rows, panel: Span, tile: Tile) -> Live:
         if tile.listed is not None:
@@ -193,7 +212,9 @@ class Summary:
         return Span(start.value, stop.value)
 
 
-def _deep_entries_vanish(rows: Rows, queries: Callable[[Number], Buffer], cache: Cache, row_max: Buffer) -> Value:
+def _deep_entries_vanish(
+    rows: Rows, queries: Callable[[Number], Buffer], cache: Cache, row_max: Buffer
+) -> Value:
     """No score is larger than a query's sum of sizes times the largest size in any key. A NaN says no."""
     problem, zero = rows.problem, ir.constant(0, rows.problem.vector)
     query_norm, key_norm = Variable(zero), Variable(zero)
@@ -208,7 +229,9 @@ def _deep_entries_vanish(rows: Rows, queries: Callable[[Number], Buffer], cache:
             for line in loop(*tile.lines):
                 for channel, count in ir.chunks(problem.dim, problem.lanes):
                     key_norm.value = _larger_size(key_norm.value, abs(cache.keys.read(line, channel, count)))
-    query_bound, key_bound = (lanes.reduced([each.value], _larger_size).lane(0) for each in (query_norm, key_norm))
+    query_bound, key_bound = (
+        lanes.reduced([each.value], _larger_size).lane(0) for each in (query_norm, key_norm)
+    )
     return query_bound * key_bound <= _MOST_SCORE
 
 

@@ -47,7 +47,9 @@ class Panels:
     def clear(self) -> None:
         self._all.fill(0, ir.ceil_div(self._rows.count, self._size) * self._lines, self._size, 0)
 
-    def load(self, tensor: View, lines: Buffer, factor: Value | None = None, keeps_lines: bool = False) -> None:
+    def load(
+        self, tensor: View, lines: Buffer, factor: Value | None = None, keeps_lines: bool = False
+    ) -> None:
         """By way of `lines`, which holds one vector's rows or, with `keeps_lines`, all of them."""
         for rows in self._vectors():
             own = lines.at(rows.start, 0) if keeps_lines else lines
@@ -90,7 +92,9 @@ class Panel:
                 ):
                     out[first + line, column * self._lanes] = dot
 
-    def accumulate(self, sums: Buffer, values: Buffer, weights: Buffer, dim: int, rescale: Buffer | None = None) -> None:
+    def accumulate(
+        self, sums: Buffer, values: Buffer, weights: Buffer, dim: int, rescale: Buffer | None = None
+    ) -> None:
         """sums[channel, row] = sums[channel, row] * rescale[row] + values[:, channel] . weights[:, row]"""
         for width in self._widths():
             for first, height in ir.chunks(dim, height_for(width)):
@@ -103,9 +107,13 @@ class Panel:
                     lambda line, column: weights[line, column * self._lanes],
                 ):
                     place = channel, column * self._lanes
-                    into[place] = into[place] + dot if rescale is None else fma(into[place], rescale[place[1]], dot)
+                    into[place] = (
+                        into[place] + dot if rescale is None else fma(into[place], rescale[place[1]], dot)
+                    )
 
-    def modify(self, scores: Buffer, mask: Mask | None, scratch: Scratch, cap_slopes: Buffer | None = None) -> None:
+    def modify(
+        self, scores: Buffer, mask: Mask | None, scratch: Scratch, cap_slopes: Buffer | None = None
+    ) -> None:
         """The soft cap, ALiBi, the mask and the band. `cap_slopes` gets the cap's derivative."""
         problem, rows, variant = self._problem, self._rows, self._problem.variant
         for column, row in self.columns():
@@ -128,7 +136,9 @@ class Panel:
                     self._add_bias(own, row, mask, scratch)
             if self._tile.listed is None:  # A list has been filtered by the band.
                 for line in loop(*self._band_edges(row)):
-                    own[line, 0] = softmax.within_band(problem, own[line, 0], self._tile.key(line) - positions)
+                    own[line, 0] = softmax.within_band(
+                        problem, own[line, 0], self._tile.key(line) - positions
+                    )
 
     def _add_bias(self, scores: Buffer, first_row: Number, mask: Mask, scratch: Scratch) -> None:
         by_row = scratch.take(self._problem.wide, TILE_KEYS, self._lanes)

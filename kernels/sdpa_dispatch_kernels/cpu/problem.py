@@ -4,8 +4,9 @@ from typing import NamedTuple
 
 import torch
 
+from ..tiles import LONGEST
 from . import arguments
-from .variant import MAX_LENGTH, Tiling, Variant
+from .variant import Tiling, Variant
 from .vector import formats, ir
 from .vector.ir import ADDRESS, F32, F64, I8, I32, I64, Number, Value, Variable, clamp, minimum, when
 from .vector.memory import Pointer
@@ -47,7 +48,7 @@ class Indices(NamedTuple):
 class Sequence(NamedTuple):
     """A batch, or one of the packed sequences. All of it lies inside the tensors, whatever the offsets say."""
 
-    index: Value
+    number: Value
     batch: Value  # of the tensors: 0 if they are packed
     first_row: Value
     rows: Value
@@ -100,13 +101,16 @@ class Problem:
         return View(first, dtype, [strides[axis] for axis in range(4)])
 
     def indices(self, name: str) -> Indices:
-        view, itemsize = self.tensor(name, torch.uint8), (self._optionals + arguments.OFFSETS[name]).view(I64)[1]
+        view, itemsize = (
+            self.tensor(name, torch.uint8),
+            (self._optionals + arguments.OFFSETS[name]).view(I64)[1],
+        )
         return Indices(view._replace(strides=[stride * itemsize for stride in view.strides]), itemsize)
 
     def sequence(self, index: Value) -> Sequence:
         first_row, rows = self._span("cu_seq_q", index, self.rows)
         is_paged = self.indices("block_table").is_given
-        room = minimum(self.keys * ir.where(is_paged, self.integer("table_width"), 1), MAX_LENGTH)
+        room = minimum(self.keys * ir.where(is_paged, self.integer("table_width"), 1), LONGEST)
         first_key, stored = self._span("cu_seq_k", index, room)
         used, lengths = Variable(stored), self.indices("seqused_k")
         with when(lengths.is_given):

@@ -37,7 +37,13 @@ class Rows:
     """
 
     def __init__(
-        self, problem: Problem, scratch: Scratch, capacity: int, sequence: Sequence, kv_head: Value, span: Span
+        self,
+        problem: Problem,
+        scratch: Scratch,
+        capacity: int,
+        sequence: Sequence,
+        kv_head: Value,
+        span: Span,
     ) -> None:
         self.problem, self.sequence, self.kv_head = problem, sequence, kv_head
         self.first, self.count = span.start, span.length
@@ -54,9 +60,9 @@ class Rows:
             with when(sinks.is_given):
                 self.sinks[row] = sinks.at(head).load()
             if problem.variant.has_alibi:
-                self.slopes[row] = slopes.at(sequence.index, head).load()
+                self.slopes[row] = slopes.at(sequence.number, head).load()
             if problem.variant.has_dropout:
-                flat_head = sequence.index * problem.heads + head
+                flat_head = sequence.number * problem.heads + head
                 self.row_words[row], self.key_seeds[row] = dropout.row_terms(problem, flat_head, token.value)
             following = member.value + (row + 1 < self.count)
             token.value += following == problem.group

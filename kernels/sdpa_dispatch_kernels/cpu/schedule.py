@@ -12,7 +12,21 @@ from typing import NamedTuple
 from .problem import Problem, Sequence
 from .variant import Variant
 from .vector import denormals, ir
-from .vector.ir import ADDRESS, I8, I32, I64, VOID, Number, Value, Variable, loop, maximum, minimum, when, where
+from .vector.ir import (
+    ADDRESS,
+    I8,
+    I32,
+    I64,
+    VOID,
+    Number,
+    Value,
+    Variable,
+    loop,
+    maximum,
+    minimum,
+    when,
+    where,
+)
 from .vector.memory import CACHE_LINE, Pointer, Scratch
 from .vector.target import Target
 
@@ -94,7 +108,7 @@ class _Shared(NamedTuple):
     @classmethod
     def at(cls, start: Pointer) -> "_Shared":
         words = start.view(I64)
-        return cls(*(words + index for index in range(9)), progress=words + _SHARED_BYTES // 8)
+        return cls._make(words + index for index in (*range(9), _SHARED_BYTES // 8))
 
 
 _SHARED_BYTES = 2 * CACHE_LINE
@@ -129,7 +143,7 @@ def _jobs(problem: Problem, kernel: Kernel, shared: _Shared, thread: Value) -> I
     for sequence, work, split_units in _sequences(problem, kernel, threads, shared.total_cost.load()):
         whole_units, pieces = work.units - split_units, ir.as_value(work.pieces)
         stop = first_job.value + whole_units + split_units * pieces
-        with ir.as_long_as(lambda: claimed.value < stop):  # noqa: B023 (it is called at once)
+        with ir.as_long_as(lambda: claimed.value < stop):
             number = claimed.value - first_job.value
             is_split, place = number >= whole_units, maximum(number - whole_units, 0)
             if work.interleaves_units:
@@ -137,7 +151,9 @@ def _jobs(problem: Problem, kernel: Kernel, shared: _Shared, thread: Value) -> I
             else:
                 split_unit, first_piece = place // pieces, place % pieces
             unit = minimum(number, whole_units) + split_unit
-            slot = where(is_split, threads + (split_before.value + split_unit) % shared.split_slots.load(), thread)
+            slot = where(
+                is_split, threads + (split_before.value + split_unit) % shared.split_slots.load(), thread
+            )
             memory = Pointer(shared.slots.view(ADDRESS).load(), I8) + slot * shared.slot_bytes.load()
             follows = (first_piece > 0) | (work.is_one_chain & (claimed.value > 0))
             progress, yield_thread = shared.progress + claimed.value, problem.address("yield_thread").address
@@ -183,7 +199,9 @@ def _emit_launch(kernel: Kernel, variant: Variant, tile_bytes: int) -> None:
         for _, work, split_units in _sequences(problem, kernel, threads, total_cost.value):
             jobs.value += work.units + split_units * (work.pieces - 1)
             # In one chain the jobs that run are neighbours, so a slot for each thread can go round.
-            split_slots.value = minimum(split_slots.value + split_units, where(ir.as_value(work.is_one_chain), threads, FINISHED))
+            split_slots.value = minimum(
+                split_slots.value + split_units, where(ir.as_value(work.is_one_chain), threads, FINISHED)
+            )
         slots = _SHARED_BYTES + ir.round_up(8 * jobs.value, CACHE_LINE)
         own_parts = slots + (threads + split_slots.value) * slot_bytes.value
         own_bytes = memo_bytes.value + tile_bytes
@@ -205,7 +223,9 @@ def _emit_launch(kernel: Kernel, variant: Variant, tile_bytes: int) -> None:
                 ir.call("@thread", VOID, 0, 1, start.address)
             with when(busy > 1):
                 parallel_for, thread = problem.address("parallel_for").address, Value("@thread", ADDRESS)
-                status.value = -(ir.call(parallel_for.name, I32, 0, busy, 1, thread, start.address) != 0).to(I64)
+                status.value = -(ir.call(parallel_for.name, I32, 0, busy, 1, thread, start.address) != 0).to(
+                    I64
+                )
         ir.give(status.value)
 
 

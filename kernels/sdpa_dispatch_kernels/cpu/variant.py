@@ -10,7 +10,6 @@ TILE_KEYS = 64  # so that one int64 has a bit for each
 MAX_DECODE_Q_LEN = 8  # a sequence with more rows goes to the forward kernel
 DECODE_ROWS = 16  # that share one reading of their keys
 MIN_SPLIT_KEYS = 256
-MAX_LENGTH = 2**28  # positions are compared in 32 bits
 PANEL_VECTORS = 3
 _BLOCK_BYTES = 192 * 1024  # of a block's rows, which should stay in L2
 

@@ -6,6 +6,8 @@ first line of its docstring is its rule in docs/backends.md.
 
 import torch
 
+from sdpa_dispatch_kernels.tiles import LONGEST
+
 from ..errors import dtype_name
 from .shapes import heads_of
 from .spec import Spec
@@ -71,6 +73,19 @@ def nonzero_seq_len(spec: Spec) -> str | None:
     if spec.queries == 0 or spec.keys == 0 or spec.query.shape[-2] == 0 or stored == 0:
         empty = "key" if spec.keys == 0 or stored == 0 else "query"
         return f"got {empty} length 0, needs at least 1"
+    return None
+
+
+def seq_len(spec: Spec) -> str | None:
+    """Fewer than 2 ** 28 query rows, keys and pages."""
+    for name, size in (
+        ("query rows", spec.query.shape[-2]),
+        ("keys", spec.key.shape[-2]),
+        ("keys", spec.keys if "block_table" in spec.features else 0),
+        ("pages", spec.key.shape[0] if "block_table" in spec.features else 0),
+    ):
+        if size >= LONGEST:
+            return f"got {LONGEST} {name} or more, needs fewer"
     return None
 
 

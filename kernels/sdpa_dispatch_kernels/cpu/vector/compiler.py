@@ -18,11 +18,14 @@ from .target import Target
 ENTRY = "launch"  # takes an address and returns an int64
 Entry = Callable[[bytes], int]
 
+if tuple(map(int, llvmlite.__version__.split(".")[:2])) < (0, 45):
+    raise ImportError(f"llvmlite is {llvmlite.__version__}")
+
 _DIGEST_BYTES = 32
-_lock = threading.RLock()
+_lock = threading.Lock()
 _engines: list[llvm.ExecutionEngine] = []  # which own the code
 if hasattr(os, "register_at_fork"):  # or a child could inherit LLVM in the middle of a compilation
-    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock._at_fork_reinit)  # type: ignore[attr-defined]
+    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
 @functools.cache

@@ -40,7 +40,9 @@ def _rounds(vector: Value) -> list[bool]:
 def transposed(vectors: list[Value]) -> list[Value]:
     """Of as many vectors as there are lanes."""
     for across_segments in _rounds(vectors[0]):
-        pairs = [_evens_and_odds(*vectors[at : at + 2], across_segments) for at in range(0, len(vectors), 2)]
+        pairs = [
+            _evens_and_odds(vectors[at], vectors[at + 1], across_segments) for at in range(0, len(vectors), 2)
+        ]
         vectors = [pair[parity] for parity in (0, 1) for pair in pairs]
     return vectors
 
@@ -66,6 +68,7 @@ def reduced(vectors: list[Value], combine: Callable[[Value, Value], Value] = ope
     for across_segments in _rounds(vectors[0]):
         padded = vectors + vectors[-1:] * (len(vectors) % 2)
         vectors = [
-            combine(*_evens_and_odds(*padded[at : at + 2], across_segments)) for at in range(0, len(padded), 2)
+            combine(*_evens_and_odds(padded[at], padded[at + 1], across_segments))
+            for at in range(0, len(padded), 2)
         ]
     return vectors[0]

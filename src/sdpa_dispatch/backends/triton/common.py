@@ -69,19 +69,6 @@ def dtype_among(spec: Spec, dtypes: tuple[torch.dtype, ...]) -> str | None:
     return checks.dtype_among(spec, dtypes)
 
 
-def seq_len(spec: Spec) -> str | None:
-    """Fewer than 2 ** 28 query rows, keys and pages."""
-    for name, size in (
-        ("query rows", spec.query.shape[-2]),
-        ("keys", spec.key.shape[-2]),
-        ("keys", spec.keys if "block_table" in spec.features else 0),
-        ("pages", spec.key.shape[0] if "block_table" in spec.features else 0),
-    ):
-        if size >= tiles.LONGEST:
-            return f"got {tiles.LONGEST} {name} or more, needs fewer"
-    return None
-
-
 def memory(spec: Spec, table: tiles.Table) -> Memory:
     tile = tiles.lookup(table, spec.device.gpu.family, max(spec.dim, spec.value_dim)).forward
     return Memory(_split_bytes(spec, tile) + _mask_scan_bytes(spec, tile), fused_saved_bytes(spec, 3))

@@ -58,7 +58,7 @@ BACKEND = Backend(
         checks.mask_shape,
         checks.nonzero_seq_len,
         checks.last_dim_stride,
-        common.seq_len,
+        checks.seq_len,
         checks.gradient,
         listed_keys,
     ),

@@ -39,7 +39,7 @@ BACKEND = Backend(
         attn_mask,
         checks.nonzero_seq_len,
         checks.last_dim_stride,
-        common.seq_len,
+        checks.seq_len,
         checks.gradient,
     ),
     rank=lambda spec: Rank(30),

@@ -74,7 +74,7 @@ BACKEND = Backend(
     HALF,
     checks=(
         device, dtype, checks.nested, checks.tensor_shapes, checks.batch_and_heads, head_dim,
-        dropout, attn_mask, checks.nonzero_seq_len, checks.last_dim_stride, checks.alignment, common.seq_len,
+        dropout, attn_mask, checks.nonzero_seq_len, checks.last_dim_stride, checks.alignment, checks.seq_len,
         total_size, checks.gradient, triton_version,
     ),
     rank=_rank,

@@ -1,0 +1,130 @@
+"""The cpu backend's declaration. Its kernels are `sdpa_dispatch_kernels.cpu`."""
+
+import functools
+import importlib
+
+import torch
+
+from sdpa_dispatch_kernels.call import Passes
+from sdpa_dispatch_kernels.cpu import footprint
+from sdpa_dispatch_kernels.cpu.vector.target import Target
+
+from ..core import checks
+from ..core.backend import Backend, Memory, Rank, fused_saved_bytes
+from ..core.devices import Device
+from ..core.shapes import heads_of
+from ..core.spec import Spec, TileChoice
+from ..core.validate import FLOATS
+from ..errors import NoBackendError, dtype_name
+from .autograd import preparing
+
+# torch's names for the instructions that multiply half precision without converting it.
+_HALF_PRODUCTS = {torch.bfloat16: ("amx_bf16", "avx512_bf16", "bf16"), torch.float16: ("amx_fp16",)}
+
+
+@functools.cache
+def host_target() -> Target | str:
+    """The processor to compile for, or why no kernel can run here. The first call loads llvmlite."""
+    try:
+        return importlib.import_module("sdpa_dispatch_kernels.cpu.launch").compiler.host()
+    except (ImportError, OSError) as error:
+        return f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
+
+
+def device(spec: Spec) -> str | None:
+    """The CPU."""
+    return None if spec.device.kind == "cpu" else f"got {spec.device.kind}, needs cpu"
+
+
+def compiler(spec: Spec) -> str | None:
+    """llvmlite 0.45 or later, in a process that may make memory executable."""
+    if spec.device.kind != "cpu" or isinstance(problem := host_target(), Target):
+        return None
+    return f"needs llvmlite 0.45 or later and executable memory, got {problem}"
+
+
+def head_dim(spec: Spec) -> str | None:
+    """Any head dims above 0."""
+    return checks.head_dims_within(spec)
+
+
+def _rank(spec: Spec) -> Rank:
+    if spec.device.kind != "cpu":
+        return Rank(60)
+    # Our kernels multiply in float32, which loses to these instructions where products take most of the time.
+    instructions = next(filter(torch.cpu.get_capabilities().get, _HALF_PRODUCTS.get(spec.dtype, ())), None)
+    if instructions and torch.backends.mkldnn.is_available() and _is_better_on_native(spec):
+        return Rank(75, f"torch multiplies {dtype_name(spec.dtype)} with this processor's {instructions}")
+    return Rank(0)
+
+
+def _is_better_on_native(spec: Spec) -> bool:
+    # Its gradients are wrong in a row that a mask fills with finfo.min.
+    if spec.gradients and spec.mask is not None and spec.mask.dtype != torch.bool:
+        return False
+    # It would take a call from Python for each length.
+    least_rows = 128 if {"seqused_k", "packed"}.intersection(spec.features) else 32
+    return spec.queries >= least_rows and spec.keys >= 64
+
+
+def _load(device: Device, tiles: TileChoice) -> Passes:
+    if isinstance(
+        target := host_target(), str
+    ):  # A program that was exported elsewhere may name this backend.
+        raise NoBackendError(f"this graph needs the cpu backend, which needs llvmlite; got {target}")
+    from sdpa_dispatch_kernels.cpu.launch import CpuPasses
+
+    return CpuPasses(target)
+
+
+def _memory(spec: Spec) -> Memory:
+    target, kv_heads = host_target(), heads_of(spec.key.shape)
+    assert isinstance(target, Target)
+    workspace = footprint.forward_bytes(
+        spec.dtype,
+        spec.dim + spec.value_dim,
+        spec.value_dim,
+        target,
+        units=spec.batches * kv_heads,
+        group=spec.heads // kv_heads,
+        rows=spec.queries,
+        keys=spec.keys if spec.indices is None else spec.indices.shape[3],
+        is_listed=spec.indices is not None,
+    )
+    return Memory(workspace, fused_saved_bytes(spec, 3))
+
+
+BACKEND = Backend(
+    "Our vector kernels, compiled by LLVM for this processor. They skip what a mask hides.",
+    FLOATS,
+    checks=(
+        device,
+        compiler,
+        checks.nested,
+        checks.tensor_shapes,
+        checks.batch_and_heads,
+        head_dim,
+        checks.mask_shape,
+        checks.nonzero_seq_len,
+        checks.last_dim_stride,
+        checks.seq_len,
+        checks.gradient,
+    ),
+    rank=_rank,
+    prepare=preparing("cpu", _load),
+    memory=_memory,
+    features=(
+        "align",
+        "window_size",
+        "seqused_k",
+        "softcap",
+        "alibi_slopes",
+        "sinks",
+        "return_lse",
+        "packed",
+        "block_table",
+        "quantized",
+        "key_indices",
+    ),
+    torch_members=("FLASH_ATTENTION",),
+)
