@@ -13,8 +13,8 @@ import torch
 
 from sdpa_dispatch.cli.workload import present_device
 
-from . import table
-from .contest import summary
+from . import limits, table
+from .contest import UnavailableError, summary
 from .figures import failures_of
 from .jobs import OUT_OF_TIME, UNFINISHED
 from .results import Results, default_path
@@ -71,10 +71,14 @@ def main(argv=None):
     seconds = options.seconds if options.seconds is not None else 3.0 if device == "cpu" else 0.7
     keep = options.update or options.resume
     is_whole = len(rows) == sum(map(len, suite.GROUPS.values()))
-    path = options.output or default_path(
-        device, (is_whole or keep) and bool(seconds) and not options.rehearse
-    )
+    is_real = bool(seconds) and not options.rehearse
+    path = options.output or default_path(device, (is_whole or keep) and is_real)
     results, last_group = Results(suite, device, options.rehearse, path, keep), None
+    if is_real and device == "cpu":
+        results.set_limits(
+            multiply_add_rate=limits.multiply_add_rate(), read_bandwidth=limits.read_bandwidth()
+        )
+        print(table.limits(results.document()), flush=True)
     for group, row in rows:
         if options.resume and "skipped" not in results.rows.get((group, row.name), {"skipped"}):
             continue
@@ -90,6 +94,8 @@ def main(argv=None):
         if not _release(device):
             return DEVICE_LOST
     document = results.document()
+    if peers := table.peers(document):
+        print(f"\n{peers}")
     print(f"\n{table.summary(document)}\nWrote {results.path}")
     return int(any(map(failures_of, document["rows"])))
 
@@ -97,6 +103,8 @@ def main(argv=None):
 def _measured(row, device, seconds):
     try:
         return row.problem.measure(device, seconds)
+    except UnavailableError as problem:
+        return {"skipped": f"not run: {problem}"}
     except Exception as problem:
         traceback.print_exc()
         return {"failure": summary(problem)}

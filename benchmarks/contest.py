@@ -28,6 +28,7 @@ class Contender(NamedTuple):
     run: Callable[[], object]
     error: Callable[[], float]  # runs it too, and compares with the reference
     context: Callable = nullcontext
+    runtime: str = "torch"  # whose threads and allocator it uses
 
 
 class Contest(NamedTuple):
@@ -36,6 +37,10 @@ class Contest(NamedTuple):
     contenders: dict[str, Contender]
     tolerance: float
     facts: dict  # such as "flops" and "cache_bytes", from which the report works out rates
+
+
+class UnavailableError(Exception):
+    """A row lacks something from outside, such as a model. It is skipped, and has not failed."""
 
 
 class Problem:

@@ -2,9 +2,14 @@
 
 import statistics
 
+AGAINST_PEERS = "fastest peer / ours"
+OF_RATE, OF_BANDWIDTH = "share of multiply-add rate", "share of bandwidth"
+YARDSTICKS = ("contiguous", "unquantised", "default scale", "as a batch", "one thread")  # other calls of ours
+_AVERAGED = ("torch / ours", "best of torch / ours", AGAINST_PEERS)
 
-def figures_of(row):
-    """Those that the row has the measurements for."""
+
+def figures_of(row, limits):
+    """Those that the row has the measurements for. `limits` are the machine's, and may be empty."""
     times, ours = _times(row), row.get("contenders", {}).get("ours", {})
     if "ours" not in times:
         return {}
@@ -12,15 +17,22 @@ def figures_of(row):
     formulas = {
         "torch / ours": lambda: times["torch"] / times["ours"],
         "best of torch / ours": lambda: min(times["torch"], *rivals) / times["ours"],
+        AGAINST_PEERS: lambda: times[fastest_peer(row)] / times["ours"],
         "TFLOP/s": lambda: row["flops"] / times["ours"] / 1e12,
         "peak MiB": lambda: ours["peak_bytes"] / 2**20,
+        "scratch MiB": lambda: (ours["peak_bytes"] - row["output_bytes"]) / 2**20,
         "GB/s": lambda: row["cache_bytes"] / times["ours"] / 1e9,
         "share of copy": lambda: times["copy"] / times["ours"],
-        "contiguous / ours": lambda: times["contiguous"] / times["ours"],
-        "unquantised / ours": lambda: times["unquantised"] / times["ours"],
+        **{f"{name} / ours": lambda name=name: times[name] / times["ours"] for name in YARDSTICKS},
         "peak / cache": lambda: ours["peak_bytes"] / row["dequantised_bytes"],
         "quantisation error": lambda: row["quantisation_error"],
     }
+    if "cache_bytes" in row:
+        formulas[OF_BANDWIDTH] = lambda: row["cache_bytes"] / times["ours"] / limits["read_bandwidth"]
+    else:
+        formulas[OF_RATE] = lambda: row["flops"] / times["ours"] / limits["multiply_add_rate"]
+    if row["group"] == "first step":
+        formulas["seconds"] = lambda: times["ours"]
     if row["group"] == "small":
         # native runs torch's own kernel, so the difference is all ours.
         formulas["dispatch / torch call"] = lambda: times["ours:native"] / times["torch"] - 1
@@ -31,6 +43,17 @@ def figures_of(row):
         except KeyError:
             continue
     return found
+
+
+def entries_of(peer, row):
+    """Its contenders, by name."""
+    return {name: entry for name, entry in row["contenders"].items() if name.split()[0] == peer}
+
+
+def fastest_peer(row):
+    """The name of that contender, or None if no peer was timed."""
+    times = {name: x for name, x in _times(row).items() if name.split()[0] in row.get("peers", ())}
+    return min(times, key=times.get, default=None)
 
 
 def judged(target, row):
@@ -53,17 +76,20 @@ def means_of(rows, targets):
     groups = {}
     for row in rows:
         if "torch / ours" in row["figures"]:
-            groups.setdefault(row["group"], []).append(row["figures"])
+            groups.setdefault(row["group"], []).append(row)
     # That group times a backend which no call reaches by default.
-    if by_default := [figures for name, group in groups.items() if name != "hopper" for figures in group]:
+    if by_default := [row for name, group in groups.items() if name != "hopper" for row in group]:
         groups["all"] = by_default
-    return {
-        name: {"rows": len(group), "target": targets.get(name)}
-        | {
-            x: statistics.geometric_mean(each[x] for each in group)
-            for x in ("torch / ours", "best of torch / ours")
-        }
-        for name, group in groups.items()
+    return {name: _mean(group, targets.get(name)) for name, group in groups.items()}
+
+
+def _mean(rows, target):
+    found = {"rows": len(rows), "holds": [f"{row['group']}/{row['name']}" for row in rows]}
+    found |= {"target": target.least, "target_figure": target.figure} if target else {"target": None}
+    return found | {
+        name: statistics.geometric_mean(row["figures"][name] for row in rows)
+        for name in _AVERAGED
+        if all(name in row["figures"] for row in rows)
     }
 
 

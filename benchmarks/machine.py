@@ -9,6 +9,8 @@ import torch
 
 import sdpa_dispatch as sd
 
+from .peers import PEERS
+
 
 def describe(device):
     hardware = {
@@ -21,7 +23,9 @@ def describe(device):
         "sdpa-dispatch": sd.__version__,
         "torch": str(torch.__version__),
     }
-    versions |= {name: _version(name) for name in ("triton", "transformers")}
+    versions |= {name: _version(name) for name in ("triton", "llvmlite", "transformers")}
+    if device == "cpu":
+        versions |= {name: _version(name) for name in PEERS.values() if name not in versions}
     if device.startswith("cuda"):
         gpu = torch.cuda.get_device_properties(device)
         hardware |= {

@@ -76,7 +76,7 @@ def _bars(axes, lines, limits):
         if isinstance(row, str):
             continue
         ratio = row["figures"]["torch / ours"]
-        reach = 1 + math.hypot(*(row["contenders"][name]["spread"] / 2 for name in ("ours", "torch")))
+        reach = 1 + math.hypot(*(row["contenders"][name].get("spread", 0) / 2 for name in ("ours", "torch")))
         axes.barh(place, ratio - 1, 0.72, left=1, color=_OURS if ratio >= 1 else _LOSS)
         axes.plot([ratio / reach, ratio * reach], [place, place], color="black", linewidth=0.7)
         axes.text(max(ratio * reach, 1) * 1.05, place, f"{ratio:.2f}", va="center", size=8)

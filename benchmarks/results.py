@@ -16,7 +16,7 @@ DOCS = Path(__file__).parent.parent / "docs"
 class Results:
     def __init__(self, suite, device, is_rehearsal, path, keep):
         """With `keep`, rows that the file already holds stay until they are measured again."""
-        self._suite, self.rows = suite, {}
+        self._suite, self._limits, self.rows = suite, {}, {}
         self._facts = {"version": 1, "is_rehearsal": is_rehearsal, **machine.describe(device)}
         self.path = Path(path)
         if keep and self.path.exists():
@@ -24,10 +24,17 @@ class Results:
             if differing := [name for name, fact in self._facts.items() if earlier.get(name) != fact]:
                 raise SystemExit(f"{self.path} is from another setup: its {' and '.join(differing)} differ")
             self.rows = {(row["group"], row["name"]): row for row in earlier["rows"]}
+            self._limits = earlier.get("limits", {})
+
+    def set_limits(self, **limits):
+        """A file has one set, so the shares of the rows that it kept are worked out again."""
+        self._limits = limits
+        for row in self.rows.values():
+            row["figures"] = figures_of(row, limits)
 
     def put(self, group, row, measured):
         entry = {"group": group, "name": row.name, "call": str(row.problem), "series": row.series, **measured}
-        entry["figures"] = figures_of(entry)
+        entry["figures"] = figures_of(entry, self._limits)
         entry["targets"] = [judged(target, entry) for target in row.targets]
         self.rows[group, row.name] = entry
         self.path.parent.mkdir(parents=True, exist_ok=True)
@@ -41,7 +48,8 @@ class Results:
         order = [(group, row.name) for group, rows in self._suite.GROUPS.items() for row in rows]
         rows = [self.rows[place] for place in order if place in self.rows]
         today = datetime.date.today().isoformat()
-        return self._facts | {"date": today, "means": means_of(rows, self._suite.MEANS), "rows": rows}
+        means = means_of(rows, self._suite.MEANS)
+        return self._facts | {"date": today, "limits": self._limits, "means": means, "rows": rows}
 
 
 def load(path):

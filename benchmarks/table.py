@@ -6,7 +6,7 @@ from itertools import groupby
 from pathlib import Path
 
 from . import machine
-from .figures import failures_of
+from .figures import AGAINST_PEERS, OF_BANDWIDTH, OF_RATE, YARDSTICKS, entries_of, failures_of, fastest_peer
 from .results import RECORDED, load
 
 _COLUMNS = (
@@ -21,7 +21,15 @@ _COLUMNS = (
     "target",
     "notes",
 )
-_NOTES = ("GB/s", "share of copy", "contiguous / ours", "unquantised / ours", "quantisation error")
+_NOTES = (
+    OF_RATE,
+    "GB/s",
+    OF_BANDWIDTH,
+    "share of copy",
+    *(f"{name} / ours" for name in YARDSTICKS),
+    "quantisation error",
+)
+_SHOWN_AS_SHARES = ("peers", "dense", "decode")
 _GENERATED = re.compile(r"(<!-- generated: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 
@@ -41,11 +49,8 @@ def listed(group, row):
 def summary(document):
     lines = ["| group | rows | geometric mean | against the best of torch | target |", "|---" * 5 + "|"]
     for name, mean in document["means"].items():
-        ratio, target = mean["torch / ours"], mean["target"]
-        verdict = "" if target is None else f"≥ {target:g}: {'met' if ratio >= target else 'MISSED'}"
-        lines.append(
-            f"| {name} | {mean['rows']} | {ratio:.2f} | {mean['best of torch / ours']:.2f} | {verdict} |"
-        )
+        ratios = (f"{mean[figure]:.2f}" for figure in ("torch / ours", "best of torch / ours"))
+        lines.append(_joined((name, str(mean["rows"]), *ratios, _target_of_mean(mean))))
     rows = document["rows"]
     verdicts = [target["is_met"] for row in rows for target in row["targets"]]
     failed, skipped = sum(bool(failures_of(row)) for row in rows), sum("skipped" in row for row in rows)
@@ -53,7 +58,7 @@ def summary(document):
         f"{len(rows)} rows, {failed} failed, {skipped} not run. Targets: {verdicts.count(True)} met, "
         f"{verdicts.count(False)} missed, {verdicts.count(None)} not measured."
     )
-    return "\n".join([*lines, "", totals])
+    return "\n\n".join(filter(None, ("\n".join(lines), _held_rows(document), totals)))
 
 
 def setup(document):
@@ -62,9 +67,18 @@ def setup(document):
     return f"{machine.label(hardware)}, {hardware['vector_instructions']}; {versions}; {document['date']}."
 
 
+def limits(document):
+    if not (found := document.get("limits")):
+        return ""
+    return (
+        f"The machine's limits in this run: {found['multiply_add_rate'] / 1e9:.0f} GFLOP/s in float32 "
+        f"multiply-adds, and {found['read_bandwidth'] / 1e9:.1f} GB/s in reads from memory."
+    )
+
+
 def misses(document):
     lines = [
-        _joined((f"{row['group']}/{row['name']}", x["figure"], f"{x['value']:.3f}", _bound(x)))
+        _joined((_place(row), x["figure"], f"{x['value']:.3f}", _bound(x)))
         for row in document["rows"]
         for x in row["targets"]
         if x["is_met"] is False
@@ -84,14 +98,40 @@ def groups(document):
 
 def highlights(document):
     """The groups that a reader decides on, with their times and ratios."""
-    rows = [row for row in document["rows"] if row["group"] in ("core", "programmed", "models")]
-    lines = (_joined((f"{row['group']}/{row['name']}", *_cells(row)[1:6], _cells(row)[7])) for row in rows)
-    return "\n".join([header((*_COLUMNS[:6], _COLUMNS[7])), *lines])
+    return _excerpt(document, ("core", "programmed", "models", "pretrained"), (*_COLUMNS[1:6], _COLUMNS[7]))
+
+
+def costs(document):
+    """The rows that look for a cost beside the arithmetic."""
+    return _excerpt(document, ("first step", "costs"), (*_COLUMNS[1:5], *_COLUMNS[7:]))
+
+
+def peers(document):
+    """Each peer's best time, or why it has none."""
+    rows = [row for row in document["rows"] if "peers" in row]
+    if not rows:
+        return ""
+    names, lines = rows[0]["peers"], []
+    for row in rows:
+        times = (_time(row["contenders"]["ours"]), *(_peer_cell(name, row) for name in names))
+        ratio = format(row["figures"][AGAINST_PEERS], ".2f") if AGAINST_PEERS in row["figures"] else ""
+        lines.append(_joined((row["name"], row["call"], *times, fastest_peer(row) or "", ratio)))
+    columns = ("row", "call", "ours", *names, "fastest peer", AGAINST_PEERS)
+    return "\n".join([header(columns), *lines, "", _attendance(rows)])
+
+
+def multiply_adds(document):
+    return _shares(document, OF_RATE, "GFLOP/s", lambda figures: figures["TFLOP/s"] * 1e3)
+
+
+def bandwidth(document):
+    return _shares(document, OF_BANDWIDTH, "GB/s", lambda figures: figures["GB/s"])
 
 
 def filled(page, document):
     """The page, with each part between `<!-- generated: NAME -->` and `<!-- end -->` written again."""
-    parts = {part.__name__: part for part in (setup, summary, misses, highlights, groups)}
+    every = (setup, limits, summary, misses, highlights, costs, peers, multiply_adds, bandwidth, groups)
+    parts = {part.__name__: part for part in every}
     return _GENERATED.sub(lambda found: f"{found[1]}\n{parts[found[2]](document)}\n\n{found[3]}", page)
 
 
@@ -106,7 +146,77 @@ def main(argv=None):
     if options.into:
         options.into.write_text(filled(options.into.read_text("utf-8"), document), "utf-8")
     else:
-        print("\n\n".join(filter(None, (part(document) for part in (setup, groups, summary, misses)))))
+        parts = (setup, limits, groups, peers, summary, misses)
+        print("\n\n".join(filter(None, (part(document) for part in parts))))
+
+
+def _excerpt(document, shown_groups, columns):
+    lines = [
+        _joined((_place(row), *(_cells(row)[_COLUMNS.index(name)] for name in columns)))
+        for row in document["rows"]
+        if row["group"] in shown_groups
+    ]
+    return "\n".join([header(("row", *columns)), *lines]) if lines else ""
+
+
+def _shares(document, figure, unit, rate_of):
+    lines = [
+        _joined((_place(row), row["call"], f"{rate_of(row['figures']):.1f}", f"{row['figures'][figure]:.0%}"))
+        for row in document["rows"]
+        if row["group"] in _SHOWN_AS_SHARES and figure in row["figures"]
+    ]
+    return "\n".join([header(("row", "call", unit, figure)), *lines]) if lines else ""
+
+
+def _peer_cell(peer, row):
+    entries = entries_of(peer, row).values()
+    if timed := [entry for entry in entries if "seconds" in entry]:
+        return _time(min(timed, key=lambda entry: entry["seconds"]))
+    words = {"error": "right", "wrong": "wrong", "missing": "not installed"}
+    return next((word for key, word in words.items() if any(key in entry for entry in entries)), "declined")
+
+
+def _attendance(rows):
+    names = rows[0]["peers"]
+    ran = [
+        name for name in names if any("error" in x for row in rows for x in entries_of(name, row).values())
+    ]
+    absent = ", ".join(name for name in names if name not in ran)
+    return f"Peers that ran: {', '.join(ran) or 'none'}." + f" Did not run: {absent}." * bool(absent)
+
+
+def _held_rows(document):
+    """Which rows the means hold, in a file that says so."""
+    if not (held := document["means"].get("all", {}).get("holds")):
+        return ""
+    text = "A mean holds all the rows of its group, and `all` those of every group"
+    groups_held = {place for mean in document["means"].values() for place in mean["holds"]}
+    if untimed := [_place(row) for row in document["rows"] if _place(row) not in groups_held]:
+        text += f", except these, which lack a time for one side: {'; '.join(untimed)}"
+    apart = sorted({place.partition("/")[0] for place in groups_held - set(held)})
+    text += "." + "".join(f" `all` also leaves out `{group}`." for group in apart)
+    among_peers = [row for row in document["rows"] if "peers" in row]
+    return f"{text} {_attendance(among_peers)}" if among_peers else text
+
+
+def _target_of_mean(mean):
+    if mean["target"] is None:
+        return ""
+    figure = mean.get("target_figure", "torch / ours")
+    value = mean[figure]
+    return _target(
+        {
+            "figure": figure,
+            "least": mean["target"],
+            "most": None,
+            "value": value,
+            "is_met": value >= mean["target"],
+        }
+    )
+
+
+def _place(row):
+    return f"{row['group']}/{row['name']}"
 
 
 def _cells(row):
@@ -117,10 +227,13 @@ def _cells(row):
     }
     best = ""
     if "best of torch / ours" in figures:
-        best = f"{figures['best of torch / ours']:.2f} {min(rivals, key=rivals.get).partition(':')[2] or 'default'}"
-    notes = [f"{name} {figures[name]:.3g}" for name in _NOTES if name in figures]
+        form = min(rivals, key=rivals.get).removeprefix("torch")[1:]
+        best = f"{figures['best of torch / ours']:.2f} {form or 'default'}"
+    notes = [f"fastest peer: {fastest_peer(row)}"] if AGAINST_PEERS in figures else []
+    notes += [f"{name} {figures[name]:.3g}" for name in _NOTES if name in figures]
     notes += [f"rank {rank}: {_time(x)}, {_mebibytes(x)} MiB" for rank, x in enumerate(row.get("ranks", ()))]
     notes += [f"FAILED {name}: {why}" for name, why in failures_of(row).items()]
+    notes += [f"{name} is wrong: {x['wrong']}" for name, x in contenders.items() if "wrong" in x]
     notes += [row["skipped"]] if "skipped" in row else []
     return (
         row["name"],
@@ -145,7 +258,8 @@ def _time(entry):
         return ""
     seconds = entry["seconds"]
     unit, scale = ("s", 1) if seconds >= 0.9995 else ("ms", 1e3) if seconds >= 0.9995e-3 else ("µs", 1e6)
-    return f"{seconds * scale:.3g} {unit} ±{entry['spread'] / 2:.0%}"
+    spread = f"±{entry['spread'] / 2:.0%}" if "spread" in entry else "(one turn)"
+    return f"{seconds * scale:.3g} {unit} {spread}"
 
 
 def _mebibytes(entry):

@@ -32,6 +32,7 @@ class Attention(Problem):
     mask: Mask | None = None
     bias: str = ""  # its dimensions, such as "HLS" or "111S". It is learned in training.
     keywords: dict = field(default_factory=dict)  # those that take a tensor are given as True
+    is_shuffled: bool = False  # `seqused_k` is in no order, so that neighbours differ
     rivals: tuple[str, ...] = ("torch", "pinned", "flex")
     flex_backend: str = "inductor"
 
@@ -74,8 +75,9 @@ class Attention(Problem):
         }
         if self.is_latent:
             found["value"] = found["key"][..., : self.value_dim]
+        lengths = torch.tensor(uneven_lengths(batches, keys), dtype=torch.int32)
         tensors = {
-            "seqused_k": torch.tensor(uneven_lengths(batches, keys), dtype=torch.int32),
+            "seqused_k": lengths[torch.randperm(batches)] if self.is_shuffled else lengths,
             "alibi_slopes": 2 ** (-8 * torch.arange(1, heads + 1) / heads),
             "sinks": torch.linspace(2, 8, heads),
         }
@@ -112,9 +114,12 @@ class Attention(Problem):
             learned = {"attn_mask": definition.bias} if self.bias else {}  # which its closure holds
             for name, flex in flex_functions(definition, self.flex_backend).items():
                 contenders[name] = checker.contender(_of_operands(flex), operands | learned)
-        return Contest(
-            contenders, checker.tolerance, {"flops": self.flops(definition), "keys": self.sizes[3]}
-        )
+        facts = {"flops": self.flops(definition), "keys": self.sizes[3]}
+        if not self.train:
+            facts["output_bytes"] = (
+                math.prod(self.sizes[:3]) * arguments["value"].shape[-1] * self.dtype.itemsize
+            )
+        return Contest(contenders, checker.tolerance, facts)
 
     def flops(self, definition):
         dims = self.sizes[4] + (self.value_dim or self.sizes[4])
@@ -122,10 +127,10 @@ class Attention(Problem):
 
     def _in_torch(self, arguments, definition):
         """torch's function where it can give the result, or else eager code. A mask is built beforehand."""
-        extras = self.keywords.keys() - {"is_causal", "dropout_p"}
+        extras = self.keywords.keys() - {"is_causal", "dropout_p", "scale"}
         if not extras:
             return torch_attention, arguments
-        plain = {name: arguments[name] for name in (*OPERANDS, "enable_gqa") if name in arguments}
+        plain = {name: arguments[name] for name in (*OPERANDS, "enable_gqa", "scale") if name in arguments}
         if extras == {"align"}:
             return torch_attention, plain | {"attn_mask": causal_lower_right(*self.sizes[2:4])}
         mask = definition.mask_tensor()

@@ -1,7 +1,11 @@
 """Calls whose shapes have not been seen before."""
 
+import os
+import tempfile
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from itertools import cycle
+from unittest import mock
 
 import sdpa_dispatch as sd
 
@@ -51,13 +55,19 @@ class Changing(AroundCall):
 
 @dataclass(frozen=True)
 class Cold(AroundCall):
-    """The first call of a process, after its imports. Kernels that were compiled before are on disk."""
+    """The first call of a process, after its imports, with its backward if it trains."""
+
+    is_cached: bool = True  # an earlier process has left its kernels on disk
 
     def measure(self, device, seconds):
-        samples = {name: [] for name in _DEFAULTS}
-        for _ in range(3 if seconds else 1):
-            for name, own in samples.items():
-                own += in_processes(_first_call, 1, name, self.call, device)
+        samples = {name: [] for name in _DEFAULTS if name == "ours" or name in self.call.rivals}
+        with _empty_cache():
+            if self.is_cached:
+                self._sample("ours", device)
+            for _ in range(3 if seconds else 1):
+                for name, own in samples.items():
+                    with nullcontext() if self.is_cached else _empty_cache():
+                        own.append(self._sample(name, device))
         tolerance, found = TOLERANCE[self.call.dtype], {}
         for name, own in samples.items():
             times, errors = zip(*own, strict=True)
@@ -65,8 +75,25 @@ class Cold(AroundCall):
             found[name] |= timing_of(times) if seconds and is_right(found[name]) else {}
         return {"tolerance": tolerance, "contenders": found}
 
+    def _sample(self, name, device):
+        return in_processes(_first_call, 1, name, self.call, device)[0]
+
+
+@contextmanager
+def _empty_cache():
+    """For the processes that start meanwhile."""
+    with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, SDPA_CACHE_DIR=folder):
+        yield
+
 
 def _first_call(index, folder, name, call, device):
     arguments, definition = call.arguments(device)
-    seconds, out = duration(lambda: _DEFAULTS[name](**arguments), device)
+
+    def step():
+        out = _DEFAULTS[name](**arguments)
+        if call.train:
+            out.square().sum().backward(retain_graph=True)  # The check goes back through it again.
+        return out
+
+    seconds, out = duration(step, device)
     return seconds, Checker(definition, arguments).error(lambda **_: out, arguments)

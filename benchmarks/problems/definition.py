@@ -12,6 +12,7 @@ class Definition:
     def __init__(self, arguments, pattern=None):
         self.query, self.key = arguments["query"], arguments["key"]
         self.softcap, self.sinks = arguments.get("softcap"), arguments.get("sinks")
+        self.scale = arguments.get("scale", self.query.shape[-1] ** -0.5)
         self.slopes = arguments.get("alibi_slopes")
         self.bias = None if pattern else arguments.get("attn_mask")
         self.return_lse = arguments.get("return_lse", False)
@@ -68,7 +69,7 @@ class Definition:
     def eager(self, query, key, value, attn_mask=None, **_):
         """As transformers writes it, with an additive mask."""
         key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
-        scores = query @ key.mT * query.shape[-1] ** -0.5
+        scores = query @ key.mT * self.scale
         if self.softcap:
             scores = self.softcap * torch.tanh(scores / self.softcap)
         scores = scores if attn_mask is None else scores + attn_mask
@@ -84,7 +85,7 @@ class Definition:
             grouped = (*key.shape[:-2], -1)
             scores = (query.reshape(*grouped, query.shape[-1]) @ key.mT).view(*query.shape[:-1], -1)
             indices = self.indices(batches, rows)
-            scores = self.score(scores * query.shape[-1] ** -0.5, *indices)
+            scores = self.score(scores * self.scale, *indices)
             if self.is_live is not None:
                 scores = scores.masked_fill(~self.is_live(*indices), -math.inf)
             weights = self._softmax(scores, torch.float64).reshape(*grouped, key.shape[-2])

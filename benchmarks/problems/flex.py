@@ -14,6 +14,7 @@ def flex_functions(definition, backend):
     needs_lse = definition.return_lse or sinks is not None
     keywords = {
         "score_mod": (lambda s, b, h, q, k: definition.score(s, b, h, q, k)) if changes_scores else None,
+        "scale": definition.scale,
         "enable_gqa": query.shape[1] != key.shape[1],
         "return_aux": AuxRequest(lse=True) if needs_lse else None,
     }

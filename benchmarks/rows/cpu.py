@@ -2,12 +2,15 @@
 
 import torch
 
+from ..figures import AGAINST_PEERS
 from ..problems.attention import Attention
 from ..problems.changing import Changing, Cold
+from ..problems.costs import LongWindow, Rescaled, Threaded
 from ..problems.decode import Decode
 from ..problems.masks import Mask
-from ..problems.models import Model
+from ..problems.models import Encoder, Model
 from ..problems.packed import Packed
+from ..problems.peers import AmongPeers
 from ..problems.programmed import RelativeBias, Sparse
 from ..problems.ring import Ring
 from .row import CAUSAL, KINDS, NO_FLEX, ONLY_TORCH, Row, Target, faster, square
@@ -18,6 +21,8 @@ LATENT = Attention((1, 128, 1, 4096, 576), kv_heads=1, value_dim=512, is_latent=
 DROPOUT = {"dropout_p": 0.1}
 WINDOW = {"window_size": (255, 0)}
 AS_FAST = faster(0.97)
+FEW_TILES = (Target("scratch MiB", most=2),)
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # The layers of SmolLM2-135M and all-MiniLM-L6-v2. Fewer layers and words keep the run short.
 LLAMA = {
     "hidden_size": 576, "intermediate_size": 1536, "num_attention_heads": 9, "num_key_value_heads": 3,
@@ -29,6 +34,25 @@ BERT = {
     "num_attention_heads": 12,
     "num_hidden_layers": 4,
     "vocab_size": 4096,
+}
+# BERT-tiny, in which attention's overheads show. With dropout it could not be checked.
+TINY_BERT = {
+    "hidden_size": 128, "intermediate_size": 512, "num_attention_heads": 2, "num_hidden_layers": 2,
+    "vocab_size": 4096, "hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0,
+}  # fmt: skip
+AMONG_PEERS = {
+    "dense": AmongPeers(MEDIUM),
+    "ViT": AmongPeers(square(8, 12, 197, 64)),
+    "Whisper": AmongPeers(square(1, 6, 1500, 64)),
+    "padded MiniLM": AmongPeers(square(32, 12, 128, 32), is_padded=True),
+    "causal, 512": AmongPeers(square(1, 9, 512, 64), 3, is_causal=True),
+    "causal, 2048": AmongPeers(square(1, 16, 2048, 128), 4, is_causal=True),
+    "window of 256": AmongPeers(LONG, is_causal=True, window=256),
+    "decode, 256": AmongPeers((1, 9, 1, 256, 64), 3),
+    "decode, 8192": AmongPeers((1, 32, 1, 8192, 128), 8),
+    "decode, float16": AmongPeers((1, 32, 1, 8192, 128), 8, cache="float16"),
+    "decode, int8": AmongPeers((1, 32, 1, 8192, 128), 8, cache="int8"),
+    "decode, batch of 16": AmongPeers((16, 16, 1, 1024, 128), 4),
 }
 
 
@@ -48,11 +72,15 @@ def by_length(series, longest_for_torch, **fields):
         yield Row(f"{series}, {length}", problem, is_quick=length == 2048, series=series)
 
 
-MEANS = {"core": 3.0}
+MEANS = {
+    "core": Target("torch / ours", 3.0),
+    "peers": Target(AGAINST_PEERS, 1.5),
+    "pretrained": Target("torch / ours", 1.08),
+}
 GROUPS = {
     "core": [
-        Row("dense", Attention(MEDIUM), faster(0.95)),
-        Row("causal, train", Attention(MEDIUM, train=True, keywords=CAUSAL), faster(0.95)),
+        Row("dense", Attention(MEDIUM), faster(1.2)),
+        Row("causal, train", Attention(MEDIUM, train=True, keywords=CAUSAL), faster(1.4)),
         Row("causal mask", Attention(LONG, mask=Mask("causal")), faster(1.5)),
         Row("window mask", Attention(LONG, mask=Mask("window", 256)), faster(6), True),
         Row("document mask, train", Attention(LONG, train=True, mask=Mask("documents", 512)), faster(5)),
@@ -63,13 +91,20 @@ GROUPS = {
         Row("3-D bias", Attention(MEDIUM, bias="HLS"), faster(2.5)),
         Row("float16, train", Attention(square(1, 4, 1024, 64), torch.float16, train=True), faster(3)),
         Row("dropout, causal, train", Attention(MEDIUM, train=True, keywords=CAUSAL | DROPOUT), faster(2.5)),
-        Row("tiny", TINY, faster(0.65), True),
+        Row("tiny", TINY, faster(0.9), True),
     ],
+    "peers": [Row(name, problem, (Target(AGAINST_PEERS, 0.95),)) for name, problem in AMONG_PEERS.items()],
     "dense": [
         Row("512", Attention(square(4, 8, 512, 64), rivals=NO_FLEX), is_quick=True),
         Row(
+            "512, causal",
+            Attention(square(1, 9, 512, 64), kv_heads=3, keywords=CAUSAL, rivals=NO_FLEX),
+            faster(2),
+        ),
+        Row(
             "512, causal, train",
             Attention(square(4, 8, 512, 64), train=True, keywords=CAUSAL, rivals=NO_FLEX),
+            faster(1.4),
         ),
         Row(
             "E 128, GQA, causal",
@@ -131,12 +166,12 @@ GROUPS = {
             "8 x 2048, left padding",
             Decode(Attention((8, 32, 1, 2048, 128), kv_heads=8, mask=Mask("left padding"), rivals=NO_FLEX)),
         ),
-        Row("4 x 4096, pages of 16", Decode(decode(4, 4096), page_size=16), faster(0.5, "contiguous"), True),
+        Row("4 x 4096, pages of 16", Decode(decode(4, 4096), page_size=16), faster(0.9, "contiguous"), True),
         *(
             Row(
                 f"4 x 4096, {kind}",
                 Decode(decode(4, 4096), kind=kind),
-                (Target("peak / cache", most=0.25), *faster(0.5, "unquantised") * (kind == "int8")),
+                (Target("peak / cache", most=0.25), *faster(2, "unquantised") * (kind == "int8")),
                 kind == "int8",
             )
             for kind in KINDS
@@ -171,29 +206,69 @@ GROUPS = {
     ],
     "changing": [
         Row("prefill", Changing(Attention(SHORT, keywords=CAUSAL)), is_quick=True),
-        Row("growing cache", Changing(Attention((1, 9, 1, 1024, 64), kv_heads=3)), faster(0.9)),
+        Row("growing cache", Changing(Attention((1, 9, 1, 1024, 64), kv_heads=3))),
         Row("first call", Cold(Attention(SHORT, keywords=CAUSAL))),
+    ],
+    "first step": [
+        Row(
+            "cold cache",
+            Cold(Attention(SHORT, train=True, keywords=CAUSAL, rivals=()), is_cached=False),
+            (Target("seconds", most=3),),
+        ),
+        Row(
+            "warm cache", Cold(Attention(SHORT, train=True, keywords=CAUSAL)), (Target("seconds", most=0.3),)
+        ),
+    ],
+    "costs": [
+        Row(
+            "float16, 32 rows on 16384 keys",
+            Attention((1, 8, 32, 16384, 64), torch.float16, rivals=ONLY_TORCH),
+            FEW_TILES,
+        ),
+        Row(
+            "float16, batch of 256",
+            Attention(square(256, 8, 32, 64), torch.float16, rivals=ONLY_TORCH),
+            FEW_TILES,
+        ),
+        Row(
+            "2000 short caches",
+            Attention(
+                (2000, 4, 1, 32, 64), keywords={"seqused_k": True}, is_shuffled=True, rivals=ONLY_TORCH
+            ),
+        ),
+        Row(
+            "scale 3, train",
+            Rescaled(
+                Attention(square(1, 4, 512, 64), train=True, keywords={"scale": 3.0}, rivals=ONLY_TORCH)
+            ),
+            faster(0.9, "default scale"),
+        ),
+        *(
+            Row(f"window of 32, {tokens}", LongWindow(tokens, 16, 32), FEW_TILES + faster(0.9, "as a batch"))
+            for tokens in (2**17, 2**20)
+        ),
+        Row(
+            "one head, causal, train",
+            Threaded(Attention(square(1, 1, 4096, 64), train=True, keywords=CAUSAL, rivals=ONLY_TORCH)),
+        ),
+        Row("one head, decode", Threaded(Decode(Attention((1, 1, 1, 131072, 128), rivals=ONLY_TORCH)))),
     ],
     "small": [
         Row("dispatch", TINY, (Target("dispatch / torch call", most=1),), True),
-        Row("GQA decode, 256", Attention((1, 9, 1, 256, 64), kv_heads=3, rivals=NO_FLEX), faster(0.9)),
+        Row("GQA decode, 256", Attention((1, 9, 1, 256, 64), kv_heads=3, rivals=NO_FLEX), faster(1.2)),
+        Row("padding, 32", Attention(square(4, 12, 32, 64), mask=Mask("padding"), rivals=NO_FLEX)),
         Row(
-            "padding, 32",
-            Attention(square(4, 12, 32, 64), mask=Mask("padding"), rivals=NO_FLEX),
-            faster(0.85),
-        ),
-        Row(
-            "causal, 64, train",
-            Attention(square(2, 8, 64, 64), train=True, keywords=CAUSAL, rivals=NO_FLEX),
-            faster(0.85),
+            "causal, 64, train", Attention(square(2, 8, 64, 64), train=True, keywords=CAUSAL, rivals=NO_FLEX)
         ),
     ],
     "models": [
         Row("Llama prefill", Model("llama", LLAMA, "prefill", 1, 1024), AS_FAST, True),
         Row("Llama padded prefill", Model("llama", LLAMA, "prefill", 4, 512, is_padded=True), AS_FAST),
-        Row("Llama generation", Model("llama", LLAMA, "generate", 1, 64, 32), faster(0.99)),
+        Row("Llama generation", Model("llama", LLAMA, "generate", 1, 64, 32), faster(1)),
         Row(
-            "Llama padded generation", Model("llama", LLAMA, "generate", 4, 128, 32, is_padded=True), AS_FAST
+            "Llama padded generation",
+            Model("llama", LLAMA, "generate", 4, 128, 32, is_padded=True),
+            faster(1),
         ),
         Row("Llama training step", Model("llama", LLAMA, "train", 1, 512), AS_FAST),
         Row(
@@ -207,6 +282,26 @@ GROUPS = {
             AS_FAST,
         ),
         Row("BERT padded batch", Model("bert", BERT, "prefill", 8, 256, is_padded=True), AS_FAST),
+        Row(
+            "BERT short padded training",
+            Model("bert", TINY_BERT, "train", 128, 16, is_padded=True, is_shuffled=True),
+            faster(1),
+        ),
+        Row(
+            "SmolLM2 generation", Model("llama", LLAMA, "generate", 1, 64, 32, checkpoint=SMOLLM2), faster(1)
+        ),
+    ],
+    "pretrained": [
+        *(
+            Row(
+                f"SmolLM2 prefill, {tokens}",
+                Model("llama", LLAMA, "prefill", 1, tokens, checkpoint=SMOLLM2),
+                faster(1),
+            )
+            for tokens in (512, 2048)
+        ),
+        Row("Whisper-tiny encoder", Encoder("whisper", "openai/whisper-tiny", (1, 80, 3000)), faster(1)),
+        Row("DINOv2-small", Encoder("dinov2", "facebook/dinov2-small", (1, 3, 518, 518)), faster(1)),
     ],
     "ring": [
         Row(f"2 ranks, {layout}", Ring((1, 4, 4096, 64), 2, layout)) for layout in ("contiguous", "zigzag")
@@ -226,10 +321,14 @@ GROUPS = {
 
 
 def _held_to_torch(group, row):
-    """Every row that has torch as a rival is held to it, but for those that Python's own time decides."""
-    is_exempt = group in ("small", "ring") or row.name in ("first call", "relative bias, train")
+    """Every row that has torch as a rival is held to it, but for those that measure something else."""
+    is_exempt = group in ("ring", "first step") or row.name in (
+        "first call",
+        "dispatch",
+        "relative bias, train",
+    )
     has_rival = getattr(row.problem, "rivals", True)
-    has_target = any(target.figure == "torch / ours" for target in row.targets)
+    has_target = any(target.figure in ("torch / ours", AGAINST_PEERS) for target in row.targets)
     return (
         row if is_exempt or has_target or not has_rival else row._replace(targets=faster(0.95) + row.targets)
     )

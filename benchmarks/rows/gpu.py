@@ -87,7 +87,7 @@ def hopper_beyond_cudnn(name, problem, peer):
 
 AS_FLEX = faster(1.0, "torch:flex")
 BOTH = (False, True)
-MEANS = {"all": 2.0}
+MEANS = {"all": Target("torch / ours", 2.0)}
 WINDOWED = Attention(LONG, keywords={"window_size": (1023, 0)})
 # torch's function would be eager code here, with 8 GiB of scores.
 CAPPED = Attention(LONG, keywords=CAUSAL | {"softcap": 30.0}, rivals=("pinned", "flex"))

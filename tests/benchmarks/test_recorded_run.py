@@ -47,4 +47,5 @@ def test_every_row_was_measured(document):
 def test_figures_follow_from_the_measurements(document):
     for row in document["rows"]:
         # The file keeps five digits of each number.
-        assert row["figures"] == pytest.approx(figures_of(row), rel=1e-3, abs=1e-3), row["name"]
+        expected = figures_of(row, document.get("limits", {}))
+        assert row["figures"] == pytest.approx(expected, rel=1e-3, abs=1e-3), row["name"]
