@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 import sdpa_dispatch
+from benchmarks import table as tables
 from benchmarks.results import RECORDED, load
 from sdpa_dispatch import explain, flash_attn
 from sdpa_dispatch.core.backend import Backend
@@ -22,8 +23,8 @@ from sdpa_dispatch.core.spec import FEATURES
 from sdpa_dispatch.selection.names import BACKENDS
 
 ROOT = Path(__file__).parent.parent
+HEADLINE_MEANS = {"pretrained": "**Pretrained models**", "models": "**Whole models**"}
 HEADLINE = {
-    "models": "**Whole models**, geometric mean of all",
     "Llama generation": "Whole model, generation with a short cache",
     "Mistral long prefill": "Whole model, 4,096 tokens with a window",
     "Llama packed training": "Whole model, training on packed documents",
@@ -96,12 +97,21 @@ def h100_example() -> str:
 def headline() -> str:
     document = load(RECORDED)
     figures = {row["name"]: row["figures"] for row in document["rows"] if row["group"] in ("core", "models")}
-    figures["models"] = document["means"]["models"]
+    lines = {
+        f"{label}, geometric mean of the {mean['rows']} rows of `{group}`": mean
+        for group, label in HEADLINE_MEANS.items()
+        if (mean := document["means"].get(group))
+    }
+    lines |= {label: figures[name] for name, label in HEADLINE.items()}
     rows = (
-        [label, *(f"{figures[name][peer + ' / ours']:.2f}" for peer in ("torch", "best of torch"))]
-        for name, label in HEADLINE.items()
+        [label, *(f"{own[peer + ' / ours']:.2f}" for peer in ("torch", "best of torch"))]
+        for label, own in lines.items()
     )
     return table(["Call", "Against the same call in torch", "Against torch's best"], rows)
+
+
+def peers() -> str:
+    return tables.peers(load(RECORDED))
 
 
 def _entry(name: str, thing: Any, depth: int) -> str:
@@ -148,7 +158,7 @@ def api() -> str:
 PAGES = {
     "docs/api.md": {"api": api},
     "docs/backends.md": {"backends": backends, "features": features, "checks": checks},
-    "README.md": {"debug": debug_example, "h100": h100_example, "headline": headline},
+    "README.md": {"debug": debug_example, "h100": h100_example, "headline": headline, "peers": peers},
 }
 
 
