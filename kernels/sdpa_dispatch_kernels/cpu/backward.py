@@ -16,7 +16,7 @@ from .problem import Problem, Sequence, Span
 from .rows import Rows, block_span, count_blocks
 from .schedule import FINISHED, Job, Kernel, Work
 from .variant import MAX_DECODE_Q_LEN, TILE_KEYS
-from .vector import elementary, ir
+from .vector import elementary, ir, lanes
 from .vector.ir import Value, Variable, fma, loop, minimum, when, where
 from .vector.memory import Buffer, Pointer, Scratch
 
@@ -208,10 +208,13 @@ def _differentiate_softmax(panel: Panel, rows: Rows, scores: Buffer, grads: Buff
     for column, row in panel.columns():
         origin, inverse_total, delta = terms.origin[row], terms.inverse_total[row], terms.delta[row]
         dropped = panel.dropout_of(row)
-        for line in loop(*panel.lines):
-            weight = elementary.exp(scores[line, column] - origin) * inverse_total
-            scores[line, column], grad = dropped(line, weight, grads[line, column])
-            grads[line, column] = weight * (grad - delta)
+        for first in loop(*panel.lines, 4):
+            lines = [first + line for line in range(4)]
+            powers = lanes.together(elementary.exp, [scores[line, column] - origin for line in lines])
+            for line, power in zip(lines, powers, strict=True):
+                weight = power * inverse_total
+                scores[line, column], grad = dropped(line, weight, grads[line, column])
+                grads[line, column] = weight * (grad - delta)
 
 
 KERNEL = Kernel(_work, _run)

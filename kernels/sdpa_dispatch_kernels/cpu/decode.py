@@ -129,13 +129,13 @@ def _multiply(scores: Buffer, queries: Buffer, cache: Cache, rows: Rows, lines: 
         own = queries.at(first_row, 0)
         for first in loop(*lines, width):
             dots = [[Variable(ir.constant(0, problem.vector)) for _ in range(width)] for _ in range(height)]
-            for first_channel, channels in ir.chunks(problem.dim, max(2 * size, 16)):
-                for line in range(width):
-                    _prefetch(cache.values, first + line, first_channel, channels)
+            for first_channel, channels in ir.chunks(problem.dim, max(8 * size, 128)):
                 for offset in range(0, channels, size):
                     channel, count = first_channel + offset, min(channels - offset, size)
                     row_vectors = [own[row, channel] for row in range(height)]
                     for line in range(width):
+                        if cache.values.starts_cache_line(offset):
+                            cache.values.pointer(first + line, channel).prefetch()
                         key = keys.read(first + line, channel, count, keys.may_defer_scale)
                         for row, query in enumerate(row_vectors):
                             dots[row][line].value = fma(query, key, dots[row][line].value)
@@ -168,33 +168,32 @@ def _softmax_step(
     bias = scratch.take(problem.wide, TILE_KEYS)
     row_max, row_sum = _row_max(partials), _row_sum(partials)
 
-    def vectors() -> Iterator[tuple[Value, Value]]:
-        for line in loop(start - start % size, stop, size):
-            numbers = ir.constants(range(size)) + line
-            yield line, (numbers >= start) & (numbers < stop)
-
+    first_line = start - start % size
     for row in loop(0, rows.count):
         if mask is not None:
             mask.load_bias(bias, row, tile)
+        seen = live.lines if tile.listed is not None else rows.visible_keys(row, row + 1).relative_to(tile.first_key, TILE_KEYS)
+        least, most = (ir.splat(each.to(ir.I32), size) for each in (maximum(seen.start, start) - 1, minimum(seen.stop, stop)))
         old_max, position = row_max[row, 0], rows.position(row)
-        highest = Variable(old_max)
-        for line, is_live in vectors():
-            score, ahead = scores[row, line], tile.keys(line, size) - position
+        highest, numbers = Variable(old_max), Variable(ir.constants(range(size)) + first_line)
+        for line in loop(first_line, stop, size):
+            score = scores[row, line]
             if key_scales is not None:
                 score *= key_scales[line]
             if variant.has_softcap:
                 score = elementary.tanh(score * (1 / problem.real("softcap"))) * problem.real("softcap")
             if variant.has_alibi:
-                score = softmax.with_alibi(score, rows.slopes.scalar(row), ahead)
+                score = softmax.with_alibi(score, rows.slopes.scalar(row), tile.keys(line, size) - position)
             if mask is not None:
                 score = softmax.with_bias(score, bias[line])
-            scores[row, line] = score = where(is_live, softmax.within_band(problem, score, ahead), -math.inf)
+            scores[row, line] = score = where((numbers.value > least) & (numbers.value < most), score, -math.inf)
             highest.value = maximum(score, highest.value)
+            numbers.value += size
         row_max[row, 0] = new_max = lanes.reduced([highest.value], maximum)
         origin = softmax.origin_of(new_max)
         rescale[row, 0] = factor = elementary.exp(old_max - origin)
         total = Variable(row_sum[row, 0] * factor)
-        for line, _ in vectors():
+        for line in loop(first_line, stop, size):
             weight = elementary.exp(scores[row, line] - origin)
             total.value += weight
             if variant.has_dropout:

@@ -37,7 +37,7 @@ class KeyGradient:
 
     def _zero(self, first: Pointer, stride: Number, keys: Span) -> None:
         for key in loop(*keys):
-            for channel, count in ir.chunks(self._dim, self._problem.lanes):
+            for channel, count in ir.chunks(self._dim, self._problem.lanes, unroll=4):
                 (first + key * stride)[channel] = ir.constant(0, first.element.times(count))
 
     def clear(self) -> None:
@@ -72,7 +72,7 @@ class KeyGradient:
         with when(self._is_wanted):
             for line in loop(*lines):
                 sums = self._sums + tile.key(line) * self._sum_stride
-                for channel, count in ir.chunks(self._dim, self._problem.lanes):
+                for channel, count in ir.chunks(self._dim, self._problem.lanes, unroll=4):
                     sums[channel] = (sums + channel).load(count) + self._tile.pointer(line, channel).load(
                         count
                     )
@@ -84,7 +84,7 @@ class KeyGradient:
         with when(self._is_wanted):
             for key in loop(0, self._sequence.keys):
                 sums, result = self._sums + key * self._sum_stride, self._result + key * self._result_stride
-                for channel, count in ir.chunks(self._dim, problem.lanes):
+                for channel, count in ir.chunks(self._dim, problem.lanes, unroll=4):
                     total = formats.read(sums + channel, problem.wide_dtype, count, problem.lanes)
                     formats.write(result + channel, problem.dtype, count, total)
 

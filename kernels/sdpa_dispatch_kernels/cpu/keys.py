@@ -42,7 +42,7 @@ def listed_tiles(rows: Rows, scratch: Scratch, places: Span, keys: Span) -> Iter
     """What these places of the rows' one list name among `keys`. Anything else is a filler, and is not followed."""
     indices, listed, place = (
         rows.problem.indices("key_indices"),
-        scratch.take(I32, TILE_KEYS),
+        scratch.take(I32, TILE_KEYS + SPARE_LINES),
         Variable(places.start),
     )
     with ir.as_long_as(lambda: place.value < places.stop):
@@ -62,7 +62,7 @@ class _Located(NamedTuple):
     addresses: Buffer
 
     def line(self, line: Number) -> Pointer:
-        return Pointer(self.addresses.scalar(line), self.view.first.element)
+        return Pointer(self.addresses.pointer(line).view(ADDRESS).load(), self.view.first.element)
 
 
 class Store:
@@ -79,7 +79,7 @@ class Store:
                 dtypes[f"{name}_zero_points"] = coding.zero_point_dtype
         # Decode looks one tile ahead.
         self.parts = [
-            _Located(problem.tensor(*each), scratch.take(ADDRESS, 2 * TILE_KEYS + SPARE_LINES))
+            _Located(problem.tensor(*each), scratch.take(I64, 2 * TILE_KEYS + SPARE_LINES))
             for each in dtypes.items()
         ]
         self._channels_in_element = 2 if coding is not None and coding.kind.endswith("int4") else 1
@@ -173,10 +173,14 @@ class Cache:
                 )
                 token.value = key % page_size
                 stop.value = minimum(stop.value, line.value + page_size - token.value)
-            firsts = [part.view.at(outer.value, self._rows.kv_head, token.value) for part in parts]
-            for step in loop(0, stop.value - line.value):
-                for part, first in zip(parts, firsts, strict=True):
-                    part.addresses[line.value + step] = (first + step * part.view.strides[2]).address
+            for part in parts:
+                first, stride = part.view.at(outer.value, self._rows.kv_head, token.value), part.view.strides[2]
+                stride *= part.view.dtype.itemsize
+                addresses = Variable(ir.constants(range(SPARE_LINES)).to(I64) * stride + first.as_integer)
+                step = ir.splat(stride * SPARE_LINES, SPARE_LINES)
+                for own in loop(line.value, stop.value, SPARE_LINES):
+                    part.addresses[own] = addresses.value
+                    addresses.value += step
             line.value = stop.value
         for part in parts:
             part.addresses[lines.stop] = ir.splat(part.addresses.scalar(lines.stop - 1), SPARE_LINES)

@@ -175,10 +175,10 @@ class Panel:
             row_max[row] = new_max = maximum(maximum(first, second), maximum(third, fourth))
             origin, total = softmax.origin_of(new_max), Variable(ir.constant(0, self._problem.vector))
             dropped = self.dropout_of(row)
-            for line in loop(*self.lines):
-                weight = elementary.exp(own[line, 0] - origin)
-                total.value += weight
-                (own[line, 0],) = dropped(line, weight)
+            for first in loop(*self.lines, 4):
+                for line, weight in enumerate(lanes.together(elementary.exp, [own[first + line, 0] - origin for line in range(4)])):
+                    total.value += weight
+                    (own[first + line, 0],) = dropped(first + line, weight)
             rescale[column] = factor = elementary.exp(old_max - origin)
             row_sum[row] = fma(row_sum[row], factor, total.value)
 

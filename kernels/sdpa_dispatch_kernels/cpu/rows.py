@@ -86,11 +86,11 @@ class Rows:
         """A line for each of these rows."""
         for row in loop(*span):
             source, line = self.of(tensor, row), lines.at(row - span.start, 0)
-            for channel, count in ir.chunks(dim, lines.lanes):
+            for channel, count in ir.chunks(dim, lines.lanes, unroll=4):
                 elements = formats.read(source + channel, tensor.dtype, count, lines.lanes)
                 line[channel] = elements if factor is None else elements * factor
 
     def store(self, tensor: View, dim: int, row: Number, line: Buffer, factor: Value) -> None:
         target = self.of(tensor, row)
-        for channel, count in ir.chunks(dim, line.lanes):
+        for channel, count in ir.chunks(dim, line.lanes, unroll=4):
             formats.write(target + channel, tensor.dtype, count, line[channel] * factor)

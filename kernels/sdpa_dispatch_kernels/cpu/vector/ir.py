@@ -368,12 +368,11 @@ def unrolled(start: Number, stop: Number, times: int) -> Iterator[Number]:
     yield from range(whole, stop) if isinstance(whole, int) else loop(whole, stop)
 
 
-def chunks(count: int, size: int) -> Iterator[tuple[Number, int]]:
+def chunks(count: int, size: int, unroll: int = 1) -> Iterator[tuple[Number, int]]:
     """The start and the size of each: a loop over the whole chunks, and then a shorter one."""
-    whole = count - count % size
-    yield from ((start, size) for start in loop(0, whole, size))
-    if whole < count:
-        yield whole, count - whole
+    yield from ((index * size, size) for index in unrolled(0, count // size, unroll))
+    if count % size:
+        yield count - count % size, count % size
 
 
 def cases(value: Value, choices: Iterable[int]) -> Iterator[int]:

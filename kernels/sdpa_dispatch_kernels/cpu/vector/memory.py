@@ -32,7 +32,9 @@ class Pointer:
 
     def __setitem__(self, index: Number, number: Number) -> None:
         value = number if isinstance(number, Value) else ir.constant(number, self.element)
-        ir.emit(f"store {value.to(self.element)}, {(self + index).address}, align {self.element.bits // 8}")
+        # Or LLVM turns `x[i] = where(..., x[i], ...)` into a masked store, which AMD's processors emulate slowly.
+        store = "store volatile" if value.type.lanes > 1 else "store"
+        ir.emit(f"{store} {value.to(self.element)}, {(self + index).address}, align {self.element.bits // 8}")
 
     @property
     def as_integer(self) -> Value:
