@@ -1,9 +1,10 @@
 import pytest
 
-from sdpa_dispatch.backends.cpu import budgets
+import sdpa_dispatch as sd
 
 
-@pytest.fixture
-def eager_to_split(monkeypatch):
-    """Sizes that are quick to check then reach the planned path too."""
-    monkeypatch.setattr(budgets, "SPLITTING", 0)
+@pytest.fixture(params=["cpu", "tiled"])
+def backend(request):
+    """Pins each backend that runs our own code on the CPU."""
+    with sd.sdpa_kernel(request.param):
+        yield request.param

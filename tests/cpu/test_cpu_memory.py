@@ -5,10 +5,11 @@ import torch
 
 import sdpa_dispatch as sd
 from benchmarks import memory
-from sdpa_dispatch.backends.cpu import engine
 from sdpa_dispatch.quantization import KINDS, quantize
 
-from .cases import by_engine, make_call, output_gradient
+from .cases import attend, by_backend, make_call, output_gradient
+
+pytestmark = pytest.mark.usefixtures("backend")
 
 MIB = 2**20
 
@@ -29,14 +30,14 @@ def peak_bytes(run):
 def training_peak(tokens, case):
     fields = {
         "dropout": {"dropout_p": 0.1, "right": 0},
-        "value dim": {"value_dim": 4, "right": 0},
+        "value dim": {"dim": 8, "value_dim": 3, "right": 0},
         "learned bias per key": {"mask": torch.zeros(1, 1, 1, tokens)},
         "padding and causal": {"mask": (torch.arange(tokens) > 9).expand(1, 1, tokens, tokens), "right": 0},
         "soft cap and ALiBi": {"softcap": 9.0, "alibi_slopes": torch.ones(1), "right": 0},
     }[case]
-    call = make_call(1, 1, tokens, tokens, 8, **fields)
+    call = make_call(1, 1, tokens, tokens, **fields)
     grad_out = output_gradient(call)
-    return peak_bytes(lambda: by_engine(call, grad_out, mask_grad=case == "learned bias per key"))
+    return peak_bytes(lambda: by_backend(call, grad_out, mask_grad=case == "learned bias per key"))
 
 
 def test_the_record_sees_temporaries():
@@ -54,20 +55,17 @@ def test_training_grows_linearly(case):
 
 def test_a_bool_mask_is_converted_a_part_at_a_time():
     mask = torch.rand(1, 1, 6000, 6000) < 0.5
-    call = make_call(1, 1, 6000, 6000, 8, mask=mask)
-    assert peak_bytes(lambda: engine.ON_THE_CPU.forward(call, False)) < mask.numel() * 4 / 3
+    call = make_call(1, 1, 6000, 6000, mask=mask)
+    assert peak_bytes(lambda: attend(call, return_lse=False)) < mask.numel() * 4 / 3
 
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize(("kv_heads", "keys"), [(1, 16384), (8, 2048)])
+@pytest.mark.parametrize(("kv_heads", "keys"), [(1, 32768), (8, 4096)])
 def test_quantised_decode_never_holds_a_quarter_of_the_cache(kind, dtype, kv_heads, keys):
-    plain = make_call(1, 4 * kv_heads, 1, keys, 64, kv_heads=kv_heads, dtype=dtype)
+    plain = make_call(1, 4 * kv_heads, 1, keys, kv_heads=kv_heads, dtype=dtype)
     call = plain._replace(key=quantize(plain.key, kind), value=quantize(plain.value, kind))
-    assert (
-        peak_bytes(lambda: engine.ON_THE_CPU.forward(call, False))
-        < (plain.key.nbytes + plain.value.nbytes) / 4
-    )
+    assert peak_bytes(lambda: attend(call, return_lse=False)) < (plain.key.nbytes + plain.value.nbytes) / 4
 
 
 @pytest.mark.parametrize("keywords", [{}, {"softcap": 5.0}], ids=str)

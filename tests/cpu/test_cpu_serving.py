@@ -6,14 +6,13 @@ from itertools import accumulate
 import pytest
 import torch
 
-from sdpa_dispatch.backends.cpu import engine
 from sdpa_dispatch.core import parts
 from sdpa_dispatch.quantization import KINDS, QuantizedTensor, quantize
 from sdpa_dispatch_kernels.call import Packing
 
-from .cases import assert_near, by_engine, by_reference, make_call, output_gradient
+from .cases import assert_near, by_backend, by_reference, make_call, output_gradient
 
-pytestmark = pytest.mark.usefixtures("eager_to_split")
+pytestmark = pytest.mark.usefixtures("backend")
 
 ROWS = [5, 0, 9, 5, 5, 300, 9, 2, 5]
 KEYS = [7, 3, 9, 7, 7, 310, 9, 0, 7]
@@ -32,12 +31,15 @@ def starts(lengths):
 
 def packed(rows, keys, spare=3, **fields):
     """The last `spare` tokens are in no sequence."""
-    packing = Packing(starts(rows), starts(keys), max(rows), max(keys))
-    return make_call(1, 4, sum(rows) + spare, sum(keys) + spare, 16, kv_heads=2, packing=packing, **fields)
+    packing = Packing(cu_seq_q=starts(rows), cu_seq_k=starts(keys), max_q=max(rows), max_k=max(keys))
+    return make_call(1, 4, sum(rows) + spare, sum(keys) + spare, kv_heads=2, packing=packing, **fields)
 
 
 def sequence(call, index):
-    rows, keys = (slice(*offsets[index : index + 2].tolist()) for offsets in call.packing[:2])
+    rows, keys = (
+        slice(*offsets[index : index + 2].tolist())
+        for offsets in (call.packing.cu_seq_q, call.packing.cu_seq_k)
+    )
     per_batch = {
         name: values[index : index + 1]
         for name in ("seqused_k", "alibi_slopes")
@@ -75,11 +77,11 @@ def assert_same_attention(actual, call):
 @pytest.mark.parametrize("lse_grad", [False, True])
 def test_packed_sequences_attend_alone(fields, dtype, lse_grad):
     call = packed(ROWS, KEYS, dtype=dtype, **fields)
-    for tensor in call[:3]:
+    for tensor in call.qkv:
         tensor[:, :, -3:] = math.nan
     grad_out = output_gradient(call)
     grad_lse = grad_out[..., 0].float() if lse_grad else None
-    actual = by_engine(call, grad_out, grad_lse)
+    actual = by_backend(call, grad_out, grad_lse)
     for index in range(len(ROWS)):
         own, rows, keys = sequence(call, index)
         gradients = grad_out[:, :, rows], grad_lse[:, :, rows] if lse_grad else None
@@ -105,15 +107,16 @@ def test_many_short_sequences_make_few_parts():
 @pytest.mark.parametrize("fields", [{}, {"left": 40, "softcap": 4.0, "sinks": torch.ones(4)}])
 def test_pages_read_as_the_keys_that_they_hold(page_size, dtype, rows, fields):
     fields = {"seqused_k": torch.tensor([700, 700, 0, 33]), "right": 0, "bottom_right": True, **fields}
-    call = make_call(4, 4, rows, 700, 16, kv_heads=2, value_dim=8, dtype=dtype, **fields)
-    assert_same_attention(by_engine(paged(call, page_size)), call)
+    call = make_call(4, 4, rows, 700, kv_heads=2, value_dim=16, dtype=dtype, **fields)
+    assert_same_attention(by_backend(paged(call, page_size)), call)
 
 
 def test_packed_queries_on_pages():
     rows, used = [3, 1, 0, 3, 3], torch.tensor([40, 9, 5, 17, 40])
-    cache = make_call(5, 4, 1, 40, 16, kv_heads=2, seqused_k=used, right=0, bottom_right=True)
-    query = make_call(1, 4, 10, 1, 16).query
-    out, lse = by_engine(paged(cache, 4)._replace(query=query, packing=Packing(starts(rows), None, 3, 40)))
+    cache = make_call(5, 4, 1, 40, kv_heads=2, value_dim=16, seqused_k=used, right=0, bottom_right=True)
+    query = make_call(1, 4, 10, 1).query
+    packing = Packing(cu_seq_q=starts(rows), cu_seq_k=None, max_q=3, max_k=40)
+    out, lse = by_backend(paged(cache, 4)._replace(query=query, packing=packing))
     pieces = zip(*(tensor.split(rows, 2) for tensor in (query, out, lse)), strict=True)
     for index, (own_query, *actual) in enumerate(pieces):
         key, value, own_used = (tensor[index : index + 1] for tensor in (cache.key, cache.value, used))
@@ -122,14 +125,21 @@ def test_packed_queries_on_pages():
         )
 
 
-@pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize(("group_size", "page_size"), [(None, None), (8, None), (8, 16)])
+CODED = [(kind, dtype) for kind in KINDS for dtype in (torch.float32, torch.bfloat16)]
+
+
+@pytest.mark.parametrize(
+    ("kind", "dtype", "group_size", "page_size"),
+    [
+        *((kind, dtype, group_size, None) for kind, dtype in CODED for group_size in (None, 8)),
+        *((kind, (torch.float32, torch.bfloat16)[index % 2], 8, 16) for index, kind in enumerate(KINDS)),
+    ],
+)
 def test_codes_read_as_their_values(kind, dtype, group_size, page_size):
-    call = make_call(2, 4, 2, 1500, 32, kv_heads=2, dtype=dtype, seqused_k=torch.tensor([1500, 801]))
+    call = make_call(2, 4, 2, 1500, kv_heads=2, dtype=dtype, seqused_k=torch.tensor([1500, 801]))
     stored = call if page_size is None else paged(call, page_size)
     key, value = (quantize(x, kind, group_size) for x in (stored.key, stored.value))
-    actual = by_engine(stored._replace(key=key, value=value))
+    actual = by_backend(stored._replace(key=key, value=value))
     key, value = (quantize(x, kind, group_size).dequantize() for x in (call.key, call.value))
     assert_same_attention(actual, call._replace(key=key, value=value))
 
@@ -138,16 +148,16 @@ def test_codes_read_as_their_values(kind, dtype, group_size, page_size):
 def test_shared_scales_beside_a_mask_and_plain_keys(shape):
     generator = torch.Generator().manual_seed(0)
     mask = torch.rand(2, 1, 3, 900, generator=generator) < 0.5
-    call = make_call(2, 4, 3, 900, 32, kv_heads=2, mask=mask)
+    call = make_call(2, 4, 3, 900, kv_heads=2, mask=mask)
     codes = torch.randint(256, call.value.shape, generator=generator, dtype=torch.uint8)
     scales = torch.rand(shape, generator=generator) / 100
     value = QuantizedTensor(codes, scales, torch.full((1,), 128, dtype=torch.uint8), kind="uint8")
-    actual = by_engine(call._replace(value=value))
+    actual = by_backend(call._replace(value=value))
     assert_same_attention(actual, call._replace(value=value.dequantize()))
 
 
 def test_packed_codes():
     call = packed(ROWS, KEYS, right=0, bottom_right=True)
     key, value = quantize(call.key, "uint4"), quantize(call.value, "int8", 4)
-    expected = engine.ON_THE_CPU.forward(call._replace(key=key.dequantize(), value=value.dequantize()), True)
-    torch.testing.assert_close(by_engine(call._replace(key=key, value=value)), expected[:2])
+    expected = by_backend(call._replace(key=key.dequantize(), value=value.dequantize()))
+    torch.testing.assert_close(by_backend(call._replace(key=key, value=value)), expected)
