@@ -159,6 +159,7 @@ def is_prefix_of(value: Any, key: Any) -> bool:
 def empty_output(query: Tensor, value_dim: int) -> Tensor:
     """An output laid out as a 4-D query is: heads outside rows, or inside them."""
     batches, heads, rows, _ = query.shape
-    if 0 < query.stride(1) < query.stride(2):
-        return query.new_empty((batches, rows, heads, value_dim)).transpose(1, 2)
-    return query.new_empty((batches, heads, rows, value_dim))
+    _, head_stride, row_stride, _ = query.stride()
+    if 0 < head_stride < row_stride:
+        return query.new_empty(batches, rows, heads, value_dim).transpose(1, 2)
+    return query.new_empty(batches, heads, rows, value_dim)

@@ -1,52 +1,47 @@
 """The block of int64 and float64 words that a kernel is launched with."""
 
 import struct
+from typing import Any
 
 from torch import Tensor
 
-# Every launch packs these, so they come first and in one step.
-INTEGERS = (
-    "scratch", "scratch_bytes", "parallel_for", "yield_thread", "threads",
-    "batches", "heads", "rows", "pages", "kv_heads", "keys", "left", "right", "bottom_right",
-)  # fmt: skip
-OPERANDS = ("query", "key", "value", "out")  # each an address and four strides, after the scale
-REQUIRED = struct.Struct(f"{len(INTEGERS)}q d {5 * len(OPERANDS)}q")
+# Each launch packs these,
+_INTEGERS = ("scratch", "scratch_bytes", "threads", "pages", "keys")
+_OPERANDS = ("query", "key", "value", "out")  # each an address and four strides
+CHANGING = struct.Struct(f"{len(_INTEGERS) + 5 * len(_OPERANDS)}q")
 
-# The rest is zeros in a plain call.
-OPTIONAL_INTEGERS = ("table_width", "keep_from", "seed_0", "seed_1", "first_flat_head")
-OPTIONAL_FLOATS = ("softcap", "kept_factor")
-OPTIONAL_TENSORS = (
+# and then the rest, which a repeated plain call packs once. What a call lacks is 0.
+_NAMED_INTEGERS = (
+    "parallel_for", "yield_thread", "batches", "heads", "rows", "kv_heads", "left", "right", "bottom_right",
+    "table_width", "keep_from", "seed_0", "seed_1", "first_flat_head",
+)  # fmt: skip
+_NAMED_FLOATS = ("scale", "softcap", "kept_factor")
+_NAMED_TENSORS = (
     "attn_mask", "seqused_k", "alibi_slopes", "sinks", "cu_seq_q", "cu_seq_k", "block_table", "key_indices",
     "key_scales", "key_zero_points", "value_scales", "value_zero_points",
     "lse", "stats", "grad_out", "grad_lse", "grad_query", "grad_key", "grad_value", "grad_mask",
 )  # fmt: skip
-_TENSOR = struct.Struct("6q")  # an address, the size of an element and four strides
-_FORMATS = (
-    dict.fromkeys(OPTIONAL_INTEGERS, struct.Struct("q"))
-    | dict.fromkeys(OPTIONAL_FLOATS, struct.Struct("d"))
-    | dict.fromkeys(OPTIONAL_TENSORS, _TENSOR)
+_NUMBERS = struct.Struct(f"{len(_NAMED_INTEGERS)}q {len(_NAMED_FLOATS)}d")
+_NO_NUMBERS = dict.fromkeys((*_NAMED_INTEGERS, *_NAMED_FLOATS), 0)
+_TENSOR = struct.Struct("6q")  # an address, four strides and the size of an element
+_TENSOR_OFFSETS = {name: index * _TENSOR.size for index, name in enumerate(_NAMED_TENSORS)}
+
+# Where each starts in the block, in words.
+WORDS = (
+    {name: index for index, name in enumerate(_INTEGERS)}
+    | {name: len(_INTEGERS) + 5 * index for index, name in enumerate(_OPERANDS)}
+    | {name: CHANGING.size // 8 + index for index, name in enumerate(_NO_NUMBERS)}
+    | {name: (CHANGING.size + _NUMBERS.size + offset) // 8 for name, offset in _TENSOR_OFFSETS.items()}
 )
 
 
-def _offsets() -> tuple[dict[str, int], int]:
-    offsets, size = {}, 0
-    for name, form in _FORMATS.items():
-        offsets[name], size = size, size + form.size
-    return offsets, size
-
-
-OFFSETS, _OPTIONAL_BYTES = _offsets()
-NO_OPTIONALS = bytes(_OPTIONAL_BYTES)
-
-
-def pack_optionals(numbers: dict[str, float], tensors: dict[str, Tensor]) -> bytes:
+def pack_named(numbers: dict[str, Any], tensors: dict[str, Tensor]) -> bytes:
     """A tensor's dimensions of size 1 get a stride of 0, which makes them broadcast."""
-    block = bytearray(NO_OPTIONALS)
-    for name, number in numbers.items():
-        _FORMATS[name].pack_into(block, OFFSETS[name], number)
+    block = bytearray(len(_NAMED_TENSORS) * _TENSOR.size)
     for name, tensor in tensors.items():
-        shape, strides = tensor.shape, tensor.stride()
-        if 1 in shape:
-            strides = tuple([stride * (size > 1) for size, stride in zip(shape, strides, strict=True)])
-        _TENSOR.pack_into(block, OFFSETS[name], tensor.data_ptr(), tensor.itemsize, *(*strides, 0, 0, 0)[:4])
-    return bytes(block)
+        strides = [0, 0, 0, 0]
+        for axis, (size, stride) in enumerate(zip(tensor.shape, tensor.stride(), strict=True)):
+            if size > 1:
+                strides[axis] = stride
+        _TENSOR.pack_into(block, _TENSOR_OFFSETS[name], tensor.data_ptr(), *strides, tensor.itemsize)
+    return _NUMBERS.pack(*(_NO_NUMBERS | numbers).values()) + block

@@ -74,6 +74,20 @@ class _RowTerms:
             self.delta[row] = dot.value - self._grad_lse[row]
             self.inverse_total[row] = elementary.exp2(-self._row_sum[row])
 
+    def need_measuring(self) -> Value:
+        """Whether what forward has saved is too coarse, so that a first sweep over the keys must find them again."""
+        problem, variant = self._problem, self._problem.variant
+        # The decode kernel rounds scores otherwise, and large ones would not fit the maximum that it saved.
+        found = Variable((self._rows.sequence.rows <= MAX_DECODE_Q_LEN) | variant.is_listed)
+        if variant.has_mask_grad:  # One entry for all keys gets the sum of a row's dS, which has to cancel.
+            found.value |= problem.tensor("grad_mask").strides[3] == 0
+        # Where one key has most of a row's weight, dP - delta is small and shows the rounding of the output.
+        most_weight = 0.5 if problem.dtype != problem.wide_dtype else 0.99 if variant.has_dropout else None
+        if most_weight is not None:
+            for row in loop(0, self._rows.count):
+                found.value |= self.inverse_total.scalar(row) > most_weight
+        return found.value
+
     def start_measuring(self) -> None:
         for row in self.delta.columns(self._rows.count):
             self._row_max[row], self._row_sum[row], self.delta[row] = -math.inf, 0, 0
@@ -95,11 +109,6 @@ class _RowTerms:
                 where(totals.total == 0, 0, 1 / totals.total),
             )
             self.delta[row] = self.delta[row] * totals.factor - self._grad_lse[row]
-
-
-def _needs_measuring(rows: Rows) -> Value:
-    """The decode kernel rounds scores otherwise, and large ones would then not fit the maximum that it saved."""
-    return (rows.sequence.rows <= MAX_DECODE_Q_LEN) | rows.problem.variant.is_listed
 
 
 def _staged_tiles(rows: Rows, scratch: Scratch) -> Iterator[tuple[Tile, Value, Value]]:
@@ -127,7 +136,7 @@ def _run(problem: Problem, scratch: Scratch, memo: Pointer, jobs: Iterator[Job])
     summary, grad_query = Summary(problem, memo, capacity), problem.tensor("grad_query")
     for job in jobs:
         # The last rows come first: under causality they take longest, and reach every key.
-        span = block_span(problem, job.sequence, capacity, job.pieces - 1 - job.piece)
+        span = block_span(problem, job.sequence, capacity, job.work.pieces - 1 - job.piece)
         rows = Rows(problem, scratch, capacity, job.sequence, job.unit, span)
         cache, mask = Cache(rows, scratch), Mask(rows, scratch) if variant.mask_dtype else None
         queries, grad_queries = (Panels(rows, scratch, capacity, dim) for _ in range(2))
@@ -154,7 +163,7 @@ def _run(problem: Problem, scratch: Scratch, memo: Pointer, jobs: Iterator[Job])
         grad_queries.clear()
         summary.make(rows, mask, queries.at, cache, terms.origin)
 
-        for sweep in loop(where(_needs_measuring(rows), _MEASURING, _DIFFERENTIATING), _DIFFERENTIATING + 1):
+        for sweep in loop(where(terms.need_measuring(), _MEASURING, _DIFFERENTIATING), _DIFFERENTIATING + 1):
             with when(sweep == _MEASURING):
                 terms.start_measuring()
             for tile, stage, next_stage in _staged_tiles(rows, scratch):
@@ -165,6 +174,8 @@ def _run(problem: Problem, scratch: Scratch, memo: Pointer, jobs: Iterator[Job])
                     cache.values.load(values, lines)
                     grad_key.start_tile(lines)
                     grad_value.start_tile(lines)
+                    if grad_mask is not None:
+                        grad_mask.start_tile()
                     for span in summary.panels(rows):
                         panel = Panel(rows, span, tile, summary.live(rows, span, tile))
                         with when(panel.lines.has_any):
@@ -176,7 +187,7 @@ def _run(problem: Problem, scratch: Scratch, memo: Pointer, jobs: Iterator[Job])
                             with when(sweep == _DIFFERENTIATING):
                                 _differentiate_softmax(panel, rows, weights, grads, terms)
                                 if grad_mask is not None:
-                                    grad_mask.keep(panel, grads)
+                                    grad_mask.add_panel(panel, grads)
                                 if variant.has_softcap:
                                     for column, _ in panel.columns():
                                         for line in loop(*panel.lines):
@@ -192,13 +203,13 @@ def _run(problem: Problem, scratch: Scratch, memo: Pointer, jobs: Iterator[Job])
                         grad_key.add_tile(tile, lines)
                         grad_value.add_tile(tile, lines)
                         if grad_mask is not None:
-                            grad_mask.add_tile(tile, summary)
+                            grad_mask.add_tile(tile, lines)
             with when(sweep == _MEASURING):
                 terms.finish_measuring()
 
         with when(grad_query.is_given):
             grad_queries.store(grad_query, keys, lambda row: problem.scale)
-        with job.in_turn(FINISHED - 1, FINISHED), when(job.piece == job.pieces - 1):
+        with job.in_turn(FINISHED - 1, FINISHED), when(job.piece == job.work.pieces - 1):
             grad_key.finish()
             grad_value.finish()
 

@@ -16,6 +16,7 @@ from .vector.ir import Value, when, where
 from .vector.memory import Pointer, Scratch
 
 _JOBS_FOR_EACH_THREAD = 6
+_ROWS_THAT_REPAY_A_TILE = 96  # With fewer, reading K and V again would show.
 
 
 def _block_rows(problem: Problem, sequence: Sequence) -> Value:
@@ -24,7 +25,8 @@ def _block_rows(problem: Problem, sequence: Sequence) -> Value:
     batches = where(problem.indices("cu_seq_q").is_given, 1, problem.batches)
     share = batches * problem.heads * problem.rows // problem.integer("threads")
     step = where(share < tiling.panel_rows, ir.constant(tiling.lanes), tiling.panel_rows)
-    most = ir.clamp(share // _JOBS_FOR_EACH_THREAD, step, tiling.forward_rows)
+    wanted = ir.maximum(share // _JOBS_FOR_EACH_THREAD, ir.minimum(share, _ROWS_THAT_REPAY_A_TILE))
+    most = ir.clamp(wanted, step, tiling.forward_rows)
     return ir.round_up(ir.ceil_div(rows, ir.ceil_div(rows, most)), step)
 
 
@@ -45,7 +47,7 @@ def _run(problem: Problem, scratch: Scratch, memo: Pointer, jobs: Iterator[Job])
     for job in jobs:
         # The last rows come first: under causality they take longest.
         span = block_span(
-            problem, job.sequence, _block_rows(problem, job.sequence), job.pieces - 1 - job.piece
+            problem, job.sequence, _block_rows(problem, job.sequence), job.work.pieces - 1 - job.piece
         )
         rows = Rows(problem, scratch, capacity, job.sequence, job.unit, span)
         cache, mask = Cache(rows, scratch), Mask(rows, scratch) if problem.variant.mask_dtype else None

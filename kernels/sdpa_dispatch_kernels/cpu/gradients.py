@@ -1,7 +1,9 @@
 """The gradients that several blocks of rows add to: those of the keys, the values and the mask."""
 
+import functools
+import operator
+
 from .keys import SPARE_LINES, Tile
-from .mask import Summary
 from .panels import Panel, take_lines
 from .problem import Problem, Sequence, Span
 from .product import height_for, product
@@ -108,18 +110,34 @@ class MaskGradient:
         """Where all keys add to one entry, a block has to wait for all of the one before."""
         return where(self._view.strides[3] == 0, FINISHED - 1, stage)
 
-    def keep(self, panel: Panel, grads: Buffer) -> None:
-        for column, row in panel.columns():
-            lanes.transpose_back(self._by_row.at(row, 0), grads.at(0, column), *panel.lines)
+    def start_tile(self) -> None:
+        self._by_row.fill(0, self._rows.count, TILE_KEYS, 0)
 
-    def add_tile(self, tile: Tile, summary: Summary) -> None:
-        rows, stride, size = self._rows, self._view.strides[3], self._by_row.lanes
-        for panel in summary.panels(rows):
-            lines = summary.live(rows, panel, tile).lines
-            in_vectors = where((stride == 1) & (tile.listed is None), lines.length - lines.length % size, 0)
-            for row in loop(*panel):
-                sums = rows.of(self._view, row)
+    def add_panel(self, panel: Panel, grads: Buffer) -> None:
+        (start, stop), size = panel.lines, grads.lanes
+        grads.fill(start - start % size, start, grads.stride, 0)
+        grads.fill(stop, ir.round_up(stop, size), grads.stride, 0)
+        for column, row in panel.columns():
+            lanes.transpose_back(self._by_row.at(row, 0), grads.at(0, column), start, stop)
+
+    def add_tile(self, tile: Tile, lines: Span) -> None:
+        """What goes to one entry is summed here first. Added one by one, thousands of terms would lose digits."""
+        rows, by_row, size = self._rows, self._by_row, self._by_row.lanes
+        _, head_stride, row_stride, key_stride = self._view.strides
+        distinct = where(row_stride == 0, where(head_stride == 0, 1, rows.problem.group), rows.count)
+        for row in loop(distinct, rows.count):
+            for line in by_row.columns(TILE_KEYS):
+                by_row[row % distinct, line] += by_row[row, line]
+        in_vectors = lines.length - lines.length % size if tile.listed is None else 0
+        for row in loop(0, ir.minimum(distinct, rows.count)):
+            sums = rows.of(self._view, row)
+            with when(key_stride == 0):
+                total = functools.reduce(
+                    operator.add, (by_row[row, line] for line in range(0, TILE_KEYS, size))
+                )
+                sums[0] += lanes.reduced([total]).lane(0)
+            with when(key_stride != 0):
                 for line in loop(lines.start, lines.start + in_vectors, size):
-                    sums[tile.key(line)] = (sums + tile.key(line)).load(size) + self._by_row[row, line]
+                    sums[tile.key(line)] = (sums + tile.key(line)).load(size) + by_row[row, line]
                 for line in loop(lines.start + in_vectors, lines.stop):
-                    sums[tile.key(line) * stride] += self._by_row.scalar(row, line)
+                    sums[tile.key(line)] += by_row.scalar(row, line)

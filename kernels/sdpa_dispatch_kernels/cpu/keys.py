@@ -1,5 +1,6 @@
 """Tiles of keys: which keys a tile holds, and reading them wherever and however they are stored."""
 
+import copy
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -10,10 +11,11 @@ from .problem import Problem, Span, View
 from .rows import Rows
 from .variant import TILE_KEYS, Coding
 from .vector import formats, ir
-from .vector.ir import ADDRESS, I8, I32, I64, Number, Value, Variable, loop, minimum, when
-from .vector.memory import Buffer, Pointer, Scratch
+from .vector.ir import ADDRESS, F32, I8, I32, I64, Number, Value, Variable, loop, minimum, when
+from .vector.memory import CACHE_LINE, Buffer, Pointer, Scratch
 
 SPARE_LINES = 8  # that a product may read past the end of a span
+_SCALES, _ZERO_POINTS = 1, 2  # among the parts of a store
 _CODES = {"int8": torch.int8, "fp8_e4m3": torch.float8_e4m3fn}  # the others are held in uint8
 
 
@@ -60,9 +62,10 @@ class _Located(NamedTuple):
 
     view: View
     addresses: Buffer
+    offset: Number = 0  # to another KV head
 
-    def line(self, line: Number) -> Pointer:
-        return Pointer(self.addresses.pointer(line).view(ADDRESS).load(), self.view.first.element)
+    def line(self, address: Pointer) -> Pointer:
+        return Pointer(address.view(ADDRESS).load(), self.view.first.element) + self.offset
 
 
 class Store:
@@ -71,73 +74,92 @@ class Store:
     def __init__(
         self, problem: Problem, scratch: Scratch, name: str, dim: int, coding: Coding | None
     ) -> None:
-        self._problem, self.dim, self._coding = problem, dim, coding
+        self.problem, self.dim, self.coding = problem, dim, coding
         dtypes = {name: problem.dtype}
         if coding is not None:
             dtypes = {name: _CODES.get(coding.kind, torch.uint8), f"{name}_scales": coding.scale_dtype}
             if coding.zero_point_dtype is not None:
                 dtypes[f"{name}_zero_points"] = coding.zero_point_dtype
-        # Decode looks one tile ahead.
-        self.parts = [
-            _Located(problem.tensor(*each), scratch.take(I64, 2 * TILE_KEYS + SPARE_LINES))
-            for each in dtypes.items()
-        ]
-        self._channels_in_element = 2 if coding is not None and coding.kind.endswith("int4") else 1
+        # Decode looks ahead, by a tile at most.
+        lines = 2 * (TILE_KEYS + SPARE_LINES)
+        self.parts = [_Located(problem.tensor(*each), scratch.take(I64, lines)) for each in dtypes.items()]
+        self.channels_in_element = 2 if coding is not None and coding.kind.endswith("int4") else 1
+        self.channels_in_cache_line = CACHE_LINE // dtypes[name].itemsize * self.channels_in_element
         # Where nothing is rounded after it, a token's one scale may multiply a whole dot product.
         self.may_defer_scale = coding is not None and coding.groups == 1 and problem.dtype == torch.float32
 
-    def pointer(self, line: Number, channel: Number) -> Pointer:
-        return self.parts[0].line(line) + channel // self._channels_in_element
+    def of_head(self, later: Number) -> "Store":
+        """The same lines, so many KV heads on."""
+        moved = copy.copy(self)
+        moved.parts = [part._replace(offset=later * part.view.strides[1]) for part in self.parts]
+        return moved
 
-    def starts_cache_line(self, channel: int) -> bool:
-        return channel * self.parts[0].view.dtype.itemsize // self._channels_in_element % 64 == 0
+    def line(self, line: Number) -> "Line":
+        return Line(self, [part.line(part.addresses.pointer(line)) for part in self.parts])
 
-    def scale(self, line: Number) -> Value:
-        """A token's one scale."""
-        return self._term(self.parts[1], line, 0)
+    def addresses(self, line: Number) -> Pointer:
+        """Of its codes or elements, from this line on."""
+        return self.parts[0].addresses.pointer(line)
 
-    def read(self, line: Number, channel: Number, count: int, defers_scale: bool = False) -> Value:
-        """A vector of so many channels, followed by zeros."""
-        problem, coding, source = self._problem, self._coding, self.pointer(line, channel)
-        if coding is None:
-            return formats.read(source, problem.dtype, count, problem.lanes)
-        if self._channels_in_element == 2:
-            codes = _nibbles(source, count, problem.lanes, is_signed=coding.kind == "int4")
-        else:
-            codes = formats.read(source, self.parts[0].view.dtype, count, problem.lanes)
-        if coding.zero_point_groups:
-            codes -= self._terms(self.parts[2], coding.zero_point_groups, line, channel, count)
-        if not defers_scale:
-            codes *= self._terms(self.parts[1], coding.groups, line, channel, count)
-        values = formats.decode(formats.encode(codes, problem.dtype), problem.dtype)
-        return ir.resized(ir.resized(values, count), problem.lanes)
-
-    def _term(self, terms: _Located, line: Number, group: Number) -> Value:
-        return formats.read(terms.line(line) + group, terms.view.dtype, 1, 1).to(ir.F32)
-
-    def _terms(self, terms: _Located, groups: int, line: Number, channel: Number, count: int) -> Value:
-        """The scale or zero point of each lane. Vectors start on multiples of their length."""
-        size, lanes = self.dim // groups, self._problem.lanes
-        if groups == 1 or size % lanes == 0:
-            return self._term(terms, line, 0 if groups == 1 else channel // size)
-        if lanes % size == 0:
-            own = formats.read(terms.line(line) + channel // size, terms.view.dtype, count // size, lanes)
-            return ir.shuffle(own, own, [lane // size for lane in range(lanes)]).to(ir.F32)
-        found, run = ir.constant(0, ir.F32.times(lanes)), math.gcd(size, lanes)
-        for lane in range(0, count, run):
-            found = ir.where(
-                ir.constants(range(lanes)) >= lane, self._term(terms, line, (channel + lane) // size), found
-            )
-        return found
+    def line_at(self, address: Pointer) -> "Line":
+        """Only to prefetch. The address may be the other store's, since a wrong guess does no harm."""
+        return Line(self, [self.parts[0].line(address)])
 
     def load(self, tile: Buffer, lines: Span) -> None:
         """The copy converts, and ends the cache conflicts of strides such as 4,096 bytes."""
         for line in loop(*lines):
-            for first, channels in ir.chunks(self.dim, 8 * tile.lanes):
-                offsets = range(0, channels, tile.lanes)
-                vectors = [self.read(line, first + at, min(channels - at, tile.lanes)) for at in offsets]
-                for at, vector in zip(offsets, vectors, strict=True):
-                    tile[line, first + at] = vector
+            source = self.line(line)
+            for channel, count in ir.chunks(self.dim, tile.lanes, unroll=8):
+                tile[line, channel] = source.read(channel, count)
+
+
+class Line:
+    """One key or value: the address of its elements, or of its codes, scales and zero points."""
+
+    def __init__(self, store: Store, parts: list[Pointer]) -> None:
+        self._store, self._parts, self._lanes = store, parts, store.problem.lanes
+
+    def prefetch(self, channel: Number) -> None:
+        (self._parts[0] + channel // self._store.channels_in_element).prefetch()
+
+    @property
+    def scale(self) -> Value:
+        """Where it has just one."""
+        return self._load(_SCALES, 0, 1, 1)
+
+    def read(self, channel: Number, count: int, defers_scale: bool = False) -> Value:
+        """A vector of so many channels, followed by zeros."""
+        store, coding, dtype = self._store, self._store.coding, self._store.problem.dtype
+        if coding is None:
+            return formats.read(self._parts[0] + channel, dtype, count, self._lanes)
+        if store.channels_in_element == 2:
+            codes = _nibbles(self._parts[0] + channel // 2, count, self._lanes, coding.kind == "int4")
+        else:
+            codes = self._load(0, channel, count, self._lanes)
+        if coding.zero_point_groups:
+            codes -= self._terms(_ZERO_POINTS, coding.zero_point_groups, channel, count)
+        if not defers_scale:
+            codes *= self._terms(_SCALES, coding.groups, channel, count)
+        rounded = formats.decode(formats.encode(codes, dtype), dtype)
+        return ir.resized(ir.resized(rounded, count), self._lanes)
+
+    def _load(self, part: int, first: Number, count: int, lanes: int) -> Value:
+        dtype = self._store.parts[part].view.dtype
+        return formats.read(self._parts[part] + first, dtype, count, lanes).to(F32)
+
+    def _terms(self, part: int, groups: int, channel: Number, count: int) -> Value:
+        """The scale or zero point of each lane. Vectors start on multiples of their length."""
+        size, lanes = self._store.dim // groups, self._lanes
+        if groups == 1 or size % lanes == 0:
+            return self._load(part, 0 if groups == 1 else channel // size, 1, 1)
+        if lanes % size == 0:
+            own = self._load(part, channel // size, count // size, lanes)
+            return ir.shuffle(own, own, [lane // size for lane in range(lanes)])
+        found = ir.constant(0, F32.times(lanes))
+        for lane in range(0, count, math.gcd(size, lanes)):
+            term = self._load(part, (channel + lane) // size, 1, 1)
+            found = ir.where(ir.constants(range(lanes)) >= lane, term, found)
+        return found
 
 
 def _nibbles(source: Pointer, count: int, lanes: int, is_signed: bool) -> Value:
@@ -146,7 +168,7 @@ def _nibbles(source: Pointer, count: int, lanes: int, is_signed: bool) -> Value:
     at_top = ir.shuffle(words, words, [lane // 8 for lane in range(lanes)]) << ir.constants(
         28 - 4 * (lane % 8) for lane in range(lanes)
     )
-    return (at_top >> 28 if is_signed else at_top.shift_in_zeros(28)).to(ir.F32)
+    return (at_top >> 28 if is_signed else at_top.shift_in_zeros(28)).to(F32)
 
 
 class Cache:
@@ -174,7 +196,10 @@ class Cache:
                 token.value = key % page_size
                 stop.value = minimum(stop.value, line.value + page_size - token.value)
             for part in parts:
-                first, stride = part.view.at(outer.value, self._rows.kv_head, token.value), part.view.strides[2]
+                first, stride = (
+                    part.view.at(outer.value, self._rows.kv_head, token.value),
+                    part.view.strides[2],
+                )
                 stride *= part.view.dtype.itemsize
                 addresses = Variable(ir.constants(range(SPARE_LINES)).to(I64) * stride + first.as_integer)
                 step = ir.splat(stride * SPARE_LINES, SPARE_LINES)

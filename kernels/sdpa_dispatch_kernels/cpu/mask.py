@@ -11,13 +11,15 @@ from .problem import Problem, Sequence, Span
 from .rows import Rows
 from .variant import TILE_KEYS
 from .vector import formats, ir, lanes
-from .vector.ir import I8, I32, I64, Number, Value, Variable, loop, maximum, minimum, when, where
+from .vector.ir import I16, I32, I64, Number, Value, Variable, loop, maximum, minimum, when, where
 from .vector.memory import Buffer, Pointer, Scratch
 
 # finfo.min and -1e4 are not -inf: in a row that holds nothing else, such keys share the weight. They are skipped
 # only where no score exceeds `_MOST_SCORE` in size and every row's largest is above `_LEAST_MAX`. They then lie
 # over 1,000 below it, and exp(-750) is 0 even in float64.
 _DEEP, _MOST_SCORE, _LEAST_MAX = -8192.0, 3000.0, -4096.0
+
+_LINES = ir.Type(f"i{TILE_KEYS}")  # a bit for each line of a tile
 
 
 class Live(NamedTuple):
@@ -41,14 +43,18 @@ class Mask:
             (stride == 1) & (tile.first_key + TILE_KEYS <= self._rows.problem.keys) & (tile.listed is None)
         )
         with when(~is_in_place):
-            for line in loop(*tile.lines):
+            (start, stop), step = tile.lines, 8
+            in_vectors = where((stride == 1) & (tile.listed is None), (stop - start) // step * step, 0)
+            for line in loop(start, start + in_vectors, step):
+                self._gathered[line] = (row + tile.key(line)).load(step)
+            for line in loop(start + in_vectors, stop):
                 self._gathered[line] = row[tile.key(line) * stride]
             found.value = self._gathered.first.address
         return Pointer(found.value, row.element)
 
     def load_bias(self, bias: Buffer, row: Number, tile: Tile) -> None:
         entries = self._entries(self._rows.of(self._view, row), tile)
-        for line in bias.columns(TILE_KEYS):
+        for line in loop(tile.lines.start - tile.lines.start % bias.lanes, tile.lines.stop, bias.lanes):
             stored = (entries + line).load(bias.lanes)
             if self._view.dtype == torch.bool:
                 bias[line] = where(stored.to(I32) == 0, ir.constant(-math.inf, bias.first.element), 0)
@@ -58,7 +64,7 @@ class Mask:
     def scan(self, rows: Span, tile: Tile, skips_deep: Number = False) -> tuple[Live, Value]:
         """Also says whether a finite entry was taken to hide its key."""
         in_tile = _bits_of(tile.lines)
-        visible, shallow, biased = Variable(0), Variable(0), Variable(0)
+        visible, shallow, biased = (Variable(ir.constant(0, _LINES)) for _ in range(3))
         row, previous = Variable(rows.start), Variable(0)
         # A bias or a noisy mask shows in its first rows that nothing can be skipped.
         with ir.as_long_as(
@@ -68,14 +74,14 @@ class Mask:
             with when(start.as_integer != previous.value):  # as it is where the mask broadcasts
                 entries = self._entries(start, tile).load(TILE_KEYS)
                 if self._view.dtype == torch.bool:
-                    is_true = (entries != 0).view(I64)
+                    is_true = (entries != 0).view(_LINES)
                     shallow.value |= is_true
                     biased.value |= ~is_true
                 else:
                     entries = formats.decode(entries, self._view.dtype)
-                    visible.value |= (entries != -math.inf).view(I64)
-                    shallow.value |= ~(entries <= _DEEP).view(I64)
-                    biased.value |= (entries != 0).view(I64)
+                    visible.value |= (entries != -math.inf).view(_LINES)
+                    shallow.value |= ~(entries <= _DEEP).view(_LINES)
+                    biased.value |= (entries != 0).view(_LINES)
             previous.value = start.as_integer
             row.value += 1
         seen = _span_of((visible.value | shallow.value) & in_tile)
@@ -86,23 +92,23 @@ class Mask:
 
 
 def _bits_of(lines: Span) -> Value:
-    ones = ir.constant(-1).shift_in_zeros(TILE_KEYS - lines.length)
+    ones = ir.constant(-1, _LINES).shift_in_zeros(TILE_KEYS - lines.length)
     return where(lines.has_any, ones << lines.start, 0)
 
 
 def _span_of(bits: Value) -> Span:
-    stop = ir.bit_length(bits)
-    return Span(minimum(ir.trailing_zeros(bits), stop), stop)
+    stop = ir.bit_length(bits).to(I64)
+    return Span(minimum(ir.trailing_zeros(bits).to(I64), stop), stop)
 
 
-_ENTRY_BYTES = 4  # the first live line, the one after the last, and whether they are biased
+_ENTRY_SIZE = 3  # in int16: the first live line, the one after the last, and whether they are biased
 
 
 def summary_bytes(problem: Problem, sequence: Sequence, block_rows: int) -> Number:
     if problem.variant.mask_dtype is None or problem.variant.is_listed:
         return 0
     keys = minimum(sequence.keys, problem.left + problem.right + block_rows)
-    return (keys // TILE_KEYS + 2) * (block_rows // problem.tiling.panel_rows) * _ENTRY_BYTES
+    return (keys // TILE_KEYS + 2) * (block_rows // problem.tiling.panel_rows) * _ENTRY_SIZE * 2
 
 
 class Summary:
@@ -112,7 +118,7 @@ class Summary:
     """
 
     def __init__(self, problem: Problem, memo: Pointer, block_rows: int) -> None:
-        self._problem, self._entries = problem, memo.view(I8)
+        self._problem, self._entries = problem, memo.view(I16)
         self._panels = block_rows // problem.tiling.panel_rows
         variant = problem.variant
         self._is_stored = variant.mask_dtype is not None and not variant.is_listed
@@ -185,7 +191,7 @@ class Summary:
         column = tile.first_key // TILE_KEYS - rows.visible_keys(0, rows.count).start // TILE_KEYS
         return (
             self._entries
-            + (column * self._panels + panel.start // self._problem.tiling.panel_rows) * _ENTRY_BYTES
+            + (column * self._panels + panel.start // self._problem.tiling.panel_rows) * _ENTRY_SIZE
         )
 
     def live(self, rows: Rows, panel: Span, tile: Tile) -> Live:
@@ -228,7 +234,9 @@ def _deep_entries_vanish(
             cache.locate(tile, tile.lines)
             for line in loop(*tile.lines):
                 for channel, count in ir.chunks(problem.dim, problem.lanes):
-                    key_norm.value = _larger_size(key_norm.value, abs(cache.keys.read(line, channel, count)))
+                    key_norm.value = _larger_size(
+                        key_norm.value, abs(cache.keys.line(line).read(channel, count))
+                    )
     query_bound, key_bound = (
         lanes.reduced([each.value], _larger_size).lane(0) for each in (query_norm, key_norm)
     )

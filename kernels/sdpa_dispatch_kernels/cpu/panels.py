@@ -176,7 +176,9 @@ class Panel:
             origin, total = softmax.origin_of(new_max), Variable(ir.constant(0, self._problem.vector))
             dropped = self.dropout_of(row)
             for first in loop(*self.lines, 4):
-                for line, weight in enumerate(lanes.together(elementary.exp, [own[first + line, 0] - origin for line in range(4)])):
+                for line, weight in enumerate(
+                    lanes.together(elementary.exp, [own[first + line, 0] - origin for line in range(4)])
+                ):
                     total.value += weight
                     (own[first + line, 0],) = dropped(first + line, weight)
             rescale[column] = factor = elementary.exp(old_max - origin)

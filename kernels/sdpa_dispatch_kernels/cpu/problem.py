@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 
 from ..tiles import LONGEST
-from . import arguments
+from .arguments import WORDS
 from .variant import Tiling, Variant
 from .vector import formats, ir
 from .vector.ir import ADDRESS, F32, F64, I8, I32, I64, Number, Value, Variable, clamp, minimum, when
@@ -69,42 +69,31 @@ class Problem:
         self.tiling = Tiling.of(variant.dtype, variant.dim + variant.value_dim, ir.target())
         self.lanes = self.tiling.lanes
         self.vector = self.wide.times(self.lanes)
-        self._words, self._optionals = block.view(I64), block.view(I8) + arguments.REQUIRED.size
+        self._block = block.view(I64)
 
         self.batches, self.heads, self.rows = map(self.integer, ("batches", "heads", "rows"))
         self.kv_heads, self.keys = self.integer("kv_heads"), self.integer("keys")
         self.left, self.right = self.integer("left"), self.integer("right")
         self.group = self.heads // self.kv_heads
-        self.scale = (self._words + len(arguments.INTEGERS)).view(F64).load().to(self.wide)
+        self.scale = self.real("scale")
 
     def integer(self, name: str) -> Value:
-        if name in arguments.INTEGERS:
-            return self._words[arguments.INTEGERS.index(name)]
-        return (self._optionals + arguments.OFFSETS[name]).view(I64).load()
+        return self._block[WORDS[name]]
 
     def address(self, name: str) -> Pointer:
-        return Pointer((self._words + arguments.INTEGERS.index(name)).view(ADDRESS).load(), I8)
+        return Pointer((self._block + WORDS[name]).view(ADDRESS).load(), I8)
 
     def real(self, name: str) -> Value:
-        return (self._optionals + arguments.OFFSETS[name]).view(F64).load().to(self.wide)
+        return self.integer(name).view(F64).to(self.wide)
 
     def tensor(self, name: str, dtype: torch.dtype | None = None) -> View:
         """By default in the query's dtype."""
-        if name in arguments.OPERANDS:
-            words = self._words + (len(arguments.INTEGERS) + 1 + 5 * arguments.OPERANDS.index(name))
-            strides = words + 1
-        else:
-            words = (self._optionals + arguments.OFFSETS[name]).view(I64)
-            strides = words + 2
         dtype = dtype or self.dtype
-        first = Pointer(words.view(ADDRESS).load(), formats.STORED[dtype])
-        return View(first, dtype, [strides[axis] for axis in range(4)])
+        strides = [self._block[WORDS[name] + 1 + axis] for axis in range(4)]
+        return View(self.address(name).view(formats.STORED[dtype]), dtype, strides)
 
     def indices(self, name: str) -> Indices:
-        view, itemsize = (
-            self.tensor(name, torch.uint8),
-            (self._optionals + arguments.OFFSETS[name]).view(I64)[1],
-        )
+        view, itemsize = self.tensor(name, torch.uint8), self._block[WORDS[name] + 5]
         return Indices(view._replace(strides=[stride * itemsize for stride in view.strides]), itemsize)
 
     def sequence(self, index: Value) -> Sequence:

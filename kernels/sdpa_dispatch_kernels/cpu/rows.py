@@ -33,7 +33,8 @@ def block_span(problem: Problem, sequence: Sequence, block_rows: Number, block: 
 class Rows:
     """What each row of a block needs to know, in buffers that can be read a vector at a time.
 
-    The last row is repeated up to the end of its vector.
+    The block is the same span of rows of one or more neighbouring KV heads. Its last row is repeated up to the end
+    of its vector.
     """
 
     def __init__(
@@ -44,29 +45,37 @@ class Rows:
         sequence: Sequence,
         kv_head: Value,
         span: Span,
+        kv_heads: Number = 1,
     ) -> None:
-        self.problem, self.sequence, self.kv_head = problem, sequence, kv_head
-        self.first, self.count = span.start, span.length
+        self.problem, self.sequence, self.kv_head, self.kv_heads = problem, sequence, kv_head, kv_heads
+        self.first, self.for_each_kv_head, self.count = span.start, span.length, span.length * kv_heads
+        capacity += problem.lanes
         self.positions, self._heads = (scratch.take(I32, capacity) for _ in range(2))
         self.sinks, self.slopes = (scratch.take(problem.wide, capacity) for _ in range(2))
         self.row_words, self.key_seeds = (scratch.take(I32, capacity) for _ in range(2))
 
         sinks, slopes = (problem.tensor(name, problem.wide_dtype) for name in ("sinks", "alibi_slopes"))
-        token, member = Variable(span.start // problem.group), Variable(span.start % problem.group)
-        for row in loop(0, ir.round_up(self.count, problem.lanes)):
-            head = kv_head * problem.group + member.value
-            self.positions[row], self._heads[row] = token.value + sequence.shift, head
-            self.sinks[row] = ir.constant(-math.inf, problem.wide)
-            with when(sinks.is_given):
-                self.sinks[row] = sinks.at(head).load()
-            if problem.variant.has_alibi:
-                self.slopes[row] = slopes.at(sequence.number, head).load()
-            if problem.variant.has_dropout:
-                flat_head = sequence.number * problem.heads + head
-                self.row_words[row], self.key_seeds[row] = dropout.row_terms(problem, flat_head, token.value)
-            following = member.value + (row + 1 < self.count)
-            token.value += following == problem.group
-            member.value = where(following == problem.group, 0, following)
+        first_token, first_member = span.start // problem.group, span.start % problem.group
+        for own in loop(0, kv_heads):
+            token, member = Variable(first_token), Variable(first_member)
+            for row in loop(own * span.length, (own + 1) * span.length):
+                head = (kv_head + own) * problem.group + member.value
+                self.positions[row], self._heads[row] = token.value + sequence.shift, head
+                self.sinks[row] = ir.constant(-math.inf, problem.wide)
+                with when(sinks.is_given):
+                    self.sinks[row] = sinks.at(head).load()
+                if problem.variant.has_alibi:
+                    self.slopes[row] = slopes.at(sequence.number, head).load()
+                if problem.variant.has_dropout:
+                    flat_head = sequence.number * problem.heads + head
+                    self.row_words[row], self.key_seeds[row] = dropout.row_terms(
+                        problem, flat_head, token.value
+                    )
+                is_last_member = member.value + 1 == problem.group
+                token.value += is_last_member
+                member.value = where(is_last_member, 0, member.value + 1)
+        for each in (self.positions, self._heads, self.sinks, self.slopes, self.row_words, self.key_seeds):
+            each[self.count] = ir.splat(each.scalar(self.count - 1), problem.lanes)
 
     def position(self, row: Number) -> Value:
         return self.positions.scalar(row).to(I64)

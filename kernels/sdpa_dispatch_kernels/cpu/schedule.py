@@ -44,7 +44,8 @@ class Work(NamedTuple):
 
     units: Number  # 0 leaves the sequence to another kernel
     pieces: Number  # in each unit
-    rows: Number  # in each unit
+    rows: Number  # of a unit, for each of its KV heads
+    kv_heads: Number = 1
     slot_bytes: Number = 0  # for a unit's sums
     memo_bytes: Number = 0  # that a thread keeps from job to job
     always_splits: Number = False
@@ -60,7 +61,7 @@ class Job(NamedTuple):
     sequence: Sequence
     unit: Value
     piece: Value
-    pieces: Value
+    work: Work
     slot: Pointer
     is_split: Value
     follows_another: Value
@@ -82,7 +83,7 @@ class Job(NamedTuple):
         finished = Variable(self.piece)
         with when(self.is_split):
             finished.value = (self.progress + -self.piece).atomic_add(1)
-        return finished.value == self.pieces - 1
+        return finished.value == self.work.pieces - 1
 
 
 class Kernel(NamedTuple):
@@ -102,21 +103,24 @@ class _Shared(NamedTuple):
     split_slots: Pointer
     own_parts: Pointer
     own_bytes: Pointer
+    claim: Pointer  # so many jobs at once
     next_job: Pointer  # on a cache line of its own
     progress: Pointer
 
     @classmethod
     def at(cls, start: Pointer) -> "_Shared":
         words = start.view(I64)
-        return cls._make(words + index for index in (*range(9), _SHARED_BYTES // 8))
+        return cls._make(words + index for index in (*range(9), 2 * CACHE_LINE // 8, _SHARED_BYTES // 8))
 
 
-_SHARED_BYTES = 2 * CACHE_LINE
+_SHARED_BYTES = 3 * CACHE_LINE
 
 
 def _cost(problem: Problem, sequence: Sequence, work: Work) -> Value:
     """Of one unit."""
-    scores = minimum((work.rows + _READING_A_KEY) * (problem.keys_for_each_row(sequence) + 1), _MOST_COST)
+    scores = minimum(
+        (work.rows + _READING_A_KEY) * work.kv_heads * (problem.keys_for_each_row(sequence) + 1), _MOST_COST
+    )
     return minimum(scores * (problem.dim + problem.value_dim), _MOST_COST)
 
 
@@ -138,8 +142,8 @@ def _sequences(
 
 def _jobs(problem: Problem, kernel: Kernel, shared: _Shared, thread: Value) -> Iterator[Job]:
     """Claimed numbers only grow, so one walk through the sequences finds them all."""
-    threads = shared.threads.load()
-    claimed, first_job, split_before = Variable(shared.next_job.atomic_add(1)), Variable(0), Variable(0)
+    threads, claim = shared.threads.load(), shared.claim.load()
+    claimed, first_job, split_before = Variable(shared.next_job.atomic_add(claim)), Variable(0), Variable(0)
     for sequence, work, split_units in _sequences(problem, kernel, threads, shared.total_cost.load()):
         whole_units, pieces = work.units - split_units, ir.as_value(work.pieces)
         stop = first_job.value + whole_units + split_units * pieces
@@ -158,8 +162,10 @@ def _jobs(problem: Problem, kernel: Kernel, shared: _Shared, thread: Value) -> I
             follows = (first_piece > 0) | (work.is_one_chain & (claimed.value > 0))
             progress, yield_thread = shared.progress + claimed.value, problem.address("yield_thread").address
             for piece in loop(first_piece, where(is_split, first_piece + 1, pieces)):
-                yield Job(sequence, unit, piece, pieces, memory, is_split, follows, progress, yield_thread)
-            claimed.value = shared.next_job.atomic_add(1)
+                yield Job(sequence, unit, piece, work, memory, is_split, follows, progress, yield_thread)
+            claimed.value += 1
+            with when(claimed.value % claim == 0):
+                claimed.value = shared.next_job.atomic_add(claim)
         first_job.value = stop
         split_before.value += split_units
 
@@ -195,13 +201,18 @@ def _emit_launch(kernel: Kernel, variant: Variant, tile_bytes: int) -> None:
                 memo_bytes.value = maximum(memo_bytes.value, ir.round_up(work.memo_bytes, CACHE_LINE))
         threads = ir.clamp(total_cost.value // _WORTH_A_THREAD, 1, problem.integer("threads"))
 
-        jobs, split_slots = Variable(0), Variable(0)
+        jobs, split_slots, is_one_chain = Variable(0), Variable(0), Variable(False)
         for _, work, split_units in _sequences(problem, kernel, threads, total_cost.value):
             jobs.value += work.units + split_units * (work.pieces - 1)
-            # In one chain the jobs that run are neighbours, so a slot for each thread can go round.
-            split_slots.value = minimum(
-                split_slots.value + split_units, where(ir.as_value(work.is_one_chain), threads, FINISHED)
-            )
+            split_slots.value += split_units
+            is_one_chain.value = work.is_one_chain
+        # Threads that take turns with tiny jobs would spend their time on the counter.
+        in_a_claim = minimum(
+            _WORTH_A_THREAD * jobs.value // (total_cost.value + 1), jobs.value // (threads * _NEGLIGIBLE)
+        )
+        claim = where(is_one_chain.value, 1, maximum(in_a_claim, 1))
+        # In one chain the jobs that run are neighbours, so a slot for each thread can go round.
+        split_slots.value = where(is_one_chain.value, threads, split_slots.value)
         slots = _SHARED_BYTES + ir.round_up(8 * jobs.value, CACHE_LINE)
         own_parts = slots + (threads + split_slots.value) * slot_bytes.value
         own_bytes = memo_bytes.value + tile_bytes
@@ -215,7 +226,7 @@ def _emit_launch(kernel: Kernel, variant: Variant, tile_bytes: int) -> None:
             shared.own_parts.view(ADDRESS)[0] = (start + own_parts).address
             shared.threads[0], shared.total_cost[0], shared.next_job[0] = threads, total_cost.value, 0
             shared.slot_bytes[0], shared.own_bytes[0] = slot_bytes.value, own_bytes
-            shared.split_slots[0] = maximum(split_slots.value, 1)
+            shared.split_slots[0], shared.claim[0] = maximum(split_slots.value, 1), claim
             for job in loop(0, jobs.value):
                 shared.progress[job] = 0
             busy, status.value = minimum(threads, jobs.value), 0

@@ -6,10 +6,10 @@ import torch
 
 from .vector.target import Target
 
-TILE_KEYS = 64  # so that one int64 has a bit for each
+TILE_KEYS = 128
 MAX_DECODE_Q_LEN = 8  # a sequence with more rows goes to the forward kernel
-DECODE_ROWS = 16  # that share one reading of their keys
-MIN_SPLIT_KEYS = 256
+DECODE_ROWS = 32  # in one job, of one or several KV heads
+MIN_SPLIT_KEYS = 128
 PANEL_VECTORS = 3
 _BLOCK_BYTES = 192 * 1024  # of a block's rows, which should stay in L2
 
@@ -58,4 +58,4 @@ class Tiling(NamedTuple):
         def fitting(copies: float, most: int) -> int:
             return max(int(min(_BLOCK_BYTES / (copies * channels * itemsize), most)) // panel, 1) * panel
 
-        return cls(lanes, panel, fitting(1, 384), fitting(1.25, 96))
+        return cls(lanes, panel, fitting(1, 192), fitting(1.25, 96))

@@ -39,15 +39,14 @@ def _split_power(x: Value, factor: float) -> tuple[Value, Value]:
 def exp(x: Value) -> Value:
     """For x <= 0. It is exactly 1 at 0, and 0 at -inf."""
     power, fraction = _split_power(x, LOG2_E)
-    return power * _polynomial(
-        fraction, (1, *(_QUICK_SERIES if x.type.bits == 32 else _taylor_series(x.type)))
-    )
+    series = _QUICK_SERIES if x.type.bits == 32 else _taylor_series(x.type)
+    return fma(power * fraction, _polynomial(fraction, series), power)
 
 
 def exp2(x: Value) -> Value:
     """For x <= 0."""
     power, fraction = _split_power(x, 1.0)
-    return power * _polynomial(fraction, (1, *_taylor_series(x.type)))
+    return fma(power * fraction, _polynomial(fraction, _taylor_series(x.type)), power)
 
 
 def tanh(x: Value) -> Value:

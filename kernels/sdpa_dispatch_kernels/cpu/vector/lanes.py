@@ -78,6 +78,8 @@ def together(function: Callable[[Value], Value], vectors: list[Value]) -> list[V
     """Applies it to 2**n vectors as one. Their steps then alternate, so none waits for the step before."""
     lanes, joined = vectors[0].type.lanes, vectors
     while len(joined) > 1:
-        joined = [shuffle(x, y, range(2 * x.type.lanes)) for x, y in zip(joined[::2], joined[1::2], strict=True)]
+        joined = [
+            shuffle(x, y, range(2 * x.type.lanes)) for x, y in zip(joined[::2], joined[1::2], strict=True)
+        ]
     result = function(joined[0])
     return [shuffle(result, result, range(at, at + lanes)) for at in range(0, result.type.lanes, lanes)]

@@ -49,9 +49,9 @@ class Pointer:
         reading, to_all_levels, as_data = (ir.constant(each, I32) for each in (0, 3, 1))
         ir.call("@llvm.prefetch.p0", VOID, self.address, reading, to_all_levels, as_data)
 
-    def atomic_add(self, amount: int) -> Value:
+    def atomic_add(self, amount: Number) -> Value:
         """Returns what it held. What each thread wrote before its own addition is then visible."""
-        return ir.instruction(I64, f"atomicrmw add {self.address}, i64 {amount} acq_rel")
+        return ir.instruction(I64, f"atomicrmw add {self.address}, {ir.as_value(amount)} acq_rel")
 
     def acquire(self) -> Value:
         return ir.instruction(I64, f"load atomic i64, {self.address} acquire, align 8")

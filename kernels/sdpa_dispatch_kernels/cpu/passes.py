@@ -1,0 +1,106 @@
+"""The cpu backend's two passes: which kernels run, and the tensors that they fill in."""
+
+import math
+from collections.abc import Callable
+
+from torch import Tensor
+
+from ..call import Call, Gradients, Result, Wanted, empty_output
+from .launch import Launcher, in_memory, wide_dtype, with_unit_stride
+from .variant import MAX_DECODE_Q_LEN
+from .vector.target import Target
+
+
+def _kernel_names(call: Call) -> tuple[str, ...]:
+    """Packed sequences each go to the kernel that they would get alone, and the other leaves them out."""
+    if call.packing is not None:
+        return ("decode", "forward") if call.packing.max_q > MAX_DECODE_Q_LEN else ("decode",)
+    is_decode = call.query.shape[2] <= MAX_DECODE_Q_LEN or call.key_indices is not None
+    return ("decode",) if is_decode else ("forward",)
+
+
+def _blank(call: Call, like: Tensor, dim: int) -> Tensor:
+    """No kernel writes a packed token that is in no sequence."""
+    return empty_output(like, dim) if call.packing is None else empty_output(like, dim).zero_()
+
+
+class CpuPasses:
+    def __init__(self, target: Target) -> None:
+        self._target = target
+
+    def forward(self, call: Call, keep_stats: bool) -> Result:
+        query, out = call.query, _blank(call, call.query, call.value.shape[3])
+        lse = stats = None
+        written = {}
+        if keep_stats:
+            by_row, wide = query.shape[:3], wide_dtype(call)
+            written["lse"] = lse = query.new_empty(*by_row, dtype=wide)
+            written["stats"] = stats = query.new_empty(*by_row, 2, dtype=wide)
+            if call.packing is not None:
+                lse.fill_(-math.inf)
+                stats.zero_()
+        key, value = (each if isinstance(each, Tensor) else each.data for each in (call.key, call.value))
+        for name in _kernel_names(call):
+            Launcher(name, call, written, self._target).run(query, key, value, out)
+        return Result(out=out, lse=lse, stats=stats)
+
+    def repeater(self, call: Call) -> Callable[[Call], tuple[Tensor, None]]:
+        """Forward for calls that have only query, key and value, and differ from this in key length and strides."""
+        (name,), value_dim = _kernel_names(call), call.value.shape[3]
+        launch, shape = Launcher(name, call, {}, self._target).run, (*call.query.shape[:3], value_dim)
+        has_one_layout = 1 in shape[1:3]
+
+        def repeat(call: Call) -> tuple[Tensor, None]:
+            query = call.query
+            out = query.new_empty(*shape) if has_one_layout else empty_output(query, value_dim)
+            launch(query, call.key, call.value, out)
+            return out, None
+
+        return repeat
+
+    def backward(
+        self, call: Call, result: Result, grad_out: Tensor, grad_lse: Tensor | None, wanted: Wanted
+    ) -> Gradients:
+        _check_saved(call, result, grad_out)
+        query, key, value, out = map(with_unit_stride, (*call.qkv, result.out))
+        mask = call.attn_mask if wanted.attn_mask else None
+        gradients = Gradients(
+            query=_blank(call, query, query.shape[3]) if wanted.query else None,
+            key=_blank(call, key, key.shape[3]) if wanted.key else None,
+            value=_blank(call, value, value.shape[3]) if wanted.value else None,
+            attn_mask=None if mask is None else mask.new_zeros(mask.shape, dtype=wide_dtype(call)),
+        )
+        tensors = {
+            "stats": result.stats,
+            "grad_out": with_unit_stride(grad_out),
+            "grad_lse": grad_lse,
+            "grad_query": gradients.query,
+            "grad_key": gradients.key,
+            "grad_value": gradients.value,
+            "grad_mask": gradients.attn_mask,
+        }
+        given = {name: tensor for name, tensor in tensors.items() if tensor is not None}
+        Launcher("backward", call, given, self._target).run(query, key, value, in_memory(out))
+        return gradients if mask is None else gradients._replace(attn_mask=given["grad_mask"].to(mask.dtype))
+
+
+def _check_saved(call: Call, result: Result, grad_out: Tensor) -> None:
+    """A saved-tensor hook, or an assignment to `.data`, can put any tensor in the place of forward's."""
+    assert result.stats is not None
+    query, key, value, mask = call.query, call.key, call.value, call.attn_mask
+    (batches, heads, rows, dim), (value_batches, kv_heads, keys, value_dim) = query.shape, value.shape
+    scores = (batches, heads, rows, keys)
+    fits = (
+        query.dtype == key.dtype == value.dtype == result.out.dtype == grad_out.dtype
+        and result.stats.dtype == wide_dtype(call)
+        and key.shape == (batches, kv_heads, keys, dim)
+        and value_batches == batches
+        and heads % kv_heads == 0
+        and result.out.shape == grad_out.shape == (batches, heads, rows, value_dim)
+        and result.stats.shape == (batches, heads, rows, 2)
+        and (mask is None or all(own in (1, full) for own, full in zip(mask.shape, scores, strict=True)))
+    )
+    if not fits:
+        raise RuntimeError(
+            "a tensor that attention saved for backward has come back with another shape or dtype"
+        )
