@@ -4,6 +4,7 @@ Nothing here may import Dynamo, which imports Triton.
 """
 
 import contextlib
+import os
 import sys
 from collections.abc import Callable, Iterator
 from types import CellType, FunctionType
@@ -30,8 +31,6 @@ TorchBackend = torch._C._SDPBackend
 # `patch` replaces the name in torch.nn.functional, never this one.
 torch_attention = torch._C._nn.scaled_dot_product_attention
 torch_choice = torch._fused_sdp_choice
-cpu_forward = torch._scaled_dot_product_flash_attention_for_cpu
-cpu_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
 cudnn_forward = torch.ops.aten._scaled_dot_product_cudnn_attention.default
 cudnn_backward = torch.ops.aten._scaled_dot_product_cudnn_attention_backward.default
 
@@ -50,6 +49,7 @@ is_jit_tracing = torch._C._is_tracing
 is_function_mode_on = torch._C._is_torch_function_mode_enabled
 never_compiled = torch._disable_dynamo
 assume = torch._check
+encoded_environment: dict[Any, Any] = os.environ._data  # type: ignore[attr-defined]
 ORDERED_EFFECT = EffectType.ORDERED
 
 TORCH_SWITCHES = ("CUDNN_ATTENTION", "FLASH_ATTENTION", "EFFICIENT_ATTENTION", "OVERRIDEABLE", "MATH")
@@ -95,10 +95,6 @@ def tensor_guards(
     """A test of whether other tensors are like these, under the same modes. A None lets that number differ."""
     guards: Any = torch._C._dynamo.guards
     return guards.TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
-
-
-def has_saved_tensor_hooks() -> bool:
-    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
 def version_of(tensor: Tensor) -> int:

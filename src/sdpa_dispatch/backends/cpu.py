@@ -1,16 +1,16 @@
 """The cpu backend's declaration. Its kernels are `sdpa_dispatch_kernels.cpu`."""
 
 import functools
-import importlib
+from typing import Any
 
 import torch
 
-from sdpa_dispatch_kernels.call import Passes
+from sdpa_dispatch_kernels.call import Call, Passes
 from sdpa_dispatch_kernels.cpu import footprint
 from sdpa_dispatch_kernels.cpu.vector.target import Target
 
 from ..core import checks
-from ..core.backend import Backend, Memory, Rank, fused_saved_bytes
+from ..core.backend import Backend, Memory, Rank, Runner, fused_saved_bytes
 from ..core.devices import Device
 from ..core.shapes import heads_of
 from ..core.spec import Spec, TileChoice
@@ -26,7 +26,9 @@ _HALF_PRODUCTS = {torch.bfloat16: ("amx_bf16", "avx512_bf16", "bf16"), torch.flo
 def host_target() -> Target | str:
     """The processor to compile for, or why no kernel can run here. The first call loads llvmlite."""
     try:
-        return importlib.import_module("sdpa_dispatch_kernels.cpu.launch").compiler.host()
+        from sdpa_dispatch_kernels.cpu import launch
+
+        return launch.compiler.host()
     except (ImportError, OSError) as error:
         return f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
 
@@ -72,9 +74,23 @@ def _load(device: Device, tiles: TileChoice) -> Passes:
         target := host_target(), str
     ):  # A program that was exported elsewhere may name this backend.
         raise NoBackendError(f"this graph needs the cpu backend, which needs llvmlite; got {target}")
-    from sdpa_dispatch_kernels.cpu.launch import CpuPasses
+    from sdpa_dispatch_kernels.cpu.passes import CpuPasses
 
     return CpuPasses(target)
+
+
+_prepare_passes = preparing("cpu", _load)
+
+
+def _prepare(spec: Spec) -> Runner:
+    needs_more = spec.features or spec.mask or spec.may_backward or spec.traced or spec.transformed
+    if needs_more:
+        return _prepare_passes(spec)
+    passes: Any = _load(spec.device, spec.tiles)
+    query, key, value = (
+        torch.empty(each.shape, dtype=each.dtype, device="meta") for each in spec.operands.values()
+    )
+    return passes.repeater(Call(query=query, key=key, value=value, options=spec.options))
 
 
 def _memory(spec: Spec) -> Memory:
@@ -111,7 +127,7 @@ BACKEND = Backend(
         checks.gradient,
     ),
     rank=_rank,
-    prepare=preparing("cpu", _load),
+    prepare=_prepare,
     memory=_memory,
     features=(
         "align",

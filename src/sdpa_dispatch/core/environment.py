@@ -3,14 +3,15 @@
 torch.compile guards on a module's attribute, but not on a name that `os.environ` lacks.
 """
 
-import ctypes
 import os
+
+from .._compat import encoded_environment
 
 NAMES = ("SDPA_DEBUG", "SDPA_BACKENDS", "SDPA_TUNING")
 
 # For an unset name `os.environ.get` raises and catches a KeyError. Three of those cost a third of a tiny call.
-getenv = ctypes.PyDLL("ucrtbase" if os.name == "nt" else None).getenv
-getenv.restype = ctypes.c_char_p
+getenv = encoded_environment.get
+DEBUG_KEY, BACKENDS_KEY, TUNING_KEY = map(os.environ.encodekey, NAMES)
 
 
 def __getattr__(name: str) -> str:

@@ -75,13 +75,14 @@ def _check(
     used = None if seqused_k is None else seqused_k.flatten().tolist()
     if cu_seq_q is None:
         _check_used(used, [keys] * len(used or ()), "the key length")
-        if table is not None and table.numel():
+        if table is not None:
             _check_indices(table, keys)
         return
     _check_longest("max_q", max_q, _lengths("cu_seq_q", cu_seq_q, tokens))
     if table is not None:
         _check_used(used, [table.shape[1] * keys] * len(table), "what its row of block_table can hold")
-        _check_pages(table, *visible_keys(cu_seq_q.diff().long(), seqused_k.long(), band), pages, keys)
+        if not _lies_within(table, 0, pages):  # Entries that no row reaches may hold anything.
+            _check_pages(table, *visible_keys(cu_seq_q.diff().long(), seqused_k.long(), band), pages, keys)
     else:
         stored = _lengths("cu_seq_k", cu_seq_k, keys)
         _check_used(used, stored, "the sequence's length in cu_seq_k")
@@ -144,6 +145,13 @@ def _check_used(used: list[int] | None, limits: list[int], limit_name: str) -> N
             )
 
 
+def _lies_within(entries: Tensor, start: int, stop: int) -> bool:
+    if not entries.numel():
+        return True
+    least, most = map(int, entries.aminmax())
+    return start <= least and most < stop
+
+
 def _check_pages(table: Tensor, start: Tensor, stop: Tensor, pages: int, page_size: int) -> None:
     firsts = torch.arange(table.shape[1], device=table.device) * page_size
     is_seen = torch.maximum(firsts, start[:, None]) < torch.minimum(firsts + page_size, stop[:, None])
@@ -156,8 +164,7 @@ def _check_pages(table: Tensor, start: Tensor, stop: Tensor, pages: int, page_si
 
 
 def _check_indices(indices: Tensor, keys: int) -> None:
-    least, most = map(int, indices.aminmax())
-    if least < -1 or most >= keys:
+    if not _lies_within(indices, -1, keys):
         place = ((indices < -1) | (indices >= keys)).nonzero()[0].tolist()
         raise InvalidArgumentError(
             f"key_indices{place} is {int(indices[tuple(place)])}; it takes a key from 0 to {keys - 1}, or -1 for none"

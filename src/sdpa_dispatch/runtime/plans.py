@@ -11,7 +11,7 @@ from sdpa_dispatch_kernels.tiles import FEW_ROWS
 from ..core import checks
 from ..core.backend import Output
 from ..core.devices import Device, read_device
-from ..core.environment import getenv
+from ..core.environment import BACKENDS_KEY, DEBUG_KEY, TUNING_KEY, getenv
 from ..core.metadata import check_metadata, checked_when_run, has_checked_metadata
 from ..core.spec import describe
 from ..core.validate import validate
@@ -91,7 +91,7 @@ def run(call: Call, nested: str | None = None, is_plain: bool = False) -> Output
         plan.has_run = True
     if plan.admit:
         call = plan.admit(call)
-    if observe.is_recording or (getenv(b"SDPA_DEBUG") and observe.debug_level()):
+    if observe.is_recording or (getenv(DEBUG_KEY) and observe.debug_level()):
         return observe.observe(plan.decision(call, nested), call, plan.run)
     return plan.run(call)
 
@@ -100,7 +100,7 @@ def plan_for(call: Call, frozen: str | None = None) -> Plan:
     """`frozen` is the JSON of the settings that a graph was traced with."""
     global _made_under
     # A plan may have followed a tuning table, so a change here drops them all and the table is read again.
-    state = getenv(b"SDPA_BACKENDS"), getenv(b"SDPA_TUNING"), tables.revision
+    state = getenv(BACKENDS_KEY), getenv(TUNING_KEY), tables.revision
     if state != _made_under:
         clear()
         _made_under = state

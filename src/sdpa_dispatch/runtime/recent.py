@@ -13,7 +13,7 @@ from sdpa_dispatch_kernels.tiles import FEW_ROWS
 
 from .._compat import is_function_mode_on, tensor_guards, torch_state
 from ..core.backend import Runner
-from ..core.environment import getenv
+from ..core.environment import BACKENDS_KEY, DEBUG_KEY, TUNING_KEY, getenv
 from ..selection import switches, tables
 from . import observe
 
@@ -26,7 +26,8 @@ def _label(call: Call) -> Any:
     """The rest of the key, or None for a call that is not plain. The guards leave the key length open."""
     query, key, mask = call.query, call.key, call.attn_mask
     is_plain = (
-        type(query) is type(key) is Tensor
+        type(query) is Tensor
+        and type(key) is Tensor
         and call.seqused_k is None
         and call.alibi_slopes is None
         and call.sinks is None
@@ -35,13 +36,13 @@ def _label(call: Call) -> Any:
         and call.score_mod is None
         and call.mask_mod is None
     )
-    if not is_plain or observe.is_recording or getenv(b"SDPA_DEBUG"):
+    if not is_plain or observe.is_recording or getenv(DEBUG_KEY):
         return None
     shape, keys = query.shape, key.shape[2]
     return (
         shape, -keys.bit_length() if keys > shape[2] <= FEW_ROWS else keys, call.value.shape[2] == keys,
         mask is None or (mask.shape[3] == keys, mask.dtype), call.options, is_grad_enabled(), switches.own_state,
-        torch_state(), getenv(b"SDPA_BACKENDS"), getenv(b"SDPA_TUNING"), tables.revision,
+        torch_state(), getenv(BACKENDS_KEY), getenv(TUNING_KEY), tables.revision,
     )  # fmt: skip
 
 
