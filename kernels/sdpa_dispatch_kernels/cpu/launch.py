@@ -19,6 +19,7 @@ from .vector import compiler
 from .vector.target import Target
 
 _OPEN = 2 * LONGEST  # a side of the band that hides nothing
+_BEYOND_ANY_OFFSET = 2**40  # a higher address is real, which is quicker to see than that there is storage
 _pack = CHANGING.pack
 
 
@@ -54,8 +55,9 @@ class Launcher:
     def run(self, query: Tensor, key: Tensor, value: Tensor, out: Tensor) -> None:
         """Quantised keys and values come as their codes. The smallest calls take microseconds, so this does little."""
         addresses = of_query, of_key, of_value = query.data_ptr(), key.data_ptr(), value.data_ptr()
-        if 0 in addresses or query.is_neg() or key.is_neg() or value.is_neg():
-            return self.run(in_memory(query), in_memory(key), in_memory(value), out)
+        if min(addresses) < _BEYOND_ANY_OFFSET or query.is_neg() or key.is_neg() or value.is_neg():
+            query, key, value = in_memory(query), in_memory(key), in_memory(value)
+            of_query, of_key, of_value = query.data_ptr(), key.data_ptr(), value.data_ptr()
         pages, _, keys, _ = key.shape
         scratch, scratch_bytes = kept_scratch.address, KEPT_SCRATCH_BYTES
         while needed := self._entry(
@@ -72,8 +74,11 @@ class Launcher:
 
 
 def in_memory(tensor: Tensor) -> Tensor:
-    """A negated view, a zero tensor or a wrapper does not have its values at its address."""
-    if tensor.data_ptr() and not tensor.is_neg():
+    """A negated view, a zero tensor or a wrapper does not have its values at its address.
+
+    The last two have no storage, so their address is just their offset.
+    """
+    if tensor.data_ptr() != tensor.storage_offset() * tensor.itemsize and not tensor.is_neg():
         return tensor
     return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor)
 

@@ -62,8 +62,9 @@ class CpuPasses:
         self, call: Call, result: Result, grad_out: Tensor, grad_lse: Tensor | None, wanted: Wanted
     ) -> Gradients:
         _check_saved(call, result, grad_out)
-        query, key, value, out = map(with_unit_stride, (*call.qkv, result.out))
-        mask = call.attn_mask if wanted.attn_mask else None
+        # Before gradients are made in their likeness: a wrapper's would have no memory either.
+        query, key, value, out = (with_unit_stride(in_memory(each)) for each in (*call.qkv, result.out))
+        mask = in_memory(call.attn_mask) if wanted.attn_mask and call.attn_mask is not None else None
         gradients = Gradients(
             query=_blank(call, query, query.shape[3]) if wanted.query else None,
             key=_blank(call, key, key.shape[3]) if wanted.key else None,
@@ -80,7 +81,7 @@ class CpuPasses:
             "grad_mask": gradients.attn_mask,
         }
         given = {name: tensor for name, tensor in tensors.items() if tensor is not None}
-        Launcher("backward", call, given, self._target).run(query, key, value, in_memory(out))
+        Launcher("backward", call, given, self._target).run(query, key, value, out)
         return gradients if mask is None else gradients._replace(attn_mask=given["grad_mask"].to(mask.dtype))
 
 
