@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 
+import torch
 from torch import Tensor
 
 from ..call import Call, Gradients, Result, Wanted, empty_output
@@ -100,8 +101,28 @@ def _check_saved(call: Call, result: Result, grad_out: Tensor) -> None:
         and result.out.shape == grad_out.shape == (batches, heads, rows, value_dim)
         and result.stats.shape == (batches, heads, rows, 2)
         and (mask is None or all(own in (1, full) for own, full in zip(mask.shape, scores, strict=True)))
+        and _are_terms_intact(call)
     )
     if not fits:
         raise RuntimeError(
             "a tensor that attention saved for backward has come back with another shape or dtype"
         )
+
+
+def _are_terms_intact(call: Call) -> bool:
+    """Whether lengths, offsets, lists of keys, slopes and sinks still have an entry wherever a kernel reads one."""
+    (batches, heads, rows, _), packing, listed = call.query.shape, call.packing, call.key_indices
+    starts = (None, None) if packing is None else (packing.cu_seq_q, packing.cu_seq_k)
+    sequences = batches if packing is None else packing.cu_seq_q.numel() - 1
+    integers = [(each, (sequences + 1,)) for each in starts] + [(call.seqused_k, (sequences,))]
+    if listed is not None:
+        integers.append((listed, (batches, call.key.shape[1], rows, listed.shape[-1])))
+    floats = [(call.alibi_slopes, (sequences, heads)), (call.sinks, (heads,))]
+    return all(each is None or each.dtype in (torch.int32, torch.int64) for each, _ in integers) and all(
+        each is None or _broadcasts(each, shape) for each, shape in integers + floats
+    )
+
+
+def _broadcasts(tensor: Tensor, shape: tuple[int, ...]) -> bool:
+    pairs = zip(reversed(tensor.shape), reversed(shape), strict=False)
+    return tensor.dim() <= len(shape) and all(own in (1, full) for own, full in pairs)
