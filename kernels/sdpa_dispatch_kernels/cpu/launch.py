@@ -16,6 +16,7 @@ from .arguments import CHANGING, pack_named
 from .host import KEPT_SCRATCH_BYTES, kept_scratch
 from .variant import Coding, Variant
 from .vector import compiler
+from .vector.formats import STORED
 from .vector.target import Target
 
 _OPEN = 2 * LONGEST  # a side of the band that hides nothing
@@ -112,8 +113,15 @@ def _coding(operand: Tensor | Quantized) -> Coding | None:
         return None
     scales, zero_points = operand.scales, operand.zero_points
     if zero_points is None:
-        return Coding(operand.kind, scales.shape[3], scales.dtype)
-    return Coding(operand.kind, scales.shape[3], scales.dtype, zero_points.shape[3], zero_points.dtype)
+        return Coding(operand.kind, scales.shape[3], _readable(scales))
+    return Coding(
+        operand.kind, scales.shape[3], _readable(scales), zero_points.shape[3], _readable(zero_points)
+    )
+
+
+def _readable(terms: Tensor) -> torch.dtype:
+    """Scales and zero points of a rare dtype are converted first."""
+    return terms.dtype if terms.dtype in STORED else torch.float32
 
 
 def _numbers(call: Call) -> dict[str, Any]:
@@ -155,7 +163,7 @@ def _tensors(call: Call) -> dict[str, Tensor]:
         tensors["cu_seq_q"], tensors["cu_seq_k"] = call.packing.cu_seq_q, call.packing.cu_seq_k
     for name, operand in (("key", call.key), ("value", call.value)):
         if not isinstance(operand, Tensor):
-            tensors[f"{name}_scales"] = with_unit_stride(operand.scales)
-            if operand.zero_points is not None:
-                tensors[f"{name}_zero_points"] = with_unit_stride(operand.zero_points)
+            for part, terms in (("scales", operand.scales), ("zero_points", operand.zero_points)):
+                if terms is not None:
+                    tensors[f"{name}_{part}"] = with_unit_stride(terms.to(_readable(terms)))
     return {name: tensor for name, tensor in tensors.items() if tensor is not None}
