@@ -189,6 +189,8 @@ def _multiply(
 ) -> None:
     """scores[row, key] = queries[row, :] . keys[key, :]"""
     problem, size = rows.problem, rows.problem.lanes
+    # In a longer body LLVM moves NEON's loads so far ahead that they spill.
+    unrolled_channels = 16 if ir.target().is_arm else 128
     for keys, burst, first_row, height, width, upcoming in _steps(rows, store, lines, afterwards):
         own = queries.at(first_row, 0)
         for first in loop(*burst, width):
@@ -196,7 +198,7 @@ def _multiply(
                 Sums(problem.vector, height, width),
                 [keys.line(first + line) for line in range(width)],
             )
-            for start, channels in ir.chunks(problem.dim, 128):
+            for start, channels in ir.chunks(problem.dim, unrolled_channels):
                 next_key = functools.cache(lambda line: keys.line_at(upcoming + (first - burst.start) + line))
                 for offset in range(0, channels, size):
                     channel, count = start + offset, min(channels - offset, size)
