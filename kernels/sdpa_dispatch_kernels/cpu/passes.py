@@ -114,7 +114,8 @@ def _are_terms_intact(call: Call) -> bool:
     (batches, heads, rows, _), packing, listed = call.query.shape, call.packing, call.key_indices
     starts = (None, None) if packing is None else (packing.cu_seq_q, packing.cu_seq_k)
     sequences = batches if packing is None else packing.cu_seq_q.numel() - 1
-    integers = [(each, (sequences + 1,)) for each in starts] + [(call.seqused_k, (sequences,))]
+    integers: list[tuple[Tensor | None, tuple[int, ...]]] = [(call.seqused_k, (sequences,))]
+    integers += [(each, (sequences + 1,)) for each in starts]
     if listed is not None:
         integers.append((listed, (batches, call.key.shape[1], rows, listed.shape[-1])))
     floats = [(call.alibi_slopes, (sequences, heads)), (call.sinks, (heads,))]
