@@ -1,6 +1,8 @@
-"""Routes and explains a few calls, then checks the flash kernel against torch."""
+"""Routes and explains a few calls, then checks our CPU and flash kernels against torch."""
 
 import os
+import timeit
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -40,25 +42,39 @@ def explain_elsewhere():
         print(f"\n== {title}\n{sd.explain(query, query, query, device=device, **keywords)}")
 
 
-def check_flash():
-    inputs = [random(1, 2, 256, 64).requires_grad_() for _ in range(3)]
-    upstream = random(1, 2, 256, 64)
-    decision = sd.explain(*inputs, is_causal=True)
-    if rejections := decision.rejections[sd.SDPBackend.FLASH_ATTENTION]:
-        print(f"\n== The flash kernel cannot run here: {rejections[0].message}")
+def check(backend, title, inputs, tolerance):
+    if rejections := sd.explain(*inputs, is_causal=True).rejections[sd.SDPBackend(backend)]:
+        print(f"\n== {title} cannot run here: {rejections[0].message}")
         return
-    with sd.sdpa_kernel("flash"):
+    with sd.sdpa_kernel(backend):
         ours = sd.scaled_dot_product_attention(*inputs, is_causal=True)
-    torchs = F.scaled_dot_product_attention(*(each.float() for each in inputs), is_causal=True).half()
+    torchs = F.scaled_dot_product_attention(*(each.float() for each in inputs), is_causal=True).to(ours.dtype)
+    upstream = torch.randn_like(ours)
     results = [(out, *torch.autograd.grad(out, inputs, upstream)) for out in (ours, torchs)]
-    print(f"\n== The flash kernel ({'interpreted' if DEVICE == 'cpu' else 'compiled'}) against torch")
+    print(f"\n== {title} against torch")
     for name, got, expected in zip(("output", "dQ", "dK", "dV"), *results, strict=True):
-        torch.testing.assert_close(got, expected, atol=4e-3, rtol=4e-3)
+        torch.testing.assert_close(got, expected, atol=tolerance, rtol=tolerance)
         print(f"{name:<7} agrees: largest difference {(got - expected).abs().max():.1e}")
+
+
+def check_cpu():
+    inputs = [random(1, 8, 512, 64, dtype=torch.float32, device="cpu") for _ in range(3)]
+    check("cpu", "The CPU kernels", [each.clone().requires_grad_() for each in inputs], 2e-5)
+    ours, torchs = (
+        min(timeit.repeat(partial(attend, *inputs, is_causal=True), number=1, repeat=20))
+        for attend in (sd.scaled_dot_product_attention, F.scaled_dot_product_attention)
+    )
+    print(f"forward takes {ours * 1e3:.1f} ms here, and {torchs * 1e3:.1f} ms in torch")
+
+
+def check_flash():
+    title = f"The flash kernel ({'interpreted' if DEVICE == 'cpu' else 'compiled'})"
+    check("flash", title, [random(1, 2, 256, 64).requires_grad_() for _ in range(3)], 4e-3)
 
 
 if __name__ == "__main__":
     torch.manual_seed(0)
     route_here()
     explain_elsewhere()
+    check_cpu()
     check_flash()
