@@ -46,8 +46,8 @@ def test_the_stock_interpreter_runs_float16_and_is_refused_bfloat16():
     assert "bfloat16" in python("-c", program, TRITON_INTERPRET="1")
 
 
-def test_the_demo_checks_the_flash_kernel():
-    assert python(ROOT / "examples" / "demo.py").count("agrees") == 4
+def test_the_demo_checks_the_cpu_and_flash_kernels():
+    assert python(ROOT / "examples" / "demo.py").count("agrees") == 8
 
 
 @pytest.mark.network

@@ -19,36 +19,13 @@ _JOBS_FOR_EACH_THREAD = 6
 _ROWS_THAT_REPAY_A_TILE = 96  # With fewer, reading K and V again would show.
 
 
-def _block_rows(problem: Problem, sequence: Sequence) -> Value:
-    """As large as leaves every thread a few jobs. A row's result does not depend on its block."""
-    tiling, rows = problem.tiling, ir.maximum(sequence.rows * problem.group, 1)
-    batches = where(problem.indices("cu_seq_q").is_given, 1, problem.batches)
-    share = batches * problem.heads * problem.rows // problem.integer("threads")
-    step = where(share < tiling.panel_rows, ir.constant(tiling.lanes), tiling.panel_rows)
-    wanted = ir.maximum(share // _JOBS_FOR_EACH_THREAD, ir.minimum(share, _ROWS_THAT_REPAY_A_TILE))
-    most = ir.clamp(wanted, step, tiling.forward_rows)
-    return ir.round_up(ir.ceil_div(rows, ir.ceil_div(rows, most)), step)
-
-
-def _work(problem: Problem, sequence: Sequence) -> Work:
-    return Work(
-        units=where(sequence.rows > MAX_DECODE_Q_LEN, problem.kv_heads, 0),
-        pieces=count_blocks(problem, sequence, _block_rows(problem, sequence)),
-        rows=sequence.rows * problem.group,
-        memo_bytes=summary_bytes(problem, sequence, problem.tiling.forward_rows),
-        always_splits=True,
-        interleaves_units=problem.variant.mask_dtype is not None,
-    )
-
-
 def _run(problem: Problem, scratch: Scratch, memo: Pointer, jobs: Iterator[Job]) -> None:
     dim, value_dim, capacity = problem.dim, problem.value_dim, problem.tiling.forward_rows
     summary = Summary(problem, memo, capacity)
     for job in jobs:
         # The last rows come first: under causality they take longest.
-        span = block_span(
-            problem, job.sequence, _block_rows(problem, job.sequence), job.work.pieces - 1 - job.piece
-        )
+        block, size = job.work.pieces - 1 - job.piece, _block_rows(problem, job.sequence)
+        span = block_span(problem, job.sequence, size, block)
         rows = Rows(problem, scratch, capacity, job.sequence, job.unit, span)
         cache, mask = Cache(rows, scratch), Mask(rows, scratch) if problem.variant.mask_dtype else None
         queries, outputs = Panels(rows, scratch, capacity, dim), Panels(rows, scratch, capacity, value_dim)
@@ -75,12 +52,31 @@ def _run(problem: Problem, scratch: Scratch, memo: Pointer, jobs: Iterator[Job])
                             panel.softmax_step(scores, row_max, row_sum, rescale)
                             panel.accumulate(outputs.at(span.start), values, scores, value_dim, rescale)
 
-        for row in row_max.columns(rows.count):
-            row_max[row], row_sum[row], rescale[row] = softmax.Totals.of(
-                row_max[row], row_sum[row], rows.sinks[row]
-            )
+        softmax.finish(rows, row_max, row_sum, rescale)
         outputs.store(problem.tensor("out"), values, rescale.scalar)
-        softmax.store_stats(rows, row_max, row_sum)
+
+
+def _work(problem: Problem, sequence: Sequence) -> Work:
+    """A unit is a KV head, and its pieces are blocks of rows. They share no sum, so each is a job."""
+    return Work(
+        units=where(sequence.rows > MAX_DECODE_Q_LEN, problem.kv_heads, 0),
+        pieces=count_blocks(problem, sequence, _block_rows(problem, sequence)),
+        rows=sequence.rows * problem.group,
+        memo_bytes=summary_bytes(problem, sequence, problem.tiling.forward_rows),
+        always_splits=True,
+        interleaves_units=problem.variant.mask_dtype is not None,
+    )
+
+
+def _block_rows(problem: Problem, sequence: Sequence) -> Value:
+    """As large as leaves every thread a few jobs. A row's result does not depend on its block."""
+    tiling, rows = problem.tiling, ir.maximum(sequence.rows * problem.group, 1)
+    batches = where(problem.indices("cu_seq_q").is_given, 1, problem.batches)
+    share = batches * problem.heads * problem.rows // problem.integer("threads")
+    step = where(share < tiling.panel_rows, ir.constant(tiling.lanes), tiling.panel_rows)
+    wanted = ir.maximum(share // _JOBS_FOR_EACH_THREAD, ir.minimum(share, _ROWS_THAT_REPAY_A_TILE))
+    most = ir.clamp(wanted, step, tiling.forward_rows)
+    return ir.round_up(ir.ceil_div(rows, ir.ceil_div(rows, most)), step)
 
 
 KERNEL = Kernel(_work, _run)

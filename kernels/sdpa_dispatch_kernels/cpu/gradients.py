@@ -110,7 +110,7 @@ class MaskGradient:
         """Where all keys add to one entry, a block has to wait for all of the one before."""
         return where(self._view.strides[3] == 0, FINISHED - 1, stage)
 
-    def start_tile(self) -> None:
+    def start_tile(self, lines: Span) -> None:
         self._by_row.fill(0, self._rows.count, TILE_KEYS, 0)
 
     def add_panel(self, panel: Panel, grads: Buffer) -> None:

@@ -24,9 +24,9 @@ _pack = CHANGING.pack
 
 def write_ir(name: str, variant: Variant, target: Target) -> str:
     """`name` is "forward", "backward" or "decode". A kernel that is on disk needs none of these modules."""
-    from . import schedule
+    from . import entry
 
-    return schedule.write_ir(importlib.import_module(f".{name}", __package__).KERNEL, variant, target)
+    return entry.write_ir(importlib.import_module(f".{name}", __package__).KERNEL, variant, target)
 
 
 @functools.cache

@@ -4,6 +4,7 @@ With rows in the lanes, softmax needs no sum across lanes, and neither K nor V i
 line for each key or channel, and a column for each row of the panel.
 """
 
+import functools
 import math
 from collections.abc import Callable, Iterator
 
@@ -17,6 +18,8 @@ from .variant import PANEL_VECTORS, TILE_KEYS
 from .vector import elementary, ir, lanes
 from .vector.ir import Number, Value, Variable, fma, loop, maximum, minimum, when, where
 from .vector.memory import Buffer, Scratch
+
+_LINES_AT_ONCE = 4
 
 
 def take_lines(rows: Rows, scratch: Scratch, count: int, dim: int) -> Buffer:
@@ -75,6 +78,11 @@ class Panel:
         """Each vector of rows: where it starts in the panel, and in the block."""
         return ((column, self.span.start + column) for column in loop(0, self.span.length, self._lanes))
 
+    def line_groups(self) -> Iterator[list[Value]]:
+        """A few lines at a time, so that no step waits for the one before. The last group may run past the end."""
+        for first in loop(*self.lines, _LINES_AT_ONCE):
+            yield [first + line for line in range(_LINES_AT_ONCE)]
+
     def _widths(self) -> Iterator[int]:
         return ir.cases(ir.ceil_div(self.span.length, self._lanes), range(PANEL_VECTORS, 0, -1))
 
@@ -119,13 +127,12 @@ class Panel:
         for column, row in self.columns():
             own, positions = scores.at(0, column), rows.positions[row]
             if variant.has_softcap or variant.has_alibi:
-                cap = problem.real("softcap")
-                inverse_cap, slopes = 1 / cap, rows.slopes[row]
+                slopes = rows.slopes[row]
                 for line in loop(*self.lines):
                     score = own[line, 0]
                     if variant.has_softcap:
-                        tanh = elementary.tanh(score * inverse_cap)
-                        score = tanh * cap
+                        tanh = elementary.tanh(score * problem.inverse_softcap)
+                        score = tanh * problem.softcap
                         if cap_slopes is not None:
                             cap_slopes[line, column] = fma(-tanh, tanh, 1)
                     if variant.has_alibi:
@@ -165,34 +172,25 @@ class Panel:
         """Turns scores into weights after dropout, relative to the new maximum. Earlier sums then need `rescale`."""
         for column, row in self.columns():
             own, old_max = scores.at(0, column), row_max[row]
-            for line in range(3):
-                own[self.lines.stop + line, 0] = -math.inf
-            maxima = [Variable(old_max) for _ in range(4)]  # apart, so that no step waits for the one before
-            for first in loop(*self.lines, 4):
-                for line, each in enumerate(maxima):
-                    each.value = maximum(own[first + line, 0], each.value)
-            first, second, third, fourth = (each.value for each in maxima)
-            row_max[row] = new_max = maximum(maximum(first, second), maximum(third, fourth))
+            for spare in range(_LINES_AT_ONCE - 1):
+                own[self.lines.stop + spare, 0] = -math.inf
+            maxima = [Variable(old_max) for _ in range(_LINES_AT_ONCE)]
+            for lines in self.line_groups():
+                for line, each in zip(lines, maxima, strict=True):
+                    each.value = maximum(own[line, 0], each.value)
+            row_max[row] = new_max = functools.reduce(maximum, (each.value for each in maxima))
+
             origin, total = softmax.origin_of(new_max), Variable(ir.constant(0, self._problem.vector))
             dropped = self.dropout_of(row)
-            for first in loop(*self.lines, 4):
-                for line, weight in enumerate(
-                    lanes.together(elementary.exp, [own[first + line, 0] - origin for line in range(4)])
-                ):
+            for lines in self.line_groups():
+                weights = lanes.together(elementary.exp, [own[line, 0] - origin for line in lines])
+                for line, weight in zip(lines, weights, strict=True):
                     total.value += weight
-                    (own[first + line, 0],) = dropped(first + line, weight)
+                    (own[line, 0],) = dropped(line, weight)
             rescale[column] = factor = elementary.exp(old_max - origin)
             row_sum[row] = fma(row_sum[row], factor, total.value)
 
     def dropout_of(self, row: Number) -> Callable[..., list[Value]]:
         """For a vector of rows: the function that takes a line and vectors, and applies its dropout to each."""
-        if not self._problem.variant.has_dropout:
-            return lambda line, *vectors: list(vectors)
-        keep_from, factor = self._problem.integer("keep_from"), self._problem.real("kept_factor")
-        row_words, key_seeds = self._rows.row_words[row], self._rows.key_seeds[row]
-
-        def dropped(line: Number, *vectors: Value) -> list[Value]:
-            is_kept = dropout.is_kept(keep_from, row_words, key_seeds, self._tile.key(line))
-            return [where(is_kept, vector * factor, 0) for vector in vectors]
-
-        return dropped
+        dropped = dropout.of_rows(self._problem, self._rows.row_words[row], self._rows.key_seeds[row])
+        return lambda line, *vectors: dropped(self._tile.key(line), *vectors)

@@ -75,7 +75,8 @@ class Problem:
         self.kv_heads, self.keys = self.integer("kv_heads"), self.integer("keys")
         self.left, self.right = self.integer("left"), self.integer("right")
         self.group = self.heads // self.kv_heads
-        self.scale = self.real("scale")
+        self.scale, self.softcap = self.real("scale"), self.real("softcap")
+        self.inverse_softcap = 1 / self.softcap
 
     def integer(self, name: str) -> Value:
         return self._block[WORDS[name]]

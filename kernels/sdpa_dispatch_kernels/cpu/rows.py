@@ -48,7 +48,7 @@ class Rows:
         kv_heads: Number = 1,
     ) -> None:
         self.problem, self.sequence, self.kv_head, self.kv_heads = problem, sequence, kv_head, kv_heads
-        self.first, self.for_each_kv_head, self.count = span.start, span.length, span.length * kv_heads
+        self.first, self._for_each_kv_head, self.count = span.start, span.length, span.length * kv_heads
         capacity += problem.lanes
         self.positions, self._heads = (scratch.take(I32, capacity) for _ in range(2))
         self.sinks, self.slopes = (scratch.take(problem.wide, capacity) for _ in range(2))
@@ -76,6 +76,10 @@ class Rows:
                 member.value = where(is_last_member, 0, member.value + 1)
         for each in (self.positions, self._heads, self.sinks, self.slopes, self.row_words, self.key_seeds):
             each[self.count] = ir.splat(each.scalar(self.count - 1), problem.lanes)
+
+    def of_kv_head(self, later: Number) -> Span:
+        """The rows of the block's first KV head, or of a later one."""
+        return Span(later * self._for_each_kv_head, (later + 1) * self._for_each_kv_head)
 
     def position(self, row: Number) -> Value:
         return self.positions.scalar(row).to(I64)

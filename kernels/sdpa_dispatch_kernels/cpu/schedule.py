@@ -10,14 +10,9 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from .problem import Problem, Sequence
-from .variant import Variant
-from .vector import denormals, ir
+from .vector import ir
 from .vector.ir import (
-    ADDRESS,
-    I8,
     I32,
-    I64,
-    VOID,
     Number,
     Value,
     Variable,
@@ -28,7 +23,6 @@ from .vector.ir import (
     where,
 )
 from .vector.memory import CACHE_LINE, Pointer, Scratch
-from .vector.target import Target
 
 FINISHED = 2**40  # later than any stage
 # In multiply-adds.
@@ -92,59 +86,70 @@ class Kernel(NamedTuple):
     run: Callable[[Problem, Scratch, Pointer, Iterator[Job]], None]
 
 
-class _Shared(NamedTuple):
-    """The head of the scratch memory, as words. Each job's progress, the slots and the threads' own parts follow."""
+class Schedule(NamedTuple):
+    """What a launch works out for all its threads."""
 
-    block: Pointer
-    threads: Pointer
-    total_cost: Pointer
-    slots: Pointer
-    slot_bytes: Pointer
-    split_slots: Pointer
-    own_parts: Pointer
-    own_bytes: Pointer
-    claim: Pointer  # so many jobs at once
-    next_job: Pointer  # on a cache line of its own
-    progress: Pointer
-
-    @classmethod
-    def at(cls, start: Pointer) -> "_Shared":
-        words = start.view(I64)
-        return cls._make(words + index for index in (*range(9), 2 * CACHE_LINE // 8, _SHARED_BYTES // 8))
-
-
-_SHARED_BYTES = 3 * CACHE_LINE
-
-
-def _cost(problem: Problem, sequence: Sequence, work: Work) -> Value:
-    """Of one unit."""
-    scores = minimum(
-        (work.rows + _READING_A_KEY) * work.kv_heads * (problem.keys_for_each_row(sequence) + 1), _MOST_COST
+    threads: Value
+    total_cost: Value
+    jobs: Value
+    claim: Value  # so many jobs at once
+    split_slots: (
+        Value  # After these, each thread has a slot for the whole units that it runs, if there are any.
     )
-    return minimum(scores * (problem.dim + problem.value_dim), _MOST_COST)
+    slots: Value
+    slot_bytes: Value
+    memo_bytes: Value
 
 
-def _sequences(
-    problem: Problem, kernel: Kernel, threads: Value, total_cost: Value
-) -> Iterator[tuple[Sequence, Work, Value]]:
-    """Each with its work, and the number of its units, the last ones, that are split."""
-    remaining = Variable(total_cost)
-    for index in loop(0, problem.batches):
-        sequence = problem.sequence(index)
+def make_schedule(problem: Problem, kernel: Kernel) -> Schedule:
+    total_cost, slot_bytes, memo_bytes = Variable(0), Variable(0), Variable(0)
+    for number in loop(0, problem.batches):
+        sequence = problem.sequence(number)
         work = kernel.work(problem, sequence)
-        cost = _cost(problem, sequence, work)
-        remaining.value -= work.units * cost
-        split = Variable(0)
-        with when((remaining.value < threads * cost) & (cost * threads * _NEGLIGIBLE > total_cost)):
-            split.value = ir.clamp(threads - 1 - remaining.value // cost, 0, work.units)
-        yield sequence, work, where(ir.as_value(work.always_splits), work.units, split.value)
+        with when(work.units > 0):
+            total_cost.value += work.units * _cost(problem, sequence, work)
+            slot_bytes.value = maximum(slot_bytes.value, ir.round_up(work.slot_bytes, CACHE_LINE))
+            memo_bytes.value = maximum(memo_bytes.value, ir.round_up(work.memo_bytes, CACHE_LINE))
+    threads = ir.clamp(total_cost.value // _WORTH_A_THREAD, 1, problem.integer("threads"))
+
+    whole, split, pieces, is_one_chain = Variable(0), Variable(0), Variable(0), Variable(False)
+    for _, work, split_units in _sequences(problem, kernel, threads, total_cost.value):
+        whole.value += work.units - split_units
+        split.value += split_units
+        pieces.value += split_units * work.pieces
+        is_one_chain.value = work.is_one_chain
+    jobs = whole.value + pieces.value
+    # Threads that claimed tiny jobs one by one would spend their time on the counter.
+    claim = minimum(_WORTH_A_THREAD * jobs // (total_cost.value + 1), jobs // (threads * _NEGLIGIBLE))
+    # In one chain the jobs that run are neighbours, so a slot for each thread can go round.
+    split_slots = where(is_one_chain.value, minimum(split.value, threads), split.value)
+    return Schedule(
+        threads=threads,
+        total_cost=total_cost.value,
+        jobs=jobs,
+        claim=where(is_one_chain.value, 1, maximum(claim, 1)),
+        split_slots=split_slots,
+        slots=split_slots + where(whole.value > 0, threads, 0),
+        slot_bytes=slot_bytes.value,
+        memo_bytes=memo_bytes.value,
+    )
 
 
-def _jobs(problem: Problem, kernel: Kernel, shared: _Shared, thread: Value) -> Iterator[Job]:
+class Shared(NamedTuple):
+    """The scratch memory that threads have in common."""
+
+    next_job: Pointer
+    progress: Pointer  # a word for each job
+    slots: Pointer
+
+
+def claim_jobs(
+    problem: Problem, kernel: Kernel, schedule: Schedule, shared: Shared, thread: Value
+) -> Iterator[Job]:
     """Claimed numbers only grow, so one walk through the sequences finds them all."""
-    threads, claim = shared.threads.load(), shared.claim.load()
-    claimed, first_job, split_before = Variable(shared.next_job.atomic_add(claim)), Variable(0), Variable(0)
-    for sequence, work, split_units in _sequences(problem, kernel, threads, shared.total_cost.load()):
+    claimed = Variable(shared.next_job.atomic_add(schedule.claim))
+    first_job, split_before, yield_thread = Variable(0), Variable(0), problem.address("yield_thread").address
+    for sequence, work, split_units in _sequences(problem, kernel, schedule.threads, schedule.total_cost):
         whole_units, pieces = work.units - split_units, ir.as_value(work.pieces)
         stop = first_job.value + whole_units + split_units * pieces
         with ir.as_long_as(lambda: claimed.value < stop):
@@ -154,93 +159,44 @@ def _jobs(problem: Problem, kernel: Kernel, shared: _Shared, thread: Value) -> I
                 split_unit, first_piece = place % maximum(split_units, 1), place // maximum(split_units, 1)
             else:
                 split_unit, first_piece = place // pieces, place % pieces
-            unit = minimum(number, whole_units) + split_unit
-            slot = where(
-                is_split, threads + (split_before.value + split_unit) % shared.split_slots.load(), thread
-            )
-            memory = Pointer(shared.slots.view(ADDRESS).load(), I8) + slot * shared.slot_bytes.load()
-            follows = (first_piece > 0) | (work.is_one_chain & (claimed.value > 0))
-            progress, yield_thread = shared.progress + claimed.value, problem.address("yield_thread").address
+            split_slot = (split_before.value + split_unit) % maximum(schedule.split_slots, 1)
+            slot = where(is_split, split_slot, schedule.split_slots + thread)
             for piece in loop(first_piece, where(is_split, first_piece + 1, pieces)):
-                yield Job(sequence, unit, piece, work, memory, is_split, follows, progress, yield_thread)
+                yield Job(
+                    sequence=sequence,
+                    unit=minimum(number, whole_units) + split_unit,
+                    piece=piece,
+                    work=work,
+                    slot=shared.slots + slot * schedule.slot_bytes,
+                    is_split=is_split,
+                    follows_another=(first_piece > 0) | (work.is_one_chain & (claimed.value > 0)),
+                    progress=shared.progress + claimed.value,
+                    yield_thread=yield_thread,
+                )
             claimed.value += 1
-            with when(claimed.value % claim == 0):
-                claimed.value = shared.next_job.atomic_add(claim)
+            with when(claimed.value % schedule.claim == 0):
+                claimed.value = shared.next_job.atomic_add(schedule.claim)
         first_job.value = stop
         split_before.value += split_units
 
 
-def _emit_thread(kernel: Kernel, variant: Variant) -> int:
-    """Returns the bytes of each thread's tiles."""
-    with ir.function("run_jobs", [I64, ADDRESS]) as (thread, start):
-        shared = _Shared.at(Pointer(start, I8))
-        problem = Problem(Pointer(shared.block.view(ADDRESS).load(), I8), variant)
-        memo = Pointer(shared.own_parts.view(ADDRESS).load(), I8) + thread * shared.own_bytes.load()
-        # The tiles' size is known only afterwards, so they end where the next thread's memo starts.
-        tile_bytes = Pointer(Value("@tile_bytes", ADDRESS), I64).load()
-        scratch = Scratch(memo + (shared.own_bytes.load() - tile_bytes), problem.lanes)
-        kernel.run(problem, scratch, memo, _jobs(problem, kernel, shared, thread))
-    ir.define_constant("tile_bytes", scratch.size)
-    # torch gives each thread a range of numbers. Inside a parallel region, one thread gets them all.
-    with ir.function("thread", [I64, I64, ADDRESS]) as (first, _, start), denormals.flushed():
-        ir.call("@run_jobs", VOID, first, start)
-    return scratch.size
+def _cost(problem: Problem, sequence: Sequence, work: Work) -> Value:
+    """Of one unit."""
+    scores = (work.rows + _READING_A_KEY) * work.kv_heads * (problem.keys_for_each_row(sequence) + 1)
+    return minimum(minimum(scores, _MOST_COST) * (problem.dim + problem.value_dim), _MOST_COST)
 
 
-def _emit_launch(kernel: Kernel, variant: Variant, tile_bytes: int) -> None:
-    """The entry returns 0, or the bytes of scratch that it needs and was not given, or -1 if torch fails."""
-    with ir.function("launch", [ADDRESS], I64) as (block,):
-        problem = Problem(Pointer(block, I8), variant)
-        total_cost, slot_bytes, memo_bytes = Variable(0), Variable(0), Variable(0)
-        for index in loop(0, problem.batches):
-            sequence = problem.sequence(index)
-            work = kernel.work(problem, sequence)
-            with when(work.units > 0):
-                total_cost.value += work.units * _cost(problem, sequence, work)
-                slot_bytes.value = maximum(slot_bytes.value, ir.round_up(work.slot_bytes, CACHE_LINE))
-                memo_bytes.value = maximum(memo_bytes.value, ir.round_up(work.memo_bytes, CACHE_LINE))
-        threads = ir.clamp(total_cost.value // _WORTH_A_THREAD, 1, problem.integer("threads"))
-
-        jobs, split_slots, is_one_chain = Variable(0), Variable(0), Variable(False)
-        for _, work, split_units in _sequences(problem, kernel, threads, total_cost.value):
-            jobs.value += work.units + split_units * (work.pieces - 1)
-            split_slots.value += split_units
-            is_one_chain.value = work.is_one_chain
-        # Threads that take turns with tiny jobs would spend their time on the counter.
-        in_a_claim = minimum(
-            _WORTH_A_THREAD * jobs.value // (total_cost.value + 1), jobs.value // (threads * _NEGLIGIBLE)
-        )
-        claim = where(is_one_chain.value, 1, maximum(in_a_claim, 1))
-        # In one chain the jobs that run are neighbours, so a slot for each thread can go round.
-        split_slots.value = where(is_one_chain.value, threads, split_slots.value)
-        slots = _SHARED_BYTES + ir.round_up(8 * jobs.value, CACHE_LINE)
-        own_parts = slots + (threads + split_slots.value) * slot_bytes.value
-        own_bytes = memo_bytes.value + tile_bytes
-        status = Variable(own_parts + threads * own_bytes)
-
-        with when(status.value <= problem.integer("scratch_bytes")):
-            start = problem.address("scratch")
-            shared = _Shared.at(start)
-            shared.block.view(ADDRESS)[0] = block
-            shared.slots.view(ADDRESS)[0] = (start + slots).address
-            shared.own_parts.view(ADDRESS)[0] = (start + own_parts).address
-            shared.threads[0], shared.total_cost[0], shared.next_job[0] = threads, total_cost.value, 0
-            shared.slot_bytes[0], shared.own_bytes[0] = slot_bytes.value, own_bytes
-            shared.split_slots[0], shared.claim[0] = maximum(split_slots.value, 1), claim
-            for job in loop(0, jobs.value):
-                shared.progress[job] = 0
-            busy, status.value = minimum(threads, jobs.value), 0
-            with when(busy == 1):
-                ir.call("@thread", VOID, 0, 1, start.address)
-            with when(busy > 1):
-                parallel_for, thread = problem.address("parallel_for").address, Value("@thread", ADDRESS)
-                status.value = -(ir.call(parallel_for.name, I32, 0, busy, 1, thread, start.address) != 0).to(
-                    I64
-                )
-        ir.give(status.value)
-
-
-def write_ir(kernel: Kernel, variant: Variant, target: Target) -> str:
-    with ir.module(target) as module:
-        _emit_launch(kernel, variant, _emit_thread(kernel, variant))
-    return str(module)
+def _sequences(
+    problem: Problem, kernel: Kernel, threads: Value, total_cost: Value
+) -> Iterator[tuple[Sequence, Work, Value]]:
+    """Each with its work, and the number of its units, the last ones, that are split."""
+    remaining = Variable(total_cost)
+    for number in loop(0, problem.batches):
+        sequence = problem.sequence(number)
+        work = kernel.work(problem, sequence)
+        cost = _cost(problem, sequence, work)
+        remaining.value -= work.units * cost
+        split = Variable(0)
+        with when((remaining.value < threads * cost) & (cost * threads * _NEGLIGIBLE > total_cost)):
+            split.value = ir.clamp(threads - 1 - remaining.value // cost, 0, work.units)
+        yield sequence, work, where(ir.as_value(work.always_splits), work.units, split.value)

@@ -44,8 +44,11 @@ class Totals(NamedTuple):
         return cls(origin, total, where(total == 0, 0, rescale / total))
 
 
-def store_stats(rows: Rows, origins: Buffer, totals: Buffer) -> None:
-    """For backward and for `return_lse`. It overwrites the totals."""
+def finish(rows: Rows, row_max: Buffer, row_sum: Buffer, factors: Buffer) -> None:
+    """Leaves each row's factor for its output, and stores its statistics if they are wanted."""
+    origins, totals = row_max, row_sum
+    for row in totals.columns(rows.count):
+        origins[row], totals[row], factors[row] = Totals.of(row_max[row], row_sum[row], rows.sinks[row])
     lse, stats = (rows.problem.tensor(name, rows.problem.wide_dtype) for name in ("lse", "stats"))
     with when(lse.is_given):
         for row in totals.columns(rows.count):
