@@ -209,3 +209,18 @@ def test_meta_and_fake_tensors_give_shapes():
     assert shapes("meta") == expected
     with FakeTensorMode():
         assert shapes("cpu") == expected
+
+
+@pytest.mark.parametrize("backend", ["math", "cpu", "tiled", "efficient", "native"])
+@pytest.mark.parametrize("habit", ["refilled", "made under inference_mode"])
+def test_backward_does_not_need_the_callers_bool_mask(backend, habit):
+    arguments = prepared(operands(), backend, torch.float32)
+    leaves = [each.requires_grad_() for each in arguments.values()]
+    with torch.inference_mode(habit != "refilled"):
+        mask = (torch.rand(19, 23, device=leaves[0].device) < 0.7).expand(2, 2, -1, -1)
+    expected = torch.autograd.grad(torch.nn.functional.scaled_dot_product_attention(*leaves, mask).sum(), leaves)
+    with sd.sdpa_kernel(backend):
+        out = sd.scaled_dot_product_attention(*leaves, mask)
+    if habit == "refilled":
+        mask[0, 0].fill_(True)
+    torch.testing.assert_close(torch.autograd.grad(out.sum(), leaves), expected)

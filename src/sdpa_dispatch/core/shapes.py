@@ -57,6 +57,14 @@ def with_operands(call: Call, change: Callable[[Tensor], Tensor]) -> Call:
     )
 
 
+def compact(tensor: Tensor, dims: int = 4) -> Tensor:
+    """Undoes `expand` in the first dimensions, so that no entry is read or copied twice."""
+    strides = tensor.stride()[:dims]
+    if 0 not in strides:
+        return tensor
+    return tensor[tuple(slice(None if stride else 1) for stride in strides)]
+
+
 def is_transposed(tensor: Tensor) -> bool:
     return tensor.dim() > 2 and 0 < tensor.stride(-3) < tensor.stride(-2)
 

@@ -12,7 +12,7 @@ from . import operators  # noqa: F401 (registers them)
 from .captured import with_captured
 from .flat import split
 from .kernel import LOADERS, Loader, OpaqueKernel, load_kernel
-from .reverse import Attention
+from .reverse import Attention, safe_to_save
 from .transforms import TransformedAttention
 
 
@@ -45,11 +45,12 @@ def _wrapped(name: str, spec: Spec) -> Runner:
         return result.out, result.lse if return_lse else None
 
     def with_gradients(call: Call) -> Output:
+        call = safe_to_save(call)
         outputs = Attention.apply(kernel, call, call.query, call.key, call.value, call.attn_mask, call.sinks)
         return outputs if return_lse else (outputs, None)
 
     def with_functions(call: Call) -> Output:
-        return with_captured(kernel, call)
+        return with_captured(kernel, safe_to_save(call))
 
     def under_transforms(call: Call) -> Output:
         tensors, frame = split(call)

@@ -9,10 +9,19 @@ from torch import Tensor
 from sdpa_dispatch_kernels.call import Call, Result
 
 from ... import _compat
+from ...core.shapes import compact
 from ..math import attend
 from .batching import over_batch
 from .flat import DIFFERENTIABLE, Frame, join, split
 from .kernel import FiveGradients, Kernel, OpaqueKernel
+
+
+def safe_to_save(call: Call) -> Call:
+    """torch saves a bool mask's float form, so its callers may refill the mask or make it under `inference_mode`."""
+    mask = call.attn_mask
+    if mask is None or mask.dtype != torch.bool:
+        return call
+    return call._replace(attn_mask=compact(mask).clone().expand(mask.shape))
 
 
 def save(ctx: Any, kernel: Kernel | OpaqueKernel, frame: Frame, *tensors: Any) -> None:

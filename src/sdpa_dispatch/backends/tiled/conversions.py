@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from .tile import ALL
+from ...core.shapes import compact
 
 # The integer type of the same width, and the bits of -inf read as that type.
 _MINUS_INFINITY_BITS = {torch.float32: (torch.int32, -(2**23)), torch.float64: (torch.int64, -(2**52))}
@@ -14,14 +14,6 @@ _MINUS_INFINITY_BITS = {torch.float32: (torch.int32, -(2**23)), torch.float64: (
 def wide_dtype(dtype: torch.dtype) -> torch.dtype:
     """That of products, of softmax and of sums."""
     return dtype if dtype is torch.float64 else torch.float32
-
-
-def compact(tensor: Tensor, dims: int = 4) -> Tensor:
-    """Undoes `expand` in the first dimensions, so that no entry is read or converted twice."""
-    strides = tensor.stride()[:dims]
-    if 0 not in strides:
-        return tensor
-    return tensor[tuple(ALL if stride else slice(1) for stride in strides)]
 
 
 def converted(tensor: Tensor, dtype: torch.dtype) -> Tensor:

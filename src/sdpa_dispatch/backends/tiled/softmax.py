@@ -10,7 +10,8 @@ from sdpa_dispatch_kernels.call import Call, dropout_terms
 
 from ...core import dropout
 from ...core.band import Band
-from .conversions import additive, compact, wide_dtype
+from ...core.shapes import compact
+from .conversions import additive, wide_dtype
 from .tile import Tile
 
 _LOG2_E = math.log2(math.e)
