@@ -218,7 +218,9 @@ def test_backward_does_not_need_the_callers_bool_mask(backend, habit):
     leaves = [each.requires_grad_() for each in arguments.values()]
     with torch.inference_mode(habit != "refilled"):
         mask = (torch.rand(19, 23, device=leaves[0].device) < 0.7).expand(2, 2, -1, -1)
-    expected = torch.autograd.grad(torch.nn.functional.scaled_dot_product_attention(*leaves, mask).sum(), leaves)
+    expected = torch.autograd.grad(
+        torch.nn.functional.scaled_dot_product_attention(*leaves, mask).sum(), leaves
+    )
     with sd.sdpa_kernel(backend):
         out = sd.scaled_dot_product_attention(*leaves, mask)
     if habit == "refilled":

@@ -187,3 +187,10 @@ def test_backward_is_deterministic(backend):
     grad_out = torch.randn(2, 4, 130, 16)
     first, second = (conform(backend, usual_dtype(backend), arguments, gradients, grad_out) for _ in range(2))
     assert all(torch.equal(first[name], second[name]) for name in first)
+
+
+@pytest.mark.parametrize("gradients", [(), None])
+@pytest.mark.parametrize("backend", RUNNABLE)
+def test_operands_whose_heads_overlap(backend, gradients):
+    arguments = {name: torch.randn(2, 32, 19).unfold(-1, 16, 1).transpose(1, 2) for name in operands()}
+    conform(backend, usual_dtype(backend), arguments, gradients)

@@ -65,7 +65,8 @@ def _scores(call: Call) -> Tensor:
 
     mask, conditions = call.attn_mask, []
     if mask is not None:
-        conditions.append(mask if mask.dtype == torch.bool else mask != -math.inf)
+        # A new tensor either way: the caller may refill a bool mask before backward.
+        conditions.append(mask.clone() if mask.dtype == torch.bool else mask != -math.inf)
     if call.seqused_k is not None:
         conditions.append(keys < _keys_in_use(call))
     if call.options.left is not None:

@@ -13,6 +13,7 @@ from ...core.backend import Memory, fused_saved_bytes
 from ...core.devices import TORCH_VERSION
 from ...core.spec import Spec, TensorSpec
 from ..autograd.captured import by_definition
+from ..autograd.reverse import safe_to_save
 from . import layouts
 
 # Rows see up to three future keys in half precision (pytorch/pytorch#195910). A mask tensor is not affected.
@@ -87,6 +88,7 @@ def with_higher_orders(out: Tensor, call: Call) -> Tensor:
     # Compiled graphs cannot be differentiated twice, and fix their gradients' layout themselves.
     if not out.requires_grad or type(out) is not Tensor:
         return out
+    call = safe_to_save(call)
     return _HigherOrders.apply(out, call.options, *call.qkv, call.attn_mask)
 
 

@@ -1,7 +1,6 @@
 """The native backend: whichever fused kernel torch itself would pick, and never its math."""
 
 import contextlib
-import threading
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -15,6 +14,7 @@ from ... import _compat
 from ..._compat import TorchBackend
 from ...core import checks
 from ...core.backend import Backend, Output, Rank, Runner
+from ...core.locks import fork_safe_lock
 from ...core.shapes import heads_of, in_query_layout
 from ...core.spec import Spec
 from ...core.validate import FLOATS
@@ -22,7 +22,7 @@ from ...errors import dtype_name
 from ..portable import in_dtype
 from . import common, cudnn
 
-_switching = threading.RLock()
+_switching = fork_safe_lock()
 _AS_IT_IS = contextlib.nullcontext()
 
 
@@ -151,11 +151,19 @@ def _aligned(mask: Tensor) -> Tensor:
     return mask if _compat.holds(mask.storage_offset() * mask.itemsize % 16 == 0) else mask.clone()
 
 
+def _without_overlap(query: Tensor) -> Tensor:
+    """torch lays the output out like the query, and then writes it as if the last stride were 1. Where another
+    stride is 1 too, that one may end up innermost."""
+    batch_stride, head_stride, row_stride, _ = query.stride()
+    has_tie = any(type(stride) is int and stride == 1 for stride in (batch_stride, head_stride, row_stride))
+    return query.contiguous() if has_tie else query
+
+
 def _prepare(spec: Spec) -> Runner:
     repeats_by_mask = _repeats_heads(spec, False), _repeats_heads(spec, True)
 
     def run(call: Call) -> Output:
-        query, key, value, options = call.query, call.key, call.value, call.options
+        query, key, value, options = _without_overlap(call.query), call.key, call.value, call.options
         mask = common.additive_mask(call)
         if repeats := repeats_by_mask[mask is not None]:
             key, value = (each.repeat_interleave(query.shape[1] // key.shape[1], 1) for each in (key, value))
@@ -167,11 +175,18 @@ def _prepare(spec: Spec) -> Runner:
                 query, key, value, mask, options.dropout_p, options.is_causal and mask is None,
                 scale=options.scale, enable_gqa=options.enable_gqa and not repeats,
             )  # fmt: skip
-        return in_query_layout(common.with_higher_orders(out, call), query), None
+        return in_query_layout(common.with_higher_orders(out, call), call.query), None
 
     def run_bare(call: Call) -> Output:
         out = _compat.torch_attention(
-            call.query, call.key, call.value, None, 0.0, is_causal, scale=scale, enable_gqa=enable_gqa
+            _without_overlap(call.query),
+            call.key,
+            call.value,
+            None,
+            0.0,
+            is_causal,
+            scale=scale,
+            enable_gqa=enable_gqa,
         )
         return in_query_layout(out, call.query), None
 
