@@ -168,6 +168,17 @@ NEW = torch.ones(2, 1, 2, 8)
         ({"block_table": torch.tensor([[0], [1]]), "cache_leftpad": torch.tensor([0, 0])}, "takes neither"),
         ({"rotary_cos": torch.ones(2, 4), "rotary_sin": torch.ones(2, 4)}, "position for rotary_cos is 3"),
         ({"cache_leftpad": torch.tensor([0, 5])}, "cache_leftpad must lie between"),
+        (
+            {
+                "cache_leftpad": torch.tensor([1, 1]),
+                "cache_seqlens": torch.tensor([8, 3]),
+                "k": None,
+                "v": None,
+            },
+            "cache_seqlens is 8",
+        ),
+        ({"rotary_cos": [1.0], "rotary_sin": torch.ones(9, 4)}, "rotary_cos must be a tensor"),
+        ({"rotary_cos": torch.ones(9, 4), "rotary_sin": torch.ones(9, 4), "window_size": 3}, "window_size"),
         ({"window_size": (-3, 0)}, "window_size"),
         ({"q": torch.ones(2, 1, 3, 8)}, "must divide"),
     ],
@@ -196,3 +207,35 @@ def test_common_slips_are_refused():
         fa.flash_attn_func(NEW, NEW, NEW, causal="False")
     with pytest.raises(ValueError, match="cu_seqlens_q must start at 0"):
         fa.flash_attn_varlen_qkvpacked_func(torch.ones(10, 3, 2, 8), torch.tensor([4, 10]), 6)
+
+
+def test_flash_attention_3s_order_is_refused():
+    with pytest.raises(ValueError, match="FlashAttention-3"):
+        fa.flash_attn_func(NEW, NEW, NEW, 0.25, True)
+
+
+def test_a_negative_cap_is_none():
+    q, k, v = torch.randn(3, 2, 9, 2, 8)
+    assert torch.equal(fa.flash_attn_func(q, k, v, softcap=-1.0), fa.flash_attn_func(q, k, v))
+
+
+def test_a_cache_from_inference_mode_is_written_only_under_it():
+    with torch.inference_mode():
+        k_cache, v_cache = torch.zeros(2, 6, 2, 8), torch.zeros(2, 6, 2, 8)
+    with pytest.raises(ValueError, match="k_cache was made under inference_mode"):
+        fa.flash_attn_with_kvcache(NEW, k_cache, v_cache, NEW, NEW, cache_seqlens=3)
+    assert not k_cache.any() and not v_cache.any()
+    with torch.inference_mode():
+        fa.flash_attn_with_kvcache(NEW, k_cache, v_cache, NEW, NEW, cache_seqlens=3)
+    assert k_cache[:, 3].all() and v_cache[:, 3].all()
+
+
+def test_open_sides_and_autocast_change_nothing_else():
+    q, k, v = torch.randn(3, 2, 3, 2, 8)
+    cache, angles = torch.randn(2, 2, 9, 2, 8).bfloat16(), torch.randn(9, 4)
+    rotary = {"rotary_cos": angles.cos(), "rotary_sin": angles.sin(), "cache_seqlens": 4}
+    q, other = q.bfloat16(), cache.clone()
+    expected = fa.flash_attn_with_kvcache(q, *other, k.bfloat16(), v.bfloat16(), **rotary)
+    with torch.autocast("cpu", torch.bfloat16):
+        got = fa.flash_attn_with_kvcache(q, *cache, k, v, **rotary, window_size=(None, None))
+    assert torch.equal(got, expected) and torch.equal(cache, other)

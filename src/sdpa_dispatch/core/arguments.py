@@ -51,7 +51,7 @@ def as_call(
     else:
         if align not in _ALIGNMENTS:
             raise unknown("align", align, _ALIGNMENTS)
-        left, right = _window(window_size)
+        left, right = as_window(window_size)
         options = Options(
             dropout_p=dropout_p,
             scale=scale,
@@ -132,7 +132,7 @@ def _softcap(softcap: Any) -> float | None:
     return softcap or None
 
 
-def _window(window_size: Any) -> tuple[int | None, int | None]:
+def as_window(window_size: Any) -> tuple[int | None, int | None]:
     if window_size is None:
         return None, None
     if not isinstance(window_size, (tuple, list)) or len(window_size) != 2:

@@ -4,7 +4,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
+from ..adapters.autocast import autocast_dtype
+from ..core.arguments import as_window
 from ..errors import InvalidArgumentError
 from ..varlen import varlen_attn
 from .layout import Window, as_keywords, check_rank, dense, is_readable
@@ -32,9 +35,11 @@ def flash_attn_with_kvcache(
             if rotary_cos is not None:
                 raise InvalidArgumentError("rotary_cos and rotary_sin need the new k and v")
             return cache.attend(q, 0, num_splits, return_softmax_lse, keywords)
+        k, v = _autocast("k", k, k_cache), _autocast("v", v, v_cache)
         positions, places = cache.room_for(k, v)
         if rotary_cos is not None and rotary_sin is not None:
-            steps = torch.arange(q.shape[1], device=q.device) * int(causal or max(window_size) >= 0)
+            has_band = keywords["is_causal"] or as_window(window_size) != (None, None)
+            steps = torch.arange(q.shape[1], device=q.device) * int(has_band)
             q = _rotated(q, rotary_cos, rotary_sin, positions[:, :1] + steps, rotary_interleaved)
             k = _rotated(k, rotary_cos, rotary_sin, positions, rotary_interleaved)
         overwritten = k_cache[places], v_cache[places]
@@ -46,8 +51,22 @@ def flash_attn_with_kvcache(
             raise
 
 
+def _autocast(name: str, new: Tensor, cache: Tensor) -> Tensor:
+    check_rank(name, new)
+    is_cast = (
+        new.is_floating_point() and new.dtype != torch.float64 and autocast_dtype(new.device) == cache.dtype
+    )
+    return new.to(cache.dtype) if is_cast else new
+
+
 def _rotated(x: Tensor, cos: Tensor, sin: Tensor, positions: Tensor, is_interleaved: bool) -> Tensor:
-    if cos.dim() != 2 or cos.shape != sin.shape or 2 * cos.shape[1] > x.shape[3]:
+    check_rank("rotary_cos", cos, "(positions, pairs of channels)")
+    check_rank("rotary_sin", sin, "(positions, pairs of channels)")
+    if cos.device != x.device or sin.device != x.device:
+        raise InvalidArgumentError(
+            f"rotary_cos and rotary_sin must be on {x.device}, got {cos.device} and {sin.device}"
+        )
+    if cos.shape != sin.shape or 2 * cos.shape[1] > x.shape[3]:
         raise InvalidArgumentError(
             f"rotary_cos and rotary_sin must both be (positions, at most {x.shape[3] // 2}), "
             f"got {tuple(cos.shape)} and {tuple(sin.shape)}"
@@ -116,7 +135,10 @@ class _Cache:
         if self.lengths is None:
             raise InvalidArgumentError("k and v need cache_seqlens, to say where they go")
         for name, new, cache in (("k", k, self.keys), ("v", v, self.values)):
-            check_rank(name, new)
+            if not is_compiling() and cache.is_inference() and not torch.is_inference_mode_enabled():
+                raise InvalidArgumentError(
+                    f"{name}_cache was made under inference_mode, so it can be written only under inference_mode"
+                )
             fitting = (self.batches, k.shape[1], *cache.shape[2:])
             if new.shape != fitting or new.dtype != cache.dtype or new.device != cache.device:
                 raise InvalidArgumentError(
@@ -134,6 +156,11 @@ class _Cache:
     ) -> Any:
         (batches, rows), keys, values = q.shape[:2], self.keys, self.values
         used = None if self.lengths is None else self.lengths + added
+        if (
+            used is not None and self.pads is not None
+        ):  # Packed, one batch's excess would be the next one's tokens.
+            _check_range("an entry of cache_seqlens", used, self.room + 1)
+            used = used.clamp_max(self.room)
         if self.owners is self.pads is self.table is None and not num_splits:
             return dense(
                 q, keys[:batches], values[:batches], seqused_k=used, return_lse=return_lse, **keywords

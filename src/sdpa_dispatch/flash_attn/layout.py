@@ -14,6 +14,13 @@ Window = tuple[int, int]
 def as_keywords(scale: Any, causal: Any, window_size: Any, softcap: Any, slopes: Any) -> dict[str, Any]:
     if isinstance(causal, str):  # "False" would be true
         raise TypeError("causal must be a bool, got str")
+    if isinstance(scale, bool):
+        raise InvalidArgumentError(
+            f"softmax_scale takes a number, got {scale}. These functions have flash-attn 2's order, in which "
+            "dropout_p comes first; FlashAttention-3 has none. Pass softmax_scale and causal by name"
+        )
+    if isinstance(softcap, (int, float)) and softcap < 0:  # as flash-attn takes it
+        softcap = None
     return {
         "scale": scale, "is_causal": bool(causal), "window_size": window_size, "softcap": softcap,
         "alibi_slopes": slopes, "align": "bottom_right", "enable_gqa": True,
