@@ -46,3 +46,21 @@ def test_the_merge_equals_attention_over_all_keys(has_sinks):
 def test_parts_that_do_not_fit(outputs, lses, message):
     with pytest.raises(RuntimeError, match=message):
         sd.merge_attention(outputs, lses)
+
+
+@pytest.mark.parametrize("rows", [8, 5])
+def test_packed_results_merge_when_they_are_called_so(rows):
+    query, (key, value) = torch.randn(rows, 8, 16), torch.randn(2, 12, 8, 16)
+
+    def attend(keys):
+        offsets = [torch.tensor([0, length]) for length in (rows, len(key[keys]))]
+        return sd.varlen_attn(query, key[keys], value[keys], *offsets, rows, 12, return_lse=True)
+
+    outputs, lses = zip(attend(slice(0, 7)), attend(slice(7, 12)), strict=True)
+    torch.testing.assert_close(sd.merge_attention(outputs, lses, packed=True), attend(slice(0, 12)))
+    with pytest.raises(sd.InvalidArgumentError, match="pass packed=True"):
+        sd.merge_attention(outputs, lses)
+    by_head = [each.transpose(0, 1) for each in outputs]
+    torch.testing.assert_close(
+        sd.merge_attention(by_head, lses, packed=False)[0].transpose(0, 1), attend(slice(0, 12))[0]
+    )
