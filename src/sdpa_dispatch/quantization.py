@@ -159,7 +159,7 @@ class QuantizedTensor:
         tokens = tokens.detach()
         scales, zero_points = target.scales, target.zero_points
         if self._has_terms_for_each_token():
-            scales, zero_points = _calibrate(tokens, self.kind, scales.shape[-1])
+            scales, zero_points = _calibrate(tokens, self.kind, scales.shape[-1], self.dtype)
             self.scales[leading] = scales = scales.to(self.scales.dtype)
             if self.zero_points is not None and zero_points is not None:
                 self.zero_points[leading] = zero_points = zero_points.to(self.zero_points.dtype)
@@ -208,7 +208,7 @@ def quantize(x: Tensor, kind: str, group_size: int | None = None) -> QuantizedTe
         raise InvalidArgumentError(
             f"{kind} packs two codes to a byte, so it needs an even head dim, got {dim}"
         )
-    scales, zero_points = _calibrate(x.detach(), kind, dim // group_size)
+    scales, zero_points = _calibrate(x.detach(), kind, dim // group_size, x.dtype)
     codes = _encode(x.detach(), kind, scales, zero_points)
     quantized = QuantizedTensor(codes, scales, zero_points, kind=kind, dtype=x.dtype)
     # Remembered so that attention can refuse the gradient instead of dropping it.
@@ -243,16 +243,23 @@ def _in_groups(values: Tensor, terms: Tensor) -> Tensor:
     return values.unflatten(-1, (terms.shape[-1], values.shape[-1] // terms.shape[-1]))
 
 
-def _calibrate(x: Tensor, kind: str, groups: int) -> tuple[Tensor, Tensor | None]:
+def _calibrate(x: Tensor, kind: str, groups: int, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
+    """Scales and zero points, with which no code stands for more than `dtype` can hold."""
     _, lowest, highest, _ = KINDS[kind]
     low, high = torch.aminmax(x.unflatten(-1, (groups, x.shape[-1] // groups)), dim=-1)
     # The range takes in 0, so that a zero point is itself a code.
     low, high = low.float().clamp_max(0), high.float().clamp_min(0)
-    tiny = torch.finfo(torch.float32).tiny
+    wide = torch.finfo(torch.float32)
+    most = min(torch.finfo(dtype).max, wide.max) * (1 - 2 * wide.eps)
     if lowest < 0:
-        return (torch.maximum(-low, high) / highest).clamp_min(tiny), None
-    scales = ((high - low) / highest).clamp_min(tiny)
-    return scales, (-low / scales).round().to(torch.uint8)
+        scales = (torch.maximum(-low, high) / highest).clamp_min(wide.tiny)
+        return torch.where(scales.isfinite(), scales.clamp_max(most / highest), scales), None
+    scales = ((high / 2 - low / 2) / (highest / 2)).clamp_min(
+        wide.tiny
+    )  # Their whole difference could overflow.
+    zero_points = (-low / scales).round()
+    fitting = scales.minimum(most / torch.maximum(zero_points, highest - zero_points))
+    return torch.where(scales.isfinite(), fitting, scales), zero_points.to(torch.uint8)
 
 
 def _encode(x: Tensor, kind: str, scales: Tensor, zero_points: Tensor | None) -> Tensor:

@@ -147,3 +147,15 @@ CODES = torch.zeros(2, 5, 8, dtype=torch.int8)
 def test_refused(make, message):
     with pytest.raises(RuntimeError, match=message):
         make()
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("kind", STEPS)
+def test_the_largest_numbers_stay_finite(kind, dtype):
+    most = torch.finfo(dtype).max
+    x = torch.tensor([[most, -most, 1, 3], [most, 0, 1, 3], [-most, most / 3, 0, 0]], dtype=dtype)
+    stored = sd.quantize(x, kind)
+    appended = sd.quantize(torch.zeros_like(x), kind)
+    appended[:] = x
+    for each in (stored, appended):
+        assert ((each.dequantize().double() - x.double()).abs() <= 2.1 * STEPS[kind] * most).all()
