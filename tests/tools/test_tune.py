@@ -1,5 +1,6 @@
 """The clock is scripted, so that no test depends on how fast anything runs."""
 
+import json
 import random
 from pathlib import Path
 
@@ -102,6 +103,18 @@ def test_bad_calls_leave_the_old_table(tmp_path, capsys, calls):
     assert main(["tune", "--calls", str(tmp_path / "calls.json"), "-o", str(tmp_path / "table.json")]) == 2
     assert "calls.json" in capsys.readouterr().err
     assert (tmp_path / "table.json").read_text() == "old"
+
+
+def test_a_feature_is_read_as_typed_or_refused_by_name(tmp_path):
+    document, path = json.loads(VERSION_1.read_text()), tmp_path / "calls.json"
+
+    def loaded(feature):
+        path.write_text(json.dumps(document | {"calls": [document["calls"][0] | {"features": [feature]}]}))
+        return load_calls(path)
+
+    assert loaded(" Softcap") == loaded("softcap") and dict(loaded("Softcap")[0][0].options)["softcap"]
+    with pytest.raises(sd.InvalidArgumentError, match="unknown feature 'soft_cap'"):
+        loaded("soft_cap")
 
 
 def test_an_unwritable_output_is_refused_before_timing(tmp_path, capsys):

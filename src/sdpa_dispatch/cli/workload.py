@@ -11,6 +11,7 @@ from torch import Tensor
 from ..core.arguments import as_call
 from ..core.devices import find_device
 from ..core.shapes import Shape, batch_shape_of, broadcast_size, heads_of
+from ..core.spec import FEATURES
 from ..core.validate import validate
 from ..errors import InvalidArgumentError, unknown
 
@@ -125,7 +126,7 @@ def load_calls(path: Path) -> tuple[list[Workload], int]:
         document = json.loads(path.read_bytes())
         if document["version"] != 1:
             raise ValueError(f"it has version {document['version']!r}, and this release reads version 1")
-        calls = document["calls"]
+        calls = [call | {"features": _features(call["features"])} for call in document["calls"]]
         dense = [call for call in calls if not _NOT_BY_SIZES & set(call["features"])]
         return [_workload(call) for call in dense], len(calls) - len(dense)
     except OSError as error:
@@ -137,6 +138,14 @@ def load_calls(path: Path) -> tuple[list[Workload], int]:
     # RuntimeError is for nesting too deep to parse, and for sizes that no tensor can have.
     except (ValueError, TypeError, AttributeError, OverflowError, RuntimeError) as error:
         raise InvalidArgumentError(f"cannot use {path} as calls saved from record(): {error}") from error
+
+
+def _features(typed: list[str]) -> list[str]:
+    features = [name.strip().lower() for name in typed]
+    for name in features:
+        if name not in FEATURES:
+            raise unknown("feature", name, FEATURES)
+    return features
 
 
 def _workload(call: dict[str, Any]) -> Workload:
