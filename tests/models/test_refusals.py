@@ -27,10 +27,19 @@ def test_a_stray_column_is_to_be_removed():
     model = small_model("llama")
     with (
         using(model, "dispatch"),
-        pytest.raises(sd.InvalidArgumentError, match=r"length; .* remove it") as error,
+        pytest.raises(sd.InvalidArgumentError, match=r"weight; .* remove it") as error,
     ):
-        model(**batch(None), length=torch.ones(3))
+        model(**batch(None), weight=torch.ones(3))
     assert "eager" not in str(error.value)
+
+
+@pytest.mark.parametrize(
+    "name", ["length", "special_tokens_mask", "offset_mapping", "overflow_to_sample_mapping"]
+)
+def test_what_a_tokenizer_adds_is_passed_over(name):
+    model, inputs = small_model("llama"), batch(None)
+    with using(model, "dispatch"):
+        assert torch.equal(model(**inputs, **{name: torch.ones(3)}).logits, model(**inputs).logits)
 
 
 def test_a_tensor_that_the_model_itself_passes_needs_eager():
