@@ -1,5 +1,9 @@
 """`record` and SDPA_DEBUG."""
 
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 
@@ -50,3 +54,20 @@ def test_a_mistyped_level_lists_the_valid_ones(monkeypatch):
     monkeypatch.setenv("SDPA_DEBUG", "verbose")
     with pytest.raises(ValueError, match=r"SDPA_DEBUG level 'verbose'.*0, 1, 2"):
         decode(1)
+
+
+def test_blocks_that_end_together_all_stop_collecting():
+    def run(_):
+        with sd.record() as calls:
+            barrier.wait()
+        return calls
+
+    barrier, interval = threading.Barrier(8), sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+    try:
+        with ThreadPoolExecutor(8) as pool:
+            ended = [calls for _ in range(300) for calls in pool.map(run, range(8))]
+    finally:
+        sys.setswitchinterval(interval)
+    decode(1)
+    assert not any(ended)

@@ -70,3 +70,39 @@ def test_an_installed_wheel_holds_the_kernels(tmp_path):
     output = python("-c", program, TRITON_INTERPRET="1", PYTHONPATH=str(tmp_path))
     assert output.count(str(tmp_path)) == 2
     assert "efficient" in python("-m", "sdpa_dispatch", "info", PYTHONPATH=str(tmp_path))
+
+
+def test_a_child_forked_while_another_thread_switches_backends_can_switch_too():
+    program = """
+import os, signal, threading, sdpa_dispatch as sd
+is_done = threading.Event()
+def switch():
+    while not is_done.is_set():
+        with sd.sdpa_kernel("math"), sd.record():
+            pass
+thread = threading.Thread(target=switch)
+thread.start()
+statuses = []
+for _ in range(20):
+    if not (child := os.fork()):
+        signal.alarm(20)
+        with sd.sdpa_kernel("cpu"), sd.record():
+            os._exit(0)
+    statuses.append(os.waitpid(child, 0)[1])
+is_done.set()
+print("statuses", set(statuses))
+"""
+    assert "statuses {0}" in python("-c", program)
+
+
+def test_an_import_under_inference_mode_does_not_hinder_training():
+    program = """
+import torch
+with torch.inference_mode():
+    import sdpa_dispatch as sd
+    sd.scaled_dot_product_attention(*torch.randn(3, 1, 2, 8, 16))
+inputs = torch.randn(3, 1, 2, 8, 16, requires_grad=True)
+sd.scaled_dot_product_attention(*inputs).sum().backward()
+print("finite", bool(inputs.grad.isfinite().all()))
+"""
+    assert "finite True" in python("-c", program)

@@ -1,6 +1,5 @@
 """Puts our call in the place of torch's."""
 
-import threading
 from typing import Any
 
 import torch
@@ -8,9 +7,10 @@ import torch.nn.functional as F
 
 from .._compat import in_place_of
 from ..api import scaled_dot_product_attention
+from ..core.locks import fork_safe_lock
 from .torch_multihead import seen_through
 
-_lock = threading.Lock()
+_lock = fork_safe_lock()
 _active: list["Patch"] = []
 _replaced: tuple[Any, Any, bool] | None = None
 

@@ -18,6 +18,7 @@ import torch
 from sdpa_dispatch_kernels.call import Call
 
 from ..core import environment
+from ..core.locks import fork_safe_lock
 from ..core.spec import Spec, TensorSpec
 from ..errors import dtype_name, unknown
 from ..selection.decision import Decision
@@ -89,18 +90,21 @@ recorders: list[Calls] = []
 profilers: list[Callable[..., Any]] = []
 is_recording = False  # for torch.compile to guard on
 _logged: set[Any] = set()
+_lock = fork_safe_lock()
 
 
 @contextlib.contextmanager
 def listening(listeners: list[Any], listener: Any) -> Iterator[None]:
     global is_recording
-    listeners.append(listener)
-    is_recording = True
+    with _lock:
+        listeners.append(listener)
+        is_recording = True
     try:
         yield
     finally:
-        listeners[:] = [other for other in listeners if other is not listener]
-        is_recording = bool(recorders or profilers)
+        with _lock:
+            listeners[:] = [other for other in listeners if other is not listener]
+            is_recording = bool(recorders or profilers)
 
 
 @contextlib.contextmanager

@@ -1,6 +1,5 @@
 """One plan for each kind of call. A repeated call only looks it up."""
 
-import threading
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -12,6 +11,7 @@ from ..core import checks
 from ..core.backend import Output
 from ..core.devices import Device, read_device
 from ..core.environment import BACKENDS_KEY, DEBUG_KEY, TUNING_KEY, getenv
+from ..core.locks import fork_safe_lock
 from ..core.metadata import check_metadata, checked_when_run, has_checked_metadata
 from ..core.spec import describe
 from ..core.validate import validate
@@ -27,7 +27,7 @@ from .replay import check_dropout_source
 CAPACITY = 1024
 
 _plans: dict[Any, "Plan"] = {}
-_lock = threading.Lock()
+_lock = fork_safe_lock()
 _made_under: Any = None
 
 

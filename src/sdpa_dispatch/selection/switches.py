@@ -17,6 +17,7 @@ from torch.compiler import is_dynamo_compiling
 from .._compat import TORCH_SWITCHES, TorchBackend, constant_result, torch_priority, torch_state
 from ..core import environment
 from ..core.devices import read_device
+from ..core.locks import fork_safe_lock
 from .names import BACKENDS, NAMES, allowed_by, names_meant_by
 
 _TORCH_ORDER = ["FLASH_ATTENTION", "EFFICIENT_ATTENTION", "MATH", "CUDNN_ATTENTION", "OVERRIDEABLE"]
@@ -50,7 +51,7 @@ class _Layer:
 
 
 _layers = [_Layer()]
-_lock = threading.Lock()
+_lock = fork_safe_lock()
 # What the layers come to, as one string: quick to hash, and a constant that torch.compile can guard on.
 own_state = json.dumps(vars(_layers[0]))
 
