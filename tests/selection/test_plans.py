@@ -134,3 +134,18 @@ def test_a_new_option_is_rejected_by_every_backend_that_does_not_name_it():
     assert all("temperature" in dict(decision.rejections[backend]) for backend in sd.SDPBackend)
     with pytest.raises(sd.NoBackendError, match="temperature"):
         plans.run(call._replace(options=wider(temperature=2.0)))
+
+
+def test_a_block_that_comes_and_goes_while_a_plan_is_made_leaves_no_trace(monkeypatch):
+    def under_another_threads_block():
+        with sd.sdpa_kernel("math"):
+            return settings()
+
+    settings = plans.current_settings
+    plans.clear()
+    with monkeypatch.context() as patch:
+        patch.setattr(plans, "current_settings", under_another_threads_block)
+        sd.scaled_dot_product_attention(X, X, X)
+    with sd.record() as calls:
+        sd.scaled_dot_product_attention(X, X, X)
+    assert calls[0].backend is sd.explain(X, X, X).backend is sd.SDPBackend.CPU_ATTENTION

@@ -15,7 +15,7 @@ from ..core.locks import fork_safe_lock
 from ..core.metadata import check_metadata, checked_when_run, has_checked_metadata
 from ..core.spec import describe
 from ..core.validate import validate
-from ..selection import tables
+from ..selection import switches, tables
 from ..selection.decision import Decision
 from ..selection.names import BACKENDS
 from ..selection.selector import Selection, Verdicts, decide
@@ -84,10 +84,11 @@ class Plan:
 
 def run(call: Call, nested: str | None = None, is_plain: bool = False) -> Output:
     """`nested` is the layout of the nested tensors that a packed call stands for. `is_plain`: it needed no adapter."""
+    switched = switches.revision
     plan = plan_for(call)
     if is_plain and plan.is_plain:
         if plan.has_run:  # Guards take a while to make, and a prompt's length seldom returns.
-            recent.remember(call, plan.run)
+            recent.remember(call, plan.run, switched)
         plan.has_run = True
     if plan.admit:
         call = plan.admit(call)
@@ -104,13 +105,14 @@ def plan_for(call: Call, frozen: str | None = None) -> Plan:
     if state != _made_under:
         clear()
         _made_under = state
+    switched = switches.revision
     key = key_of(call) if frozen is None else (key_of(call), frozen)
     plan = _plans.get(key)
     if plan is None:
         plan = Plan(call, current_settings() if frozen is None else Settings.parse(frozen))
         with _lock:
-            # Another thread may have changed a switch since the key was made.
-            if frozen is not None or key == key_of(call):
+            # Another thread may have changed a switch since the key was made, and perhaps changed it back.
+            if frozen is not None or (switched == switches.revision and key == key_of(call)):
                 if len(_plans) >= CAPACITY:
                     del _plans[next(iter(_plans))]
                 _plans[key] = plan

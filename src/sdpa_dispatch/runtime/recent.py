@@ -58,11 +58,13 @@ def runner_for(call: Call) -> Runner | None:
     return run if is_alike and not is_function_mode_on() else None
 
 
-def remember(call: Call, run: Runner) -> None:
-    """For a call that has just reached its plan by the entry's own short way."""
+def remember(call: Call, run: Runner, switched: int) -> None:
+    """For a call that has just reached its plan by the entry's own short way, at that revision of the switches."""
     tensors = [each for each in (*call.qkv, call.attn_mask) if each is not None]
     if any(each.dim() != 4 for each in tensors) or (label := _label(call)) is None or label in runners:
         return
+    if switched != switches.revision:
+        return  # The label may not be the one that the plan was found under.
     if call.attn_mask is not None and call.attn_mask.shape[3] != call.key.shape[2]:
         return
     if len(set(map(id, tensors))) < len(tensors):

@@ -54,6 +54,7 @@ _layers = [_Layer()]
 _lock = fork_safe_lock()
 # What the layers come to, as one string: quick to hash, and a constant that torch.compile can guard on.
 own_state = json.dumps(vars(_layers[0]))
+revision = 0  # rises before and after each change of it
 
 
 def _over(outer: str, layer: _Layer) -> str:
@@ -62,11 +63,13 @@ def _over(outer: str, layer: _Layer) -> str:
 
 
 def _publish() -> None:
-    global own_state
+    global own_state, revision
+    revision += 1
     state = json.dumps(vars(_layers[0]))
     for layer in _layers[1:]:
         state = _over(state, layer)
     own_state = state
+    revision += 1
 
 
 @contextlib.contextmanager
