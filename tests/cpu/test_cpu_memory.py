@@ -9,7 +9,7 @@ from sdpa_dispatch.quantization import KINDS, quantize
 
 from .cases import attend, by_backend, make_call, output_gradient
 
-pytestmark = pytest.mark.usefixtures("backend")
+pytestmark = pytest.mark.usefixtures("backend", "scratch_on_record")
 
 MIB = 2**20
 

@@ -27,6 +27,7 @@ CALLS = {
     "dense": call,
     "causal": lambda: call(is_causal=True),
     "small": lambda: call(2, 64, 64),
+    "too small to share": lambda: call(1, 16, 16),
     "float64": lambda: call(dtype=torch.float64),
     "float16": lambda: call(dtype=torch.float16),
     "bfloat16": lambda: call(dtype=torch.bfloat16),
@@ -41,13 +42,16 @@ CALLS = {
     "soft cap": lambda: call(softcap=20.0, dtype=torch.bfloat16),
     "ALiBi": lambda: call(alibi_slopes=torch.ones(4)),
     "decode": lambda: call(16, 1, 8192, kv_heads=4),
+    "short decode": lambda: call(8, 1, 100),
+    "long decode of many rows": lambda: call(4, 8, 2**16, kv_heads=1),
+    "listed keys": lambda: call(4, 64, kv_heads=1, key_indices=torch.randint(1024, (1, 1, 64, 300))),
     "float16 decode": lambda: call(8, 1, 8192, dtype=torch.float16),
     "int8 decode": lambda: quantised_decode("int8"),
     "int4 decode": lambda: quantised_decode("int4"),
 }
 
 
-@pytest.fixture(params=[1, 2])
+@pytest.fixture(params=[1, 2, 6])
 def threads(request):
     before = torch.get_num_threads()
     torch.set_num_threads(request.param)
@@ -55,10 +59,11 @@ def threads(request):
     torch.set_num_threads(before)
 
 
-@pytest.mark.usefixtures("threads")
+@pytest.mark.usefixtures("threads", "scratch_on_record")
 @pytest.mark.parametrize("name", CALLS)
 def test_the_estimate_is_within_a_factor_of_two(name):
     arguments = CALLS[name]()
-    out = sd.scaled_dot_product_attention(**arguments)
-    measured = peak_bytes(lambda: sd.scaled_dot_product_attention(**arguments), "cpu") - out.nbytes
-    assert measured / 2 <= sd.explain(**arguments).workspace_bytes <= measured * 2
+    with sd.sdpa_kernel("cpu"):
+        out = sd.scaled_dot_product_attention(**arguments)
+        measured = peak_bytes(lambda: sd.scaled_dot_product_attention(**arguments), "cpu") - out.nbytes
+        assert measured / 2 <= sd.explain(**arguments).workspace_bytes <= measured * 2

@@ -43,6 +43,7 @@ def test_saved_bytes(arguments):
     assert sd.explain(**arguments).saved_bytes == pytest.approx(sum(kept.values()), rel=0.3)
 
 
+@pytest.mark.usefixtures("scratch_on_record")
 @pytest.mark.parametrize("backend", RUNNABLE)
 def test_workspace_bytes(arguments, backend):
     out = sd.scaled_dot_product_attention(**arguments)
@@ -50,6 +51,6 @@ def test_workspace_bytes(arguments, backend):
         peak_bytes(lambda: sd.scaled_dot_product_attention(**arguments), device_of(backend)) - out.nbytes
     )
     # The margin is for what torch's own kernels keep for each thread.
-    margin = 2**18 * torch.get_num_threads() if backend in ("cpu", "native", "cudnn") else 2**12
+    margin = 2**18 * torch.get_num_threads() if backend in ("native", "cudnn") else 2**12
     estimate = sd.explain(**arguments).workspace_bytes
     assert measured / 2 - margin <= estimate <= measured * 2 + margin
