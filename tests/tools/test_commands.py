@@ -1,12 +1,16 @@
+import importlib.metadata
 import json
+import re
 import shlex
 
 import pytest
 import torch
 
 from sdpa_dispatch import SDPBackend
+from sdpa_dispatch.backends import cpu
 from sdpa_dispatch.cli import main
 from sdpa_dispatch.selection.names import BACKENDS
+from support.processors import replaced, with_lanes
 
 
 @pytest.fixture
@@ -25,6 +29,22 @@ def test_info_names_torch_and_every_backend(command):
     status, output = command("info")
     assert status == 0
     assert all(word in output for word in (torch.__version__, *(backend.value for backend in SDPBackend)))
+
+
+def test_info_says_what_the_cpu_kernels_are_compiled_by_and_for(command, monkeypatch, tmp_path):
+    monkeypatch.setenv("SDPA_CACHE_DIR", str(tmp_path))
+    with with_lanes(16):
+        output = " ".join(command("info")[1].split())
+    assert f"llvmlite {importlib.metadata.version('llvmlite')}" in output
+    assert f"SDPA_CACHE_DIR {tmp_path}" in output
+    assert f"compiled for {cpu.host_target().cpu} with 16 lanes" in output
+
+
+def test_info_says_why_no_cpu_kernel_can_run(command):
+    with replaced(cpu, "host_target", lambda: "OSError: no executable memory"):
+        status, output = command("info")
+    assert status == 0 and "lanes" not in output
+    assert re.search(r"cpu +unavailable +compiler: .*OSError: no executable memory", output)
 
 
 @pytest.mark.parametrize(

@@ -19,10 +19,11 @@ def test_importing_and_calling_load_nothing_heavy():
 import sys, torch
 before = set(sys.modules)
 import sdpa_dispatch as sd
+print("llvmlite" in sys.modules)
 sd.scaled_dot_product_attention(*torch.randn(3, 1, 2, 8, 8))
 print({"triton", "transformers", "torch._dynamo"} & (set(sys.modules) - before), torch.cuda.is_initialized())
 """
-    assert python("-c", program).strip() == "set() False"
+    assert python("-c", program).splitlines() == ["False", "set() False"]
 
 
 def test_it_works_without_triton():

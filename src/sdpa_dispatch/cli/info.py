@@ -8,12 +8,13 @@ import platform
 import torch
 
 from ..api import explain
+from ..backends import cpu
 from ..core import environment
 from ..core.devices import PROFILES, find_device
 from ..selection.decision import in_units
 from .workload import present_device, simple
 
-_SETTINGS = (*environment.NAMES, "TRITON_INTERPRET")
+_SETTINGS = (*environment.NAMES, "SDPA_CACHE_DIR", "TRITON_INTERPRET")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,7 +29,7 @@ def versions() -> dict[str, str]:
         "python": platform.python_version(),
         "torch": str(torch.__version__),
     }
-    for name in ("triton", "transformers"):
+    for name in ("llvmlite", "triton", "transformers"):
         found[name] = next(
             (each.version for each in importlib.metadata.distributions(name=name)), "not installed"
         )
@@ -45,6 +46,10 @@ def run(options: argparse.Namespace) -> int:
     for label in dict.fromkeys(["cpu", *(gpus or [present_device(None)])]):
         device = find_device(label)
         facts = [device.model]
+        if device.kind == "cpu" and not isinstance(target := cpu.host_target(), str):
+            facts.append(
+                f"kernels compiled for {target.cpu} with {target.vector_bytes // 4} lanes of float32"
+            )
         if device.kind == "cuda":
             arch = device.amd_arch or "compute capability {}.{}".format(*device.capability or (0, 0))
             memory = f"{in_units(device.shared_memory)} of shared memory"
