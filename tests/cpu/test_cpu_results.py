@@ -193,6 +193,13 @@ def test_gradient_of_the_log_sum_exp(fields):
     check(make_call(2, 2, 150, 140, right=0, bottom_right=True, **fields), lse_grad=True)
 
 
+@pytest.mark.parametrize("lse_grad", [False, True])
+@pytest.mark.parametrize("bias", [[0.3923], [0.5, -math.inf, 2, 0, -1, 1, 3]], ids=["one", "for each row"])
+def test_gradient_of_a_bias_that_all_keys_share(bias, lse_grad):
+    call = make_call(1, 1, 7, 70, mask=torch.tensor(bias).view(1, 1, -1, 1), scale=-1.4 * DIM**-0.5)
+    check(call, lse_grad=lse_grad, mask_grad=True)
+
+
 @pytest.mark.parametrize("fields", [{}, {"left": 40, "right": 0}, {"softcap": 5.0}])
 @pytest.mark.parametrize("only", range(3))
 def test_a_gradient_is_the_same_when_it_is_the_only_one(fields, only):

@@ -64,6 +64,9 @@ class CpuPasses:
         _check_saved(call, result, grad_out)
         query, key, value, out = map(with_unit_stride, (*call.qkv, result.out))
         mask = call.attn_mask if wanted.attn_mask else None
+        if mask is not None and mask.shape[3] == 1 and call.sinks is None:
+            others = self.backward(call, result, grad_out, grad_lse, wanted._replace(attn_mask=False))
+            return others._replace(attn_mask=_row_bias_gradient(mask, result, grad_lse))
         gradients = Gradients(
             query=_blank(call, query, query.shape[3]) if wanted.query else None,
             key=_blank(call, key, key.shape[3]) if wanted.key else None,
@@ -82,6 +85,13 @@ class CpuPasses:
         given = {name: tensor for name, tensor in tensors.items() if tensor is not None}
         Launcher("backward", call, given, self._target).run(query, key, value, in_memory(out))
         return gradients if mask is None else gradients._replace(attn_mask=given["grad_mask"].to(mask.dtype))
+
+
+def _row_bias_gradient(mask: Tensor, result: Result, grad_lse: Tensor | None) -> Tensor:
+    """What is added to a whole row moves only its log-sum-exp. A sum over the keys would leave their rounding."""
+    assert result.lse is not None
+    by_row = result.lse * 0 + (0 if grad_lse is None else grad_lse)  # NaN where the row's scores are
+    return by_row.masked_fill(result.lse == -math.inf, 0)[..., None].sum_to_size(mask.shape).to(mask.dtype)
 
 
 def _check_saved(call: Call, result: Result, grad_out: Tensor) -> None:
