@@ -9,6 +9,7 @@ from sdpa_dispatch_kernels.call import Call, Passes
 from sdpa_dispatch_kernels.cpu import footprint
 from sdpa_dispatch_kernels.cpu.vector.target import Target
 
+from .._compat import example_size
 from ..core import checks
 from ..core.backend import Backend, Memory, Rank, Runner, fused_saved_bytes
 from ..core.devices import Device
@@ -61,18 +62,24 @@ def _rank(spec: Spec) -> Rank:
 
 
 def _is_better_on_native(spec: Spec) -> bool:
+    # Triton's interpreter would come before it.
+    if spec.device.interpreted:
+        return False
+    # In a graph it can take keywords only as one mask of all the scores.
+    if spec.features and not spec.is_static:
+        return False
     # Its gradients are wrong in a row that a mask fills with finfo.min.
     if spec.gradients and spec.mask is not None and spec.mask.dtype != torch.bool:
         return False
     # It would take a call from Python for each length.
     least_rows = 128 if {"seqused_k", "packed"}.intersection(spec.features) else 32
-    return spec.queries >= least_rows and spec.keys >= 64
+    # Both are right at any size, so a graph is not tied to the answer.
+    return example_size(spec.queries) >= least_rows and example_size(spec.keys) >= 64
 
 
 def _load(device: Device, tiles: TileChoice) -> Passes:
-    if isinstance(
-        target := host_target(), str
-    ):  # A program that was exported elsewhere may name this backend.
+    target = host_target()
+    if isinstance(target, str):  # A program that was exported elsewhere may name this backend.
         raise NoBackendError(f"this graph needs the cpu backend, which needs llvmlite; got {target}")
     from sdpa_dispatch_kernels.cpu.passes import CpuPasses
 
@@ -115,7 +122,6 @@ BACKEND = Backend(
     FLOATS,
     checks=(
         device,
-        compiler,
         checks.nested,
         checks.tensor_shapes,
         checks.batch_and_heads,
@@ -125,6 +131,7 @@ BACKEND = Backend(
         checks.last_dim_stride,
         checks.seq_len,
         checks.gradient,
+        compiler,
     ),
     rank=_rank,
     prepare=_prepare,
