@@ -9,15 +9,15 @@ from sdpa_dispatch_kernels.call import Call, Passes
 from sdpa_dispatch_kernels.cpu import footprint
 from sdpa_dispatch_kernels.cpu.vector.target import Target
 
-from .._compat import example_size
-from ..core import checks
-from ..core.backend import Backend, Memory, Rank, Runner, fused_saved_bytes
-from ..core.devices import Device
-from ..core.shapes import heads_of
-from ..core.spec import Spec, TileChoice
-from ..core.validate import FLOATS
-from ..errors import NoBackendError, dtype_name
-from .autograd import preparing
+from ..._compat import example_size
+from ...core import checks
+from ...core.backend import Backend, Memory, Rank, Runner, fused_saved_bytes
+from ...core.devices import Device
+from ...core.shapes import heads_of
+from ...core.spec import Spec, TileChoice
+from ...core.validate import FLOATS
+from ...errors import NoBackendError, dtype_name
+from ..autograd import preparing
 
 # torch's names for the instructions that multiply half precision without converting it.
 _HALF_PRODUCTS = {torch.bfloat16: ("amx_bf16", "avx512_bf16", "bf16"), torch.float16: ("amx_fp16",)}
