@@ -6,11 +6,18 @@ from typing import Any
 from torch import Tensor
 
 # Each launch packs these,
-_INTEGERS = ("scratch", "scratch_bytes", "threads", "pages", "keys")
+_INTEGERS = (
+    "scratch",
+    "scratch_bytes",
+    "threads",
+    "pages",
+    "keys",
+)  # With a block table, `keys` are a page's.
 _OPERANDS = ("query", "key", "value", "out")  # each an address and four strides
 CHANGING = struct.Struct(f"{len(_INTEGERS) + 5 * len(_OPERANDS)}q")
 
 # and then the rest, which a repeated plain call packs once. What a call lacks is 0.
+# `table_width` is the last size of the block table or of the key indices.
 _NAMED_INTEGERS = (
     "parallel_for", "yield_thread", "batches", "heads", "rows", "kv_heads", "left", "right", "bottom_right",
     "table_width", "keep_from", "seed_0", "seed_1", "first_flat_head",

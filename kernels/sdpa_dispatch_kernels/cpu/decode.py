@@ -21,6 +21,7 @@ from .vector.memory import Buffer, Pointer, Scratch
 
 def _run(problem: Problem, scratch: Scratch, memo: Pointer, jobs: Iterator[Job]) -> None:
     queries = scratch.take(problem.wide, ir.round_up(problem.dim, problem.lanes), DECODE_ROWS)
+    # A product may write past the last key, and rows stay aligned to the widest vector.
     scores = scratch.take(problem.wide, TILE_KEYS + 2 * SPARE_LINES, DECODE_ROWS)
     for job in jobs:
         rows = _rows_of(problem, scratch, job)

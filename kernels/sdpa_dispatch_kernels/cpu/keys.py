@@ -80,7 +80,7 @@ class Store:
             dtypes = {name: _CODES.get(coding.kind, torch.uint8), f"{name}_scales": coding.scale_dtype}
             if coding.zero_point_dtype is not None:
                 dtypes[f"{name}_zero_points"] = coding.zero_point_dtype
-        # Decode looks ahead, by a tile at most.
+        # Decode looks ahead by a tile at most. Spare lines follow, and it may ask to prefetch as many again.
         lines = 2 * (TILE_KEYS + SPARE_LINES)
         self.parts = [_Located(problem.tensor(*each), scratch.take(I64, lines)) for each in dtypes.items()]
         self.channels_in_element = 2 if coding is not None and coding.kind.endswith("int4") else 1

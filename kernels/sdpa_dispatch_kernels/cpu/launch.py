@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import importlib
+import uuid
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +35,8 @@ def write_ir(name: str, variant: Variant, target: Target) -> str:
 @functools.cache
 def _source_digest() -> str:
     sources = sorted(Path(__file__).parent.rglob("*.py"))
+    if not sources:  # as in a frozen program. Nothing on disk can then be known to be this version's.
+        return uuid.uuid4().hex
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
 
 

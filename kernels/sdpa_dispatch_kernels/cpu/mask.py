@@ -108,6 +108,7 @@ def summary_bytes(problem: Problem, sequence: Sequence, block_rows: int) -> Numb
     if problem.variant.mask_dtype is None or problem.variant.is_listed:
         return 0
     keys = minimum(sequence.keys, problem.left + problem.right + block_rows)
+    # The first tile and the last may each hold only a few of them.
     return (keys // TILE_KEYS + 2) * (block_rows // problem.tiling.panel_rows) * _ENTRY_SIZE * 2
 
 

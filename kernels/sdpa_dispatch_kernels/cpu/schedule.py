@@ -59,7 +59,8 @@ class Job(NamedTuple):
     slot: Pointer
     is_split: Value
     follows_another: Value
-    progress: Pointer  # this job's word. The job before has the word before.
+    # This job's word, after that of the job before. A kernel uses it for `in_turn` or for `is_last_to_finish`.
+    progress: Pointer
     yield_thread: Value
 
     @contextlib.contextmanager
