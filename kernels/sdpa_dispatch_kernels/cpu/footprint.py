@@ -2,10 +2,17 @@
 
 import torch
 
-from .variant import DECODE_ROWS, MAX_DECODE_Q_LEN, MIN_SPLIT_KEYS, TILE_KEYS, Tiling
+from .variant import (
+    DECODE_ROWS,
+    MAX_DECODE_Q_LEN,
+    MIN_SPLIT_KEYS,
+    OCTAVE_BITS,
+    READING_A_KEY,
+    TILE_KEYS,
+    WORTH_A_THREAD,
+    Tiling,
+)
 from .vector.target import Target
-
-_WORTH_A_THREAD = 2**18  # multiply-adds
 
 
 def forward_bytes(
@@ -25,8 +32,8 @@ def forward_bytes(
     It counts the buffer that the calling thread keeps, as far as the call uses it.
     """
     tiling = Tiling.of(dtype, channels, target)
-    products = units * (group * rows + 6) * keys * channels  # Reading a key costs as much as 6 rows.
-    threads = max(min(products // _WORTH_A_THREAD, torch.get_num_threads()), 1)
+    products = units * (group * rows + READING_A_KEY) * keys * channels
+    threads = max(min(products // WORTH_A_THREAD, torch.get_num_threads()), 1)
     if rows > MAX_DECODE_Q_LEN and not is_listed:
         block = tiling.forward_rows * (channels + 9)
         elements = threads * (block + TILE_KEYS * (channels + 32 + tiling.panel_rows))
@@ -39,7 +46,7 @@ def forward_bytes(
 
 
 def _count_splits(keys: int) -> int:
-    """After the first 16, splits double in length every 8."""
+    """As `splits.count_splits`, in plain numbers."""
     last = max(keys - 1, 0) // MIN_SPLIT_KEYS
-    doublings = max(last.bit_length() - 4, 0)
-    return 8 * doublings + (last >> doublings) + 1
+    doublings = max(last.bit_length() - 1 - OCTAVE_BITS, 0)
+    return (doublings << OCTAVE_BITS) + (last >> doublings) + 1

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from .problem import Problem, Sequence
+from .variant import READING_A_KEY, WORTH_A_THREAD
 from .vector import ir
 from .vector.ir import (
     I32,
@@ -25,10 +26,7 @@ from .vector.ir import (
 from .vector.memory import CACHE_LINE, Pointer, Scratch
 
 FINISHED = 2**40  # later than any stage
-# In multiply-adds.
-_WORTH_A_THREAD = 2**18
-_READING_A_KEY = 6  # rows' worth
-_MOST_COST = 2**36  # of a unit, so that sums cannot overflow
+_MOST_COST = 2**36  # multiply-adds of a unit, so that sums cannot overflow
 # A unit that is less than this part of a thread's share is never split, which bounds the slots that split units need.
 _NEGLIGIBLE = 16
 
@@ -111,7 +109,7 @@ def make_schedule(problem: Problem, kernel: Kernel) -> Schedule:
             total_cost.value += work.units * _cost(problem, sequence, work)
             slot_bytes.value = maximum(slot_bytes.value, ir.round_up(work.slot_bytes, CACHE_LINE))
             memo_bytes.value = maximum(memo_bytes.value, ir.round_up(work.memo_bytes, CACHE_LINE))
-    threads = ir.clamp(total_cost.value // _WORTH_A_THREAD, 1, problem.integer("threads"))
+    threads = ir.clamp(total_cost.value // WORTH_A_THREAD, 1, problem.integer("threads"))
 
     whole, split, pieces, is_one_chain = Variable(0), Variable(0), Variable(0), Variable(False)
     for _, work, split_units in _sequences(problem, kernel, threads, total_cost.value):
@@ -121,7 +119,7 @@ def make_schedule(problem: Problem, kernel: Kernel) -> Schedule:
         is_one_chain.value = work.is_one_chain
     jobs = whole.value + pieces.value
     # Threads that claimed tiny jobs one by one would spend their time on the counter.
-    claim = minimum(_WORTH_A_THREAD * jobs // (total_cost.value + 1), jobs // (threads * _NEGLIGIBLE))
+    claim = minimum(WORTH_A_THREAD * jobs // (total_cost.value + 1), jobs // (threads * _NEGLIGIBLE))
     # In one chain the jobs that run are neighbours, so a slot for each thread can go round.
     split_slots = where(is_one_chain.value, minimum(split.value, threads), split.value)
     return Schedule(
@@ -183,7 +181,7 @@ def claim_jobs(
 
 def _cost(problem: Problem, sequence: Sequence, work: Work) -> Value:
     """Of one unit."""
-    scores = (work.rows + _READING_A_KEY) * work.kv_heads * (problem.keys_for_each_row(sequence) + 1)
+    scores = (work.rows + READING_A_KEY) * work.kv_heads * (problem.keys_for_each_row(sequence) + 1)
     return minimum(minimum(scores, _MOST_COST) * (problem.dim + problem.value_dim), _MOST_COST)
 
 

@@ -5,17 +5,15 @@ import math
 from . import softmax
 from .problem import Problem, Span
 from .rows import Rows
-from .variant import DECODE_ROWS, MIN_SPLIT_KEYS
+from .variant import DECODE_ROWS, MIN_SPLIT_KEYS, OCTAVE_BITS
 from .vector import elementary, ir, lanes
 from .vector.ir import Number, Value, fma, loop, maximum, minimum
 from .vector.memory import Buffer, Pointer, Scratch
 
-_OCTAVE_BITS = 3  # Splits double in length after each 2**3 of them, so even a huge cache has few.
-
 
 def _split_start(split: Value) -> Value:
-    doublings = maximum((split >> _OCTAVE_BITS) - 1, 0)
-    return ((split - (doublings << _OCTAVE_BITS)) << doublings) * MIN_SPLIT_KEYS
+    doublings = maximum((split >> OCTAVE_BITS) - 1, 0)
+    return ((split - (doublings << OCTAVE_BITS)) << doublings) * MIN_SPLIT_KEYS
 
 
 def split_range(keys: Span, split: Value) -> Span:
@@ -25,8 +23,8 @@ def split_range(keys: Span, split: Value) -> Span:
 
 def count_splits(keys: Span) -> Value:
     last = maximum(keys.length - 1, 0) // MIN_SPLIT_KEYS
-    doublings = maximum(ir.bit_length(last) - 1 - _OCTAVE_BITS, 0)
-    return (doublings << _OCTAVE_BITS) + (last >> doublings) + 1
+    doublings = maximum(ir.bit_length(last) - 1 - OCTAVE_BITS, 0)
+    return (doublings << OCTAVE_BITS) + (last >> doublings) + 1
 
 
 def _columns(problem: Problem) -> int:

@@ -10,7 +10,10 @@ TILE_KEYS = 128
 MAX_DECODE_Q_LEN = 8  # a sequence with more rows goes to the forward kernel
 DECODE_ROWS = 32  # in one job, of one or several KV heads
 MIN_SPLIT_KEYS = 128
+OCTAVE_BITS = 3  # Splits double in length after each 2**3 of them, so even a huge cache has few.
 PANEL_VECTORS = 3
+WORTH_A_THREAD = 2**19  # multiply-adds. Fewer take about as long as waking a core that shares no cache.
+READING_A_KEY = 6  # costs as much as multiplying it with so many rows
 _BLOCK_BYTES = 192 * 1024  # of a block's rows, which should stay in L2
 
 

@@ -83,7 +83,7 @@ def attention_forward(
         "softcap": softcap, "sinks": s_aux,
     }  # fmt: skip
     if is_causal and query.shape[2] == 1 and align == "bottom_right" and window is None:
-        keywords["is_causal"] = False  # the one row sees every key
+        keywords["is_causal"], keywords["align"] = False, "top_left"  # the one row sees every key
     if position_bias is not None:
         mask = _both(position_bias, mask)
 
