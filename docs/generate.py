@@ -15,7 +15,6 @@ from typing import Any
 import torch
 
 import sdpa_dispatch
-from benchmarks import table as tables
 from benchmarks.results import RECORDED, load
 from sdpa_dispatch import explain, flash_attn
 from sdpa_dispatch.core.backend import Backend
@@ -110,10 +109,6 @@ def headline() -> str:
     return table(["Call", "Against the same call in torch", "Against torch's best"], rows)
 
 
-def peers() -> str:
-    return tables.peers(load(RECORDED))
-
-
 def _entry(name: str, thing: Any, depth: int) -> str:
     """A heading, the call's form without annotations, and the docstring."""
     text = f"{'#' * depth} {name}\n\n"
@@ -158,7 +153,7 @@ def api() -> str:
 PAGES = {
     "docs/api.md": {"api": api},
     "docs/backends.md": {"backends": backends, "features": features, "checks": checks},
-    "README.md": {"debug": debug_example, "h100": h100_example, "headline": headline, "peers": peers},
+    "README.md": {"debug": debug_example, "h100": h100_example, "headline": headline},
 }
 
 
