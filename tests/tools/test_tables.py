@@ -1,4 +1,7 @@
 import json
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -109,3 +112,13 @@ def test_a_missing_table_is_an_error(monkeypatch, tmp_path):
     monkeypatch.setenv("SDPA_TUNING", str(tmp_path / "absent.json"))
     with pytest.raises(sd.InvalidArgumentError, match="cannot read the tuning table"):
         decide()
+
+
+def test_a_relative_path_outlasts_a_change_of_directory(tmp_path):
+    (tmp_path / "table.json").write_text(document())
+    program = (
+        "import os, torch, sdpa_dispatch as sd; os.chdir('..');"
+        "print(sd.explain(*torch.empty(3, 1, 8, 128, 64)).backend.value)"
+    )
+    variables = os.environ | {"SDPA_TUNING": "table.json"}
+    assert subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path, env=variables) == b"math\n"

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from sdpa_dispatch_kernels.hopper import variants
 
+from ..core import environment
 from ..core.shapes import heads_of
 from ..core.spec import Spec, TileChoice
 from ..errors import InvalidArgumentError, dtype_name
@@ -107,11 +108,21 @@ def _shipped() -> dict[str, tuple[str, Table]]:
     return {table.device: (f"the shipped table {name}", table) for name, table in tables.items()}
 
 
+@functools.cache
+def _located(path: str) -> Path:
+    """A relative path keeps its meaning when the program changes directory, as launchers do before any call."""
+    return Path(path).expanduser().absolute()
+
+
+if environment.SDPA_TUNING.strip():
+    _located(environment.SDPA_TUNING.strip())
+
+
 def load(path: str) -> Table:
     """Reads the file each time, and parses it when it has changed."""
     global _last_read, revision
     try:
-        with Path(path).expanduser().open("rb") as file:
+        with _located(path).open("rb") as file:
             content = file.read(LARGEST_FILE + 1)
         if len(content) > LARGEST_FILE:
             raise ValueError(f"it is larger than the limit of {LARGEST_FILE} bytes")
