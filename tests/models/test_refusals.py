@@ -1,4 +1,4 @@
-"""What "dispatch" refuses or warns of. Each test then follows the advice, and gets eager attention's result."""
+"""What "dispatch" refuses. Each test then follows the advice, and gets eager attention's result."""
 
 import warnings
 
@@ -68,12 +68,31 @@ def test_a_model_with_attention_of_its_own_is_told_what_it_takes():
 @pytest.mark.parametrize(
     "cause", [{"use_cache": True}, {"attention_mask": torch.ones(1, 12)}], ids=["cache", "mask"]
 )
-def test_documents_that_see_each_other_are_warned_of_once(cause):
-    model = small_model("gemma2", use_cache=False)
-    with using(model, "dispatch"), pytest.warns(UserWarning, match="see each other") as caught:
-        for _ in range(2):
-            model(**packed([4, 8]), **cause)
-    assert len(caught) == 1
+@pytest.mark.parametrize("lengths", [[4, 8], [1, 11]], ids=str)
+@pytest.mark.parametrize("is_compiled", [False, True], ids=["eager", "compiled"])
+def test_documents_that_would_see_each_other_are_refused(cause, lengths, is_compiled):
+    model = small_model("llama", use_cache=False, num_hidden_layers=1)
+    torch._dynamo.reset()
+    forward = torch.compile(model, fullgraph=True, backend="eager") if is_compiled else model
+    with using(model, "dispatch"):
+        assert forward(**packed([12]), **cause).logits.isfinite().all()
+        with pytest.raises(RuntimeError if is_compiled else sd.InvalidArgumentError, match="see each other"):
+            forward(**packed(lengths), **cause)
+
+
+def test_a_mask_of_four_dims_lets_documents_see_each_other():
+    model, mask = small_model("llama"), torch.full((1, 1, 12, 12), -torch.inf).triu(1)
+    against_eager(model, lambda: model(**packed([4, 8]), attention_mask=mask).logits)
+
+
+@pytest.mark.parametrize("padding", [0, 16])
+def test_a_mask_longer_than_the_keys_is_refused(padding):
+    config = transformers.BertConfig(
+        vocab_size=97, hidden_size=16, num_hidden_layers=1, num_attention_heads=2, intermediate_size=16
+    )
+    model, mask = transformers.BertModel(config), (torch.arange(24) < 24 - padding).expand(3, -1)
+    with using(model, "dispatch"), pytest.raises(sd.InvalidArgumentError, match="attn_mask"):
+        model(batch(None, 12)["input_ids"], attention_mask=mask)
 
 
 def test_either_remedy_keeps_documents_apart_in_silence():

@@ -1,8 +1,6 @@
 """transformers' attention interface: `attn_implementation="dispatch"`."""
 
 import math
-import warnings
-import weakref
 from typing import Any
 
 import torch
@@ -13,11 +11,12 @@ from ..api import scaled_dot_product_attention
 from ..errors import InvalidArgumentError
 from .keyword_mask import KeywordMask, same_document
 from .transformers_documents import Packing, attend_documents, attend_packed
-from .transformers_refusals import refuse_what_would_be_dropped, require_whole_sequences
+from .transformers_refusals import (
+    refuse_lost_documents,
+    refuse_what_would_be_dropped,
+    require_whole_sequences,
+)
 from .transformers_sparse import as_key_indices, is_worth_gathering, lists_its_keys
-
-# The configs of the models that were warned, by id, since a config has no hash.
-_warned: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
 
 
 def register_transformers() -> None:
@@ -69,12 +68,12 @@ def attention_forward(
         is_causal, align, window, used = mask.is_causal, mask.align, mask.window_size, mask.seqused_k
         if mask.documents is not None:
             packing, documents = _packing_of(mask, mask.documents, packing), mask.documents
-        elif packing is None and query.shape[2] > 1 and not torch.compiler.is_compiling():
-            _warn_of_lost_documents(module, mask, others.get("position_ids"))
+        elif packing is None and query.shape[2] > 1:
+            refuse_lost_documents(mask, others.get("position_ids"))
         mask = mask.attn_mask
     elif mask is not None:
         # As in eager attention, a mask says everything.
-        is_causal, mask = False, mask[..., : key.shape[2]]
+        is_causal, mask = False, mask.materialize() if isinstance(mask, KeywordMask) else mask
     else:
         is_causal = bool(getattr(module, "is_causal", False) if is_causal is None else is_causal)
         window = None if sliding_window is None else (sliding_window - 1, sliding_window - 1)
@@ -134,22 +133,6 @@ def _packing_of(mask: KeywordMask, documents: Tensor, given: Packing | None) -> 
         of_queries, of_keys = (torch.cat([each, mask.offsets]).unique() for each in given[:2])
         mask.joined = given[0], (of_queries, of_keys, mask.longest, mask.longest)
     return mask.joined[1]
-
-
-def _warn_of_lost_documents(module: torch.nn.Module, mask: KeywordMask, positions: Tensor | None) -> None:
-    """Only the first layer that gets a mask looks, since that waits for the device."""
-    was_seen, mask.is_seen, config = mask.is_seen, True, getattr(module, "config", module)
-    is_padded = mask.attn_mask is not None or (mask.seqused_k is not None and mask.align == "top_left")
-    if was_seen or is_padded or id(config) in _warned or positions is None or positions.dim() != 2:
-        return
-    if mask.is_causal and (positions.diff() < 0).any():
-        _warned[id(config)] = config
-        warnings.warn(
-            "position_ids restart as if documents were packed, but transformers ignores that when there is a cache "
-            "or an attention_mask, so the documents see each other. Pass use_cache=False and no attention_mask, or "
-            "collate with return_flash_attn_kwargs=True.",
-            stacklevel=2,
-        )
 
 
 def _both(first: Tensor, second: Tensor | None) -> Tensor:

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._compat import constant_result, context_parallel_layout
+from .._compat import assert_when_run, constant_result, context_parallel_layout
 from ..errors import InvalidArgumentError
+from .keyword_mask import KeywordMask
 
 _OURS = 'attn_implementation="dispatch"'
 _PATCH = 'use "sdpa" under sdpa_dispatch.patch()'
@@ -50,6 +51,29 @@ def refuse_what_would_be_dropped(module: torch.nn.Module, arguments: dict[str, A
         else:
             continue
         raise InvalidArgumentError(f"{_OURS} cannot honour the argument {name}; {advice}")
+
+
+def refuse_lost_documents(mask: KeywordMask, positions: Tensor | None) -> None:
+    """With a cache or an attention_mask, transformers makes a mask that ignores where `position_ids` restart."""
+    is_right_padded = mask.seqused_k is not None and mask.align == "top_left"
+    if mask.is_seen or not mask.is_causal or is_right_padded or positions is None or positions.dim() != 2:
+        return
+    # A document of one token restarts without a fall.
+    restarts = (positions.diff() < 0) | ((positions[:, 1:] == 0) & positions.any(1, keepdim=True))
+    is_lost = restarts.any()
+    if mask.attn_mask is not None:
+        is_lost = is_lost & mask.attn_mask.all()  # padding may have any position
+    message = (
+        "position_ids restart as if documents were packed, but transformers ignores that when there is a cache "
+        "or an attention_mask, so the documents would see each other. Pass use_cache=False and no "
+        "attention_mask, or collate with return_flash_attn_kwargs=True"
+    )
+    if torch.compiler.is_compiling():
+        assert_when_run(~is_lost, message)
+    elif is_lost:
+        raise InvalidArgumentError(message)
+    else:
+        mask.is_seen = True  # looking waits for the device, so only the first layer does
 
 
 @constant_result
