@@ -108,10 +108,12 @@ def test_a_first_step_finds_the_cache_that_it_should(rehearsed, monkeypatch, nam
 
 
 def test_limits_are_the_work_over_the_least_time(monkeypatch):
-    monkeypatch.setattr(limits, "_SIDE", 10)
-    monkeypatch.setattr(limits, "_READ_BYTES", 400)
+    threads, lanes = torch.get_num_threads(), limits.compiler.host().vector_bytes // 4
+    monkeypatch.setattr(limits, "_STEPS", 10)
+    monkeypatch.setattr(limits, "_READ_BYTES", 4096 * threads)
     monkeypatch.setattr(limits, "duration", lambda function, device: (0.5, function()))
-    assert (limits.multiply_add_rate(), limits.read_bandwidth()) == (4000, 800)
+    assert limits.multiply_add_rate() == 2 * 10 * limits._SUMS * lanes * threads / 0.5
+    assert limits.read_bandwidth() == 4096 * threads / 0.5
 
 
 def test_rows_are_shares_of_the_latest_limits(output, monkeypatch):

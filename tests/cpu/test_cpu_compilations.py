@@ -6,6 +6,7 @@ from random import Random
 import torch
 
 import sdpa_dispatch as sd
+from sdpa_dispatch.backends import cpu
 from sdpa_dispatch_kernels.cpu import launch
 
 from . import direct
@@ -14,13 +15,14 @@ from . import direct
 def test_three_kernels_serve_every_call_of_one_dtype_and_head_dim(monkeypatch):
     asked, entry, random = set(), launch._entry, Random(0)
     monkeypatch.setattr(launch, "_entry", lambda *key: asked.add(key) or entry(*key))
+    passes = direct.passes_with(cpu.host_target().vector_bytes // 4)  # as wide as the public call's
     for rows, keys in [(1, 1), (1, 300), (8, 17), (9, 1), (64, 64), (200, 131)] * 3:
         sizes = [random.randint(1, 3) for _ in range(3)]
         call = direct.draw_call(direct.Features(), random, *sizes, rows, keys)
         call = call._replace(options=call.options._replace(scale=random.random()))
         with direct.threads(random.randint(1, 3)):
             for form in (call, direct.packed(call), direct.paged(call, random.randint(1, 20))):
-                direct.run(direct.passes_with(), form, direct.upstream_of(form))
+                direct.run(passes, form, direct.upstream_of(form))
         query = call.query.clone().requires_grad_()
         attend = functools.partial(
             sd.scaled_dot_product_attention, query, call.key, call.value, enable_gqa=True

@@ -41,7 +41,9 @@ def forward_bytes(
         job_rows = min(group * (1 if is_listed else rows), DECODE_ROWS)
         slot = _count_splits(keys) * job_rows * (value_dim + 2 * tiling.lanes)
         tiles = DECODE_ROWS * (channels - value_dim + TILE_KEYS + 48)
-        elements = threads * (tiles + slot) + min(units, threads - 1) * slot
+        # The last units are shared among threads and have a slot each. For the others, each thread has one.
+        slots = units if units < threads else 2 * threads - 1
+        elements = threads * tiles + slots * slot
     return elements * max(dtype.itemsize, 4)
 
 
