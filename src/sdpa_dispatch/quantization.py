@@ -254,9 +254,8 @@ def _calibrate(x: Tensor, kind: str, groups: int, dtype: torch.dtype) -> tuple[T
     if lowest < 0:
         scales = (torch.maximum(-low, high) / highest).clamp_min(wide.tiny)
         return torch.where(scales.isfinite(), scales.clamp_max(most / highest), scales), None
-    scales = ((high / 2 - low / 2) / (highest / 2)).clamp_min(
-        wide.tiny
-    )  # Their whole difference could overflow.
+    # In halves, since the whole difference could overflow.
+    scales = ((high / 2 - low / 2) / (highest / 2)).clamp_min(wide.tiny)
     zero_points = (-low / scales).round()
     fitting = scales.minimum(most / torch.maximum(zero_points, highest - zero_points))
     return torch.where(scales.isfinite(), fitting, scales), zero_points.to(torch.uint8)

@@ -67,6 +67,11 @@ def mask_shape(spec: Spec) -> str | None:
     return f"got a {len(spec.mask.shape)}-D mask, needs 4-D"
 
 
+def head_dim(spec: Spec) -> str | None:
+    """Any head dims above 0."""
+    return head_dims_within(spec)
+
+
 def nonzero_seq_len(spec: Spec) -> str | None:
     """There is at least one query and one key."""
     stored = spec.key.shape[0] * spec.key.shape[-2] if spec.sequences is not None else spec.keys

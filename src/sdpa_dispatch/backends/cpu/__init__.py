@@ -46,11 +46,6 @@ def compiler(spec: Spec) -> str | None:
     return f"needs llvmlite 0.45 or later and executable memory, got {problem}"
 
 
-def head_dim(spec: Spec) -> str | None:
-    """Any head dims above 0."""
-    return checks.head_dims_within(spec)
-
-
 def _rank(spec: Spec) -> Rank:
     if spec.device.kind != "cpu":
         return Rank(60)
@@ -125,7 +120,7 @@ BACKEND = Backend(
         checks.nested,
         checks.tensor_shapes,
         checks.batch_and_heads,
-        head_dim,
+        checks.head_dim,
         checks.mask_shape,
         checks.nonzero_seq_len,
         checks.last_dim_stride,

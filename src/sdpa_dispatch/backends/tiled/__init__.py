@@ -14,11 +14,6 @@ def device(spec: Spec) -> str | None:
     return "got meta, needs a device that holds values" if spec.device.kind == "meta" else None
 
 
-def head_dim(spec: Spec) -> str | None:
-    """Any head dims above 0."""
-    return checks.head_dims_within(spec)
-
-
 def is_first_choice(spec: Spec) -> bool:
     """No fused CPU kernel takes a function. `native` takes some, as masks, but skips less of what they hide."""
     return spec.device.kind == "cpu" and spec.has_functions
@@ -32,7 +27,7 @@ BACKEND = Backend(
         checks.nested,
         checks.tensor_shapes,
         checks.batch_and_heads,
-        head_dim,
+        checks.head_dim,
         checks.mask_shape,
         checks.nonzero_seq_len,
         checks.last_dim_stride,
