@@ -13,6 +13,11 @@ from . import addressing
 RAGGED_ROWS = gl.constexpr(addressing.RAGGED_ROWS)
 # One thread arrives at a barrier for its whole warpgroup. Triton 3.6 may let it go before the other warps are done.
 ARRIVES_UNSYNCED = gl.constexpr(triton.__version__.startswith("3.6."))
+# Gluon has renamed these.
+_HAS_OLD_COPIES = triton.__version__.startswith("3.6.")
+async_load = tma.async_copy_global_to_shared if _HAS_OLD_COPIES else tma.async_load
+async_store = tma.async_copy_shared_to_global if _HAS_OLD_COPIES else tma.async_store
+HIDES_REINTERPRET = gl.constexpr(triton.__version__.startswith(("3.6.", "3.8.")))
 
 
 class Rows(NamedTuple):
@@ -73,7 +78,10 @@ def corner(descriptor: tma.tensor_descriptor, rows: Rows, row: gl.tensor) -> gl.
 def as_block(
     tile: gl.shared_memory_descriptor, descriptor: tma.tensor_descriptor
 ) -> gl.shared_memory_descriptor:
-    return tile._reinterpret(descriptor.dtype, descriptor.block_shape, descriptor.layout)
+    if HIDES_REINTERPRET:
+        return tile._reinterpret(descriptor.dtype, descriptor.block_shape, descriptor.layout)
+    else:
+        return tile.reinterpret(descriptor.dtype, descriptor.block_shape, descriptor.layout)
 
 
 @gluon.jit
@@ -92,7 +100,7 @@ def fill(
     filled = ring.filled.index(stage)
     mbarrier.expect(filled, descriptor.block_type.nbytes + EXTRA_BYTES)
     block = as_block(ring.tiles.index(stage), descriptor)
-    tma.async_copy_global_to_shared(descriptor, corner(descriptor, rows, row), filled, block)
+    async_load(descriptor, corner(descriptor, rows, row), filled, block)
 
 
 @gluon.jit
@@ -127,4 +135,4 @@ def start_store(
     """`staging` is in use until `tma.store_wait`."""
     staging.store(tile.to(descriptor.dtype))
     fence_async_shared()
-    tma.async_copy_shared_to_global(descriptor, corner(descriptor, rows, row), as_block(staging, descriptor))
+    async_store(descriptor, corner(descriptor, rows, row), as_block(staging, descriptor))

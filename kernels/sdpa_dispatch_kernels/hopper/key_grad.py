@@ -19,7 +19,7 @@ from ..common.scores import NEGATIVE_INFINITY
 from ..common.tile_ranges import band_tile, rows_in_band
 from .arguments import Inputs, Problem
 from .band import rows_seeing
-from .copies import Ring, Rows, fill, make_ring, release, stage_of, start_store, take
+from .copies import Ring, Rows, async_load, fill, make_ring, release, stage_of, start_store, take
 from .jobs import KeyJob, key_and_value_rows, own_key_job, query_rows, tile_at
 from .products import (
     FIRST,
@@ -81,10 +81,8 @@ def load(sources: Sources, rings: Rings, problem: Problem, config: gl.constexpr)
                 fill(rings.q, count, sources.q, rows, first_row, 2 * sources.terms.block_type.nbytes)
                 stage, lse = stage_of(rings.q, count), terms + lse_offset(first_row)
                 filled = rings.q.filled.index(stage)
-                tma.async_copy_global_to_shared(sources.terms, [lse], filled, rings.lse.index(stage))
-                tma.async_copy_global_to_shared(
-                    sources.terms, [lse + TERM_ROWS], filled, rings.delta.index(stage)
-                )
+                async_load(sources.terms, [lse], filled, rings.lse.index(stage))
+                async_load(sources.terms, [lse + TERM_ROWS], filled, rings.delta.index(stage))
                 fill(rings.grad_out, count, sources.grad_out, rows, first_row)
                 count += 1
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from ..tiles import Tile, Tiles
 
 # Gluon is experimental, and changes from one release to the next.
-TRITON_VERSIONS = ((3, 6), (3, 8))
+TRITON_VERSIONS = ((3, 6), (3, 8), (3, 9))
 SHARED_MEMORY = 227 * 1024
 WIDEST_FORWARD = 256
 WIDEST_BACKWARD = 128

@@ -139,8 +139,8 @@ _hopper = _Module(
         wait=shared.wait,
     ),
     tma=_Module(
-        async_copy_global_to_shared=shared.copy_to_shared,
-        async_copy_shared_to_global=shared.copy_to_global,
+        async_load=shared.copy_to_shared,
+        async_store=shared.copy_to_global,
         store_wait=shared.wait_for_stores,
     ),
     warpgroup_mma=shared.Product,

@@ -67,7 +67,7 @@ class Shared:
     def permute(self, order):
         return Shared(self.dtype, self.numbers.transpose(order), self._stages)
 
-    def _reinterpret(self, dtype, shape, layout):
+    def reinterpret(self, dtype, shape, layout):
         return Shared(dtype, self.numbers.reshape(shape), self._stages)
 
     def load(self, layout):
