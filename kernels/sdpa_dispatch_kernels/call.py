@@ -67,7 +67,7 @@ class Call(NamedTuple):
     block_table: Tensor | None = None
     # Dropout's two int32 words, on the device. A third, in a slice of a larger call, is added to `batch * H + head`.
     seed: Tensor | None = None
-    # (B or 1, 1 or Hkv, L, K) integers, any strides: the keys that each row sees. Any outside the keys is a filler.
+    # (B or 1, 1 or Hkv, L, K) integers, any strides: the keys that each row sees. -1 is a filler.
     key_indices: Tensor | None = None
     # FlexAttention's, as `sdpa_dispatch.core.functions` holds them. No Triton kernel takes these.
     score_mod: Any = None

@@ -151,7 +151,7 @@ def test_packed_sequences_get_the_bits_that_they_would_alone(backend, right):
     torch.testing.assert_close(list(together), expected, rtol=0, atol=0)
 
 
-def test_offsets_and_lengths_that_no_host_has_checked_are_clamped(backend):
+def test_offsets_and_lengths_that_no_host_has_checked_stay_in_bounds(backend):
     query = torch.randn(1, 2, 200, 64, device=DEVICE).half()
 
     def packed(offsets, used):
@@ -167,8 +167,8 @@ def test_offsets_and_lengths_that_no_host_has_checked_are_clamped(backend):
             query,
         )
 
-    wild = packed([-(2**40), 70, 150, 2**40], [2**33, -5, 51])
-    torch.testing.assert_close(wild, packed([0, 70, 150, 200], [70, 0, 50]), rtol=0, atol=0)
+    out, lse, *_ = packed([-(2**40), 70, 150, 2**40], [2**33, -5, 51])
+    assert out.isnan().all() and lse.isnan().all()
 
 
 LAYOUTS = {

@@ -131,7 +131,7 @@ def test_packed_sequences_some_of_them_empty(band):
 def test_packed_sequences_take_every_option():
     options = {"softcap": 5.0, "sinks": randn(2), "alibi_slopes": randn(3, 2).abs() / 8, **CAUSAL}
     call = packed_call(
-        [50, 3, 64], [140, 9, 64], heads=2, dim=24, value_dim=40, seqused_k=integers(131, 99, 0), **options
+        [50, 3, 64], [140, 9, 64], heads=2, dim=24, value_dim=40, seqused_k=integers(131, 9, 0), **options
     )
     call.key[:, :, 131:140] = call.value[:, :, 149:] = torch.nan
     check(flash, call, definition=by_sequence)
@@ -177,9 +177,8 @@ def test_bad_offsets_stay_in_bounds(bad, longest):
     with checking():
         result = passes.forward(call, True)
         gradients = passes.backward(call, result, result.out, None, every_gradient(call))
-    assert all(
-        tensor.isfinite().all() for tensor in (result.out, gradients.query, gradients.key, gradients.value)
-    )
+    for tensor in (result.out, gradients.query, gradients.key, gradients.value):
+        assert (tensor.isnan() | (tensor == 0)).all()
 
 
 @pytest.mark.parametrize("queries", [1, 40])
@@ -233,7 +232,7 @@ def test_pages_behind_a_window_are_not_looked_up():
     call = paged(random_call(1, 120, seqused_k=integers(120), left=20, **CAUSAL), 1)
     with traffic(call.block_table) as loaded:
         check_forward(call)
-    assert loaded == {"flash_forward": 21}
+    assert loaded == {"flash_forward": 2 * 21}  # to fetch its keys, and to check it
 
 
 @pytest.mark.parametrize(("dtype", "dim"), [(torch.float32, 32), (torch.float16, 320)])
@@ -267,7 +266,8 @@ def test_pages_outside_the_pool_and_lengths_past_the_table_stay_in_bounds():
     pool = randn(5, 1, 16, 32, dtype=torch.float16)
     table = integers(WILD, (2**40, 5, -(2**40), 2**32 + 1), dtype=torch.int64)
     call = random_call(1, 1, batches=2, block_table=table, seqused_k=integers(64, 2**31 - 1))
-    check_forward(call._replace(key=pool, value=pool))
+    with checking():
+        assert flash.prepare(GPU).forward(call._replace(key=pool, value=pool), False).out.isnan().all()
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])

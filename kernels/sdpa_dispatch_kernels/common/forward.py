@@ -12,6 +12,7 @@ from .memory import RowPointers, row_number, row_pointers, store_rows
 from .operands import keys_of_tile, load_keys_and_values, load_queries, load_tail, locate_keys
 from .scores import LN_2, LOG2_E, NEGATIVE_INFINITY, drop, to_scores
 from .tile_ranges import sweep
+from .validity import has_valid_metadata, nan_unless
 
 MERGED_SPLITS = tl.constexpr(MAX_SPLITS)
 MERGED_DIMS = tl.constexpr(64)
@@ -48,7 +49,8 @@ def attend(
     state = start_softmax(problem, tile, config)
     state = sweep(attend_step, state, HeldQueries(tile, q, tail), walk, tile_of, problem, config)
 
-    top, total = state.top[:, None], state.total[:, None]
+    top = state.top[:, None]
+    total = state.total[:, None] + nan_unless(has_valid_metadata(problem, tile, config))
     present = tile.rows < tile.sequence.queries
     row = row_number(problem, tile.sequence.query_slot, tile.head.number, tile.rows)
     if config.splits_keys:
@@ -100,7 +102,7 @@ def attend_step(
 
     top = tl.maximum(state.top, tl.max(scores, 1))
     weights = relative_weight(problem, scores, top[:, None])
-    decay = relative_weight(problem, state.top, top)
+    decay = decay_between(problem, state.top, top)
     total = tl.fma(state.total, decay, tl.sum(weights, 1))
     weights = drop(weights, problem, tile.head, tile.rows, keys[None, :]).to(v.dtype)
     weighted = tl.dot(weights, v, state.weighted * decay[:, None], input_precision=config.precision)
@@ -117,6 +119,14 @@ def finite_top(top: tl.tensor) -> tl.tensor:
 def relative_weight(problem: Problem, scores: tl.tensor, top: tl.tensor) -> tl.tensor:
     # Subtracting first gives the top exactly 1 however large it is, and finfo.min * log2(e) would overflow.
     return tl.exp2((scores - finite_top(top)) * (problem.inputs.score_unit * LOG2_E))
+
+
+@triton.jit
+def decay_between(problem: Problem, old_top: tl.tensor, top: tl.tensor) -> tl.tensor:
+    decay = relative_weight(problem, old_top, top)
+    if problem.inputs.sinks is not None:
+        decay = tl.where(old_top == top, 1.0, decay)  # A sink may be +inf.
+    return decay
 
 
 @triton.jit
@@ -159,7 +169,7 @@ def merge_splits(inputs: Inputs, sizes: Sizes, outputs: Outputs, config: tl.cons
         other=0.0,
     )
     top = tl.max(tops, 0)
-    decay = relative_weight(problem, tops, top)
+    decay = decay_between(problem, tops, top)
     total = tl.sum(totals * decay, 0)
     merged = tl.sum(parts * decay[:, None], 0) * normaliser(problem, total)
 

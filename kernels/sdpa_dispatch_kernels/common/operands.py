@@ -24,19 +24,25 @@ def load_queries(
 
 
 @triton.jit
+def listed_keys_of(problem: Problem, tile: QueryTile) -> tl.tensor:
+    """Points at the start of a row's `key_indices`."""
+    listing = problem.inputs.key_indices
+    return (
+        listing.ptr
+        + offset(tile.sequence.batch, listing.batch_stride, 1, True)
+        + offset(tile.kv_head, listing.head_stride, 1, True)
+        + offset(tile.first_row, listing.row_stride, 1, True)
+    )
+
+
+@triton.jit
 def keys_of_tile(problem: Problem, tile: QueryTile, key_tile: tl.tensor, config: tl.constexpr) -> tl.tensor:
     """With `key_indices`, the next of the row's list. One that does not count becomes a key past the end."""
     keys = key_tile * config.tile_keys + tl.arange(0, config.tile_keys)
     listing = problem.inputs.key_indices
     if listing is not None:
-        first = listing.ptr + offset(tile.sequence.batch, listing.batch_stride, 1, True)
-        first += offset(tile.kv_head, listing.head_stride, 1, True) + offset(
-            tile.first_row, listing.row_stride, 1, True
-        )
-        is_place = keys < revealed(listing.places)
-        keys = clamped(
-            tl.load(first + offset(keys, listing.place_stride, 1, True), is_place, -1), -1, tile.sequence.keys
-        )
+        entries = listed_keys_of(problem, tile) + offset(keys, listing.place_stride, 1, True)
+        keys = clamped(tl.load(entries, keys < revealed(listing.places), -1), -1, tile.sequence.keys)
         counts = (keys >= 0) & in_band(problem, tile.sequence, tile.first_row, keys, config)
         keys = tl.where(counts, keys, tile.sequence.keys)
     return keys

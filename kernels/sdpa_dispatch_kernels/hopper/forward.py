@@ -17,6 +17,7 @@ from ..common.arguments import Sizes, Value, reveal_sizes
 from ..common.memory import row_number
 from ..common.scores import LN_2, LOG2_E, NEGATIVE_INFINITY
 from ..common.tile_ranges import BandRange, band_tile, keys_in_band
+from ..common.validity import has_valid_lengths, nan_unless
 from .arguments import Inputs, Problem
 from .band import keys_seen
 from .copies import Ring, allocate_tiles, fill, make_ring, pin_arithmetic, release, start_store, take
@@ -205,17 +206,20 @@ def next_step(
 
 
 @gluon.jit
-def normalise(softmax: Softmax, head: gl.tensor, problem: Problem) -> tuple[gl.tensor, gl.tensor]:
+def normalise(softmax: Softmax, job: RowJob, problem: Problem) -> tuple[gl.tensor, gl.tensor]:
     """The factor on each row's weighted values, and its lse."""
-    factor = gl.where(softmax.total == 0.0, 0.0, 1.0 / softmax.total)
-    lse = gl.fma(softmax.top, problem.inputs.score_unit, gl.log2(softmax.total)) * LN_2
+    total = softmax.total + nan_unless(has_valid_lengths(problem, job.sequence))
+    factor = gl.where(total == 0.0, 0.0, 1.0 / total)
+    lse = gl.fma(softmax.top, problem.inputs.score_unit, gl.log2(total)) * LN_2
     if problem.inputs.sinks is not None:
         # A sink is a key with no value. It joins in base e, where finfo.min does not overflow.
-        sink = gl.load(problem.inputs.sinks + head).to(gl.float32)
+        sink = gl.load(problem.inputs.sinks + job.head).to(gl.float32)
         top = gl.maximum(lse, sink)
         keys_weight = gl.exp2((lse - finite_top(top)) * LOG2_E)
-        total = keys_weight + gl.exp2((sink - finite_top(top)) * LOG2_E)
-        factor = gl.where(total == 0.0, 0.0, factor * keys_weight / total)
+        total = keys_weight + gl.where(
+            sink == top, 1.0, gl.exp2((sink - top) * LOG2_E)
+        )  # It may be infinite.
+        factor *= keys_weight / total
         lse = gl.fma(gl.log2(total), LN_2, top)
     return factor, lse
 
@@ -232,7 +236,7 @@ def last_step(
 ) -> None:
     rounded = unpack_operand(progress.weights, rings.v.tiles, config.width)
     weighted = start_weighing(progress, rounded, rings, config)
-    factor, lse = normalise(progress.softmax, job.head, problem)
+    factor, lse = normalise(progress.softmax, job, problem)
     sequence, first_row = job.sequence, job.first_row + GROUP * GROUP_ROWS
     rows = row_numbers(first_row, config.tile_keys)
     gl.store(

@@ -43,6 +43,7 @@ class Backend(NamedTuple):
     probe: Check | None = None  # asks torch about a device that is present, once all else has passed
     opt_in: str | None = None  # why it runs only when it is named, or chosen by a tuning table
     has_own_dropout: bool = False  # its pattern is not that of `core/dropout.py`
+    marks_bad_metadata: bool = False  # its kernels do what `core/device_metadata.py` does for the others
 
 
 def fused_saved_bytes(spec: Spec, floats_per_row: int) -> int:

@@ -1,6 +1,6 @@
 """Checks on the values of lengths, offsets, page numbers and key indices.
 
-They run where reading is free, which is on the CPU. On other devices kernels clamp what they read.
+They run where reading is free, which is on the CPU. For other devices see `device_metadata.py`.
 """
 
 import itertools
@@ -15,8 +15,12 @@ from sdpa_dispatch_kernels.call import Call
 from ..errors import InvalidArgumentError
 
 
+def has_metadata(call: Call) -> bool:
+    return call.seqused_k is not None or call.packing is not None or call.key_indices is not None
+
+
 def has_checked_metadata(call: Call) -> bool:
-    return call.query.is_cpu and not call.seqused_k is call.packing is call.key_indices is None
+    return call.query.is_cpu and has_metadata(call)
 
 
 def check_metadata(call: Call) -> None:
@@ -152,10 +156,15 @@ def _lies_within(entries: Tensor, start: int, stop: int) -> bool:
     return start <= least and most < stop
 
 
-def _check_pages(table: Tensor, start: Tensor, stop: Tensor, pages: int, page_size: int) -> None:
+def pages_outside(table: Tensor, start: Tensor, stop: Tensor, pages: int, page_size: int) -> Tensor:
+    """The entries that lie outside the pool, of those that hold keys `start` to `stop` of their sequence."""
     firsts = torch.arange(table.shape[1], device=table.device) * page_size
     is_seen = torch.maximum(firsts, start[:, None]) < torch.minimum(firsts + page_size, stop[:, None])
-    outside = is_seen & ((table < 0) | (table >= pages))
+    return is_seen & ((table < 0) | (table >= pages))
+
+
+def _check_pages(table: Tensor, start: Tensor, stop: Tensor, pages: int, page_size: int) -> None:
+    outside = pages_outside(table, start, stop, pages, page_size)
     if outside.any():
         row, column = outside.nonzero()[0].tolist()
         raise InvalidArgumentError(

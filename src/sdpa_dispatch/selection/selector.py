@@ -9,6 +9,7 @@ from sdpa_dispatch_kernels.call import Call
 from .._compat import without_dispatch_modes
 from ..core import checks
 from ..core.backend import Memory, Output, Runner, fused_saved_bytes
+from ..core.device_metadata import has_unchecked_metadata, marking_bad_metadata
 from ..core.shapes import in_query_layout
 from ..core.spec import FEATURES, Spec
 from ..errors import NoBackendError
@@ -112,6 +113,8 @@ class Selection:
         run = BACKENDS[self.backend].prepare(replace(self._spec, tiles=tiles) if tiles else self._spec)
         for name in reversed(self.repairs):
             run = functools.partial(REPAIRS[name].run, run)
+        if has_unchecked_metadata(call) and not BACKENDS[self.backend].marks_bad_metadata:
+            run = functools.partial(marking_bad_metadata, run)
         return functools.partial(_restoring_layout, run) if self.repairs else run
 
 

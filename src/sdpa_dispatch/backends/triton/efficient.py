@@ -70,4 +70,5 @@ BACKEND = Backend(
         "block_table", "key_indices",
     ),
     torch_members=("EFFICIENT_ATTENTION",),
+    marks_bad_metadata=True,
 )  # fmt: skip

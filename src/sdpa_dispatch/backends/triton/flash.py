@@ -50,4 +50,5 @@ BACKEND = Backend(
         "block_table", "quantized",
     ),
     torch_members=("FLASH_ATTENTION",),
+    marks_bad_metadata=True,
 )  # fmt: skip

@@ -27,7 +27,7 @@ def device(spec: Spec) -> str | None:
 
 
 def triton_version(spec: Spec) -> str | None:
-    """Triton 3.6 or 3.8. Gluon changes between releases, and the kernels were compiled with these."""
+    """Triton 3.6, 3.8 or 3.9. Gluon changes between releases, and the kernels were compiled with these."""
     found = spec.device.triton
     if found is None or found in variants.TRITON_VERSIONS:
         return None
@@ -82,4 +82,5 @@ BACKEND = Backend(
     memory=lambda spec: Memory(4 * spec.rows, fused_saved_bytes(spec, 3)),
     features=("align", "window_size", "seqused_k", "softcap", "sinks", "return_lse", "packed"),
     opt_in="has never run on a GPU, so it needs to be named, or checked and timed by `tune`",
+    marks_bad_metadata=True,
 )  # fmt: skip
