@@ -5,7 +5,6 @@ import pytest
 import torch
 
 import sdpa_dispatch as sd
-from support import reference
 from support.conformance import (
     EXACT,
     HAS_GPU,
@@ -15,8 +14,6 @@ from support.conformance import (
     conform,
     declaration,
     operands,
-    prepared,
-    results,
     usual_dtype,
 )
 
@@ -98,27 +95,30 @@ def test_backward_sees_the_same_huge_scores_as_forward(backend):
 
 
 @pytest.mark.parametrize("backend", [each for each in ("flash", "efficient", "hopper") if each in EXACT])
-def test_saturated_rows_keep_only_the_rounding_of_float32(backend):
-    """A known case outside the bound, whose absolute term is for inputs of about 1."""
-    factor, arguments = 30, operands(1, 1, 150, 150, 64)
-    arguments |= {name: arguments[name] * factor for name in ("query", "key")}
-    arguments = prepared(arguments, backend, torch.bfloat16)
-    grad_out = torch.randn_like(arguments["query"])
+def test_saturated_rows_have_no_query_gradient(backend):
+    """Their output is one value, so delta and that weight's gradient are the same sum."""
+    arguments = operands(1, 1, 150, 150, 64)
+    arguments |= {name: arguments[name] * 30 for name in ("query", "key")}
+    got = conform(backend, torch.bfloat16, arguments)["dquery"]
+    assert (got.float().norm(dim=3) < 1e-20).sum() > 75
 
-    def query_grad(attend, dtype):
-        tensors = {name: each.to(dtype) for name, each in arguments.items()}
-        return results(attend, tensors, ["query"], lambda *_: grad_out.to(dtype))["dquery"].double()
 
-    with sd.sdpa_kernel(backend):
-        got = query_grad(sd.scaled_dot_product_attention, torch.bfloat16)
-    exact, plain = (
-        query_grad(lambda **given: reference.attention(**given, dtype=given["key"].dtype)[0], dtype)
-        for dtype in (torch.float64, torch.bfloat16)
-    )
-    is_saturated = exact.norm(dim=3) < 1e-20
-    assert is_saturated.sum() > 75
-    assert got[is_saturated].square().mean(1).sqrt().max() <= factor * 8 * torch.finfo(torch.float32).eps
-    assert (got - exact).norm() <= (plain - exact).norm()
+@pytest.mark.parametrize("keywords", [{}, {"return_lse": True}, {"dropout_p": 0.3}], ids=str)
+@pytest.mark.parametrize("backend", EXACT)
+def test_one_visible_key_beside_a_sink(backend, keywords):
+    if backend == "hopper" and "dropout_p" in keywords:
+        pytest.skip("hopper has no dropout")
+    arguments = operands(1, 4, 3, 3, 64) | {"window_size": (0, 0), "sinks": torch.tensor([-8.0, -5, -3, 0])}
+    for seed in range(4):
+        torch.manual_seed(seed)
+        conform(backend, torch.float16, arguments | keywords)
+
+
+@pytest.mark.parametrize("backend", MASKED)
+def test_a_bias_for_each_row_with_one_key_beside_a_sink(backend):
+    arguments = operands(1, 2, 5, 5, 64) | {"window_size": (0, 0), "sinks": torch.tensor([-3.0, 0])}
+    arguments |= {"attn_mask": torch.randn(1, 2, 5, 1), "return_lse": True}
+    conform(backend, torch.float16, arguments, ["query", "attn_mask"])
 
 
 @typed(EXACT)

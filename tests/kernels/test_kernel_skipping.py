@@ -169,8 +169,7 @@ def test_backward_walks_deep_tiles_exactly_when_forward_does(lifted):
     live = band(256, 256, 256, 256) & (torch.arange(256) < 128)
     call = random_call(256, 256, dtype=torch.float32, attn_mask=additive(live, -1000))
     if lifted:
-        # This score is then near 0, like the row's others, so the key has a weight that shows.
-        call.query[0, 0, 255], call.key[0, 0, 255] = 1, 177
+        call.query[0, 0, 255] = call.key[0, 0, 255] = 13.3
     assert visited_tiles(efficient, call, EFFICIENT_TILES) == live_tiles(live | lifted, EFFICIENT_TILES)
 
 

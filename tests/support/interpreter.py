@@ -44,7 +44,7 @@ def mend_low_precision_floats():
     """
     builder = InterpreterBuilder
     stock_cast, stock_convert = builder.cast_impl, builder.create_fp_to_fp
-    stock_unary, stock_binary, stock_dot = builder.unary_op, builder.binary_op, builder.create_dot
+    stock_unary, stock_binary = builder.unary_op, builder.binary_op
 
     def cast(self, source, target):
         if target.scalar in _HELD_AS_BITS:
@@ -61,10 +61,16 @@ def mend_low_precision_floats():
             return _rounded(result.data, operand.dtype.scalar)
         return result
 
+    def dot(self, x, y, accumulator, *_):
+        # Matrix units sum a dot product alike whatever the tile's shape or orientation, and backward relies on
+        # that. BLAS does not, so it sums in float64 here.
+        product = _widened(x).data.astype(np.float64) @ _widened(y).data.astype(np.float64)
+        return TensorHandle(product.astype(np.float32) + accumulator.data, accumulator.dtype.scalar)
+
     builder.cast_impl, builder.create_fp_to_fp = cast, convert
     builder.unary_op = lambda self, x, op: like(x, stock_unary(self, _widened(x), op))
     builder.binary_op = lambda self, x, y, op: like(x, stock_binary(self, _widened(x), _widened(y), op))
-    builder.create_dot = lambda self, x, y, *rest: stock_dot(self, _widened(x), _widened(y), *rest)
+    builder.create_dot = dot
     builder.get_bf16 = lambda self, number: _rounded([number], tl.bfloat16)
 
 

@@ -10,6 +10,7 @@ import triton.language as tl
 
 from .arguments import Inputs, Operand, Problem, Sizes, Upstream, Value, reveal_sizes
 from .coordinates import Head, QueryTile, Sequence, locate_head, locate_sequence, schedule
+from .lone_key import cancel_lone_key
 from .memory import RowPointers, load_rows, row_number, row_pointers, store_rows
 from .operands import keys_of_tile, load_keys_and_values, load_queries
 from .scores import LOG2_E, NEGATIVE_INFINITY, drop, to_scores
@@ -22,7 +23,7 @@ class RowTerms(NamedTuple):
     top: Value
     minus_log_total: Value
     minus_delta: Value  # delta is dot(out, grad_out) less grad_lse
-    keep_scale: Value
+    keep_scale: Value  # 0 in a row with a lone key, whose `minus_delta` is the whole difference
 
 
 class HeldRows(NamedTuple):
@@ -71,15 +72,19 @@ def gather_row_terms(
     top = tl.load(stats + 2 * row, mask=present, other=0.0)
     log_total = tl.load(stats + 2 * row + 1, mask=present, other=0.0)
 
-    products = load_output_rows(out, sequence, head, rows, config, True).to(tl.float32)
-    products *= load_output_rows(upstream.grad_out, sequence, head, rows, config, True).to(tl.float32)
-    delta = tl.sum(products, 1)[:, None]
+    # A diagonal of a product, so that it is summed as the weights' gradients are. Where one key has all of a
+    # row's weight, the two then cancel exactly.
+    grad_out = load_output_rows(upstream.grad_out, sequence, head, rows, config, True)
+    out_rows = load_output_rows(out, sequence, head, rows, config, True)
+    products = tl.dot(grad_out, tl.trans(out_rows), input_precision=config.precision)
+    delta = tl.sum(tl.where(rows == tl.trans(rows), products, 0.0), 1)[:, None]
     keep_scale = tl.zeros_like(delta) + inputs.keep_scale
-    if inputs.seed is not None:
-        # Where one key has a row's whole weight, that weight's gradient and delta cancel. Dropout scales the
-        # output before it is rounded, so they would leave the rounding error: both are left out.
-        delta = tl.where(log_total == 0.0, 0.0, delta)
-        keep_scale = tl.where(log_total == 0.0, 0.0, keep_scale)
+    if inputs.seed is not None or inputs.sinks is not None:
+        sink = NEGATIVE_INFINITY
+        if inputs.sinks is not None:
+            sink = tl.load(inputs.sinks + head).to(tl.float32)
+        delta, factor = cancel_lone_key(delta, top, log_total, sink, grad_out.dtype != tl.float32)
+        keep_scale *= factor
     if grad_lse is not None:
         delta -= tl.load(grad_lse + row, mask=present, other=0.0)
     terms = tl.reshape(tl.join(tl.join(top, -delta), tl.join(-log_total, keep_scale)), (config.tile_rows, 4))
@@ -137,7 +142,7 @@ def recomputed_weights(
 
 @triton.jit
 def softmax_grad(problem: Problem, weights: tl.tensor, kept_grads: tl.tensor, terms: RowTerms) -> tl.tensor:
-    if problem.inputs.seed is None:
+    if problem.inputs.seed is None and problem.inputs.sinks is None:
         centred = kept_grads + terms.minus_delta
     else:
         centred = tl.fma(kept_grads, terms.keep_scale, terms.minus_delta)

@@ -155,9 +155,10 @@ class BackwardPass(Launcher):
         config, (_, query_tile, key_tile), _ = self.find_plan(table, "backward", wants_qkv)
 
         self.sizes = self.make_sizes()
+        gather_tile = _SMALL_KERNEL._replace(rows=min(_SMALL_KERNEL.rows, query_tile.rows))
         self.gather, self.gather_grid = (
-            self.kernel(gather_row_terms, _SMALL_KERNEL),
-            self._row_grid(_SMALL_KERNEL),
+            self.kernel(gather_row_terms, gather_tile),
+            self._row_grid(gather_tile),
         )
         self.query_grad, self.query_grid = self.kernel(query_grad, query_tile), self._row_grid(query_tile)
         self.key_grid = self.batches * self.kv_heads * ceil_div(self.keys, key_tile.keys), 1, 1

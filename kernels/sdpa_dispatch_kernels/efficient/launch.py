@@ -102,5 +102,7 @@ def _row_bias_grad(call: Call, result: Result, terms: RowTerms, grad_lse: Tensor
     if call.sinks is not None:
         # Not from the lse, which loses the sum beside a maximum such as finfo.min.
         share = torch.exp(call.sinks[:, None] - terms.top + terms.minus_log_total * math.log(2))
-        grad = grad - terms.minus_delta * share
+        share = share.masked_fill(call.sinks[:, None] == math.inf, 1)
+        of_lone_key = terms.minus_delta * (1 - share)
+        grad = torch.where(terms.keep_scale == 0, of_lone_key, grad - terms.minus_delta * share)
     return grad.masked_fill(result.lse == -torch.inf, 0).unsqueeze(3)

@@ -52,6 +52,7 @@ class Outputs(NamedTuple):
     out: Value
     staging: Value
     lse: Value
+    stats: Value
 
 
 class Softmax(NamedTuple):
@@ -206,22 +207,31 @@ def next_step(
 
 
 @gluon.jit
-def normalise(softmax: Softmax, job: RowJob, problem: Problem) -> tuple[gl.tensor, gl.tensor]:
-    """The factor on each row's weighted values, and its lse."""
-    total = softmax.total + nan_unless(has_valid_lengths(problem, job.sequence))
-    factor = gl.where(total == 0.0, 0.0, 1.0 / total)
-    lse = gl.fma(softmax.top, problem.inputs.score_unit, gl.log2(total)) * LN_2
-    if problem.inputs.sinks is not None:
-        # A sink is a key with no value. It joins in base e, where finfo.min does not overflow.
+def normalise(
+    softmax: Softmax, outputs: Outputs, job: RowJob, rows: gl.tensor, problem: Problem
+) -> gl.tensor:
+    """Stores each row's lse and stats, and returns the factor on its weighted values."""
+    sequence, unit = job.sequence, problem.inputs.score_unit
+    top = softmax.top * unit * LN_2
+    total = softmax.total + nan_unless(has_valid_lengths(problem, sequence))
+    if problem.inputs.sinks is None:
+        lse = gl.fma(softmax.top, unit, gl.log2(total)) * LN_2
+        total = gl.where(total == 0.0, 1.0, total)
+        factor = 1.0 / total
+    else:
+        # A sink is a key with no value. It joins in base e, where finfo.min does not overflow, and may be infinite.
         sink = gl.load(problem.inputs.sinks + job.head).to(gl.float32)
-        top = gl.maximum(lse, sink)
-        keys_weight = gl.exp2((lse - finite_top(top)) * LOG2_E)
-        total = keys_weight + gl.where(
-            sink == top, 1.0, gl.exp2((sink - top) * LOG2_E)
-        )  # It may be infinite.
-        factor *= keys_weight / total
+        top_of_keys, top = top, gl.maximum(top, sink)
+        decay = gl.exp2((top_of_keys - finite_top(top)) * LOG2_E)
+        total = gl.fma(total, decay, gl.where(sink == top, 1.0, gl.exp2((sink - top) * LOG2_E)))
         lse = gl.fma(gl.log2(total), LN_2, top)
-    return factor, lse
+        factor = decay / total
+    if outputs.lse is not None:
+        row, present = row_number(problem, sequence.query_slot, job.head, rows), rows < sequence.queries
+        gl.store(outputs.lse + row, lse, present)
+        gl.store(outputs.stats + 2 * row, finite_top(top), present)
+        gl.store(outputs.stats + 2 * row + 1, gl.log2(total), present)
+    return factor
 
 
 @gluon.jit
@@ -236,12 +246,8 @@ def last_step(
 ) -> None:
     rounded = unpack_operand(progress.weights, rings.v.tiles, config.width)
     weighted = start_weighing(progress, rounded, rings, config)
-    factor, lse = normalise(progress.softmax, job, problem)
     sequence, first_row = job.sequence, job.first_row + GROUP * GROUP_ROWS
-    rows = row_numbers(first_row, config.tile_keys)
-    gl.store(
-        outputs.lse + row_number(problem, sequence.query_slot, job.head, rows), lse, rows < sequence.queries
-    )
+    factor = normalise(progress.softmax, outputs, job, row_numbers(first_row, config.tile_keys), problem)
     tma.store_wait(0)  # the previous job's
     weighted, _ = warpgroup_mma_wait(0, deps=[weighted, rounded])
     release(rings.v, progress.count)
@@ -288,6 +294,7 @@ def hopper_forward(
     v: tma.tensor_descriptor,
     out: tma.tensor_descriptor,
     lse: gl.tensor,
+    stats: gl.tensor,
     inputs: Inputs,
     sizes: Sizes,
     config: gl.constexpr,
@@ -300,9 +307,9 @@ def hopper_forward(
     )
     fence_async_shared()
     if config.output_replaces_queries:
-        outputs = Outputs(out, rings.q.tiles, lse)
+        outputs = Outputs(out, rings.q.tiles, lse, stats)
     else:
-        outputs = Outputs(out, allocate_tiles(out, config.groups), lse)
+        outputs = Outputs(out, allocate_tiles(out, config.groups), lse, stats)
     # The lists give the warps and the registers of each partition but the first, which gets what is left.
     if config.groups == 2:
         gl.warp_specialize(

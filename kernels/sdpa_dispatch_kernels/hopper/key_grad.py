@@ -35,7 +35,7 @@ from .products import (
     start_dots,
     zero_product,
 )
-from .row_terms import TERM_ROWS, first_term, lse_offset
+from .row_terms import DELTA, FACTOR, LSE, TERM_ROWS, TERMS, first_term, lse_offset
 from .scores import log_weights, through_softcap, to_scores
 
 
@@ -52,9 +52,7 @@ class Rings(NamedTuple):
     v: Ring  # likewise
     q: Ring
     grad_out: Ring
-    # These come and go with Q, on its barriers.
-    lse: Value
-    delta: Value
+    terms: Value  # they come and go with Q, on its barriers
 
 
 class Progress(NamedTuple):
@@ -65,6 +63,7 @@ class Progress(NamedTuple):
 
 @gluon.jit
 def load(sources: Sources, rings: Rings, problem: Problem, config: gl.constexpr) -> None:
+    USED: gl.constexpr = TERMS - (problem.inputs.sinks is None)
     job = own_key_job(problem, config.tile_keys)
     sequence = job.sequence
     if job.first_key < sequence.stored_keys:
@@ -78,13 +77,19 @@ def load(sources: Sources, rings: Rings, problem: Problem, config: gl.constexpr)
             rows, terms = query_rows(sequence, head), first_term(problem, sequence, head)
             for turn in range(walk.boundary + walk.full):
                 first_row = tile_at(walk, turn) * config.tile_rows
-                fill(rings.q, count, sources.q, rows, first_row, 2 * sources.terms.block_type.nbytes)
+                fill(rings.q, count, sources.q, rows, first_row, USED * sources.terms.block_type.nbytes)
                 stage, lse = stage_of(rings.q, count), terms + lse_offset(first_row)
-                filled = rings.q.filled.index(stage)
-                async_load(sources.terms, [lse], filled, rings.lse.index(stage))
-                async_load(sources.terms, [lse + TERM_ROWS], filled, rings.delta.index(stage))
+                for term in gl.static_range(USED):
+                    target = rings.terms.index(stage * TERMS + term)
+                    async_load(sources.terms, [lse + term * TERM_ROWS], rings.q.filled.index(stage), target)
                 fill(rings.grad_out, count, sources.grad_out, rows, first_row)
                 count += 1
+
+
+@gluon.jit
+def row_term(rings: Rings, count: gl.tensor, TERM: gl.constexpr, config: gl.constexpr) -> gl.tensor:
+    ALONG_ROWS: gl.constexpr = gl.SliceLayout(0, product_layout(config.tile_rows))
+    return rings.terms.index(stage_of(rings.q, count) * TERMS + TERM).load(ALONG_ROWS)[None, :]
 
 
 @gluon.jit
@@ -108,10 +113,8 @@ def step(
     weight_grads = start_dots(rings.v.tiles.index(own), grad_out)
     pass_turn(GROUP, config)
 
-    ALONG_ROWS: gl.constexpr = gl.SliceLayout(0, product_layout(config.tile_rows))
     scores = to_scores(warpgroup_mma_wait(1, deps=[dots]), problem, config)
-    lse = rings.lse.index(stage_of(rings.q, count)).load(ALONG_ROWS)
-    exponents = log_weights(scores, lse[None, :], problem)
+    exponents = log_weights(scores, row_term(rings, count, LSE, config), problem)
     if BOUNDARY:
         seen = rows_seeing(problem, job.sequence, job.first_key + GROUP * GROUP_ROWS, tile, config)
         exponents = gl.where(seen, exponents, NEGATIVE_INFINITY)
@@ -121,8 +124,10 @@ def step(
     grad_v = warpgroup_mma(rounded_weights, grad_out, progress.grad_v, is_async=True)
 
     weight_grads = warpgroup_mma_wait(1, deps=[weight_grads])
-    delta = rings.delta.index(stage_of(rings.q, count)).load(ALONG_ROWS)
-    dot_grads = as_operand(weights * (weight_grads - delta[None, :]), q.dtype, config.width)
+    if problem.inputs.sinks is not None:
+        weight_grads *= row_term(rings, count, FACTOR, config)
+    centred = weight_grads - row_term(rings, count, DELTA, config)
+    dot_grads = as_operand(weights * centred, q.dtype, config.width)
     grad_k = warpgroup_mma(dot_grads, q, progress.grad_k, is_async=True)
     grad_v, _ = warpgroup_mma_wait(1, deps=[grad_v, rounded_weights])
     release(rings.grad_out, count)
@@ -189,8 +194,7 @@ def hopper_key_grad(
         make_ring(v, config.groups, 1),
         make_ring(q, config.stages, config.groups),
         make_ring(grad_out, config.stages, config.groups),
-        gl.allocate_shared_memory(gl.float32, [config.stages, config.tile_rows], terms.layout),
-        gl.allocate_shared_memory(gl.float32, [config.stages, config.tile_rows], terms.layout),
+        gl.allocate_shared_memory(gl.float32, [config.stages * TERMS, config.tile_rows], terms.layout),
     )
     fence_async_shared()
     gl.warp_specialize(

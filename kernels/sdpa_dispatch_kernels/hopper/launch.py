@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from triton.experimental.gluon import language as gl
 
-from ..call import Call, Gradients, Options, Passes, Result, Wanted, empty_output, stats_from_lse
+from ..call import Call, Gradients, Options, Passes, Result, Wanted, empty_output
 from ..common.arguments import Sizes, disguised
 from ..common.compiled import CompiledLaunch, pointer_kind
 from ..tiles import LONGEST, Gpu, Tile
@@ -22,6 +22,7 @@ from .variants import (
     GROUP_ROWS,
     MOST_ROW_TILES,
     TERM_ROWS,
+    TERMS,
     WIDEST_BACKWARD,
     Overlap,
     has_room_for_output,
@@ -114,9 +115,13 @@ class _HopperPasses:
         width = shared.width
         tile = tiles_for(width, self._gpu.tiles).forward
         out = shared.output(call.query, call.value.shape[3])
-        lse = call.query.new_empty(call.query.shape[:3], dtype=torch.float32)
-        if shared.packed and keep_stats:
-            lse.fill_(-torch.inf)
+        lse = stats = None
+        if keep_stats:
+            lse = call.query.new_empty(call.query.shape[:3], dtype=torch.float32)
+            stats = lse.new_empty(*lse.shape, 2)
+            if shared.packed:
+                lse.fill_(-torch.inf)
+                stats.zero_()
 
         config = self._config(tile, shared, self._overlap.forward_turns)._replace(
             late_rescale=self._overlap.late_rescale,
@@ -135,15 +140,14 @@ class _HopperPasses:
             shared.v.in_tiles(tile.keys, width),
             to_write(out, shared.packed).in_tiles(GROUP_ROWS, width),
             lse,
+            stats,
         )
-        if not keep_stats:
-            return Result(out=out, lse=None, stats=None)
-        return Result(out=out, lse=lse, stats=stats_from_lse(lse))
+        return Result(out=out, lse=lse, stats=stats)
 
     def backward(
         self, call: Call, result: Result, grad_out: Tensor, grad_lse: Tensor | None, wanted: Wanted
     ) -> Gradients:
-        shared = _Arguments(call._replace(sinks=None))
+        shared = _Arguments(call)
         width, packed, turns = shared.width, shared.packed, self._overlap.backward_turns
         if width > WIDEST_BACKWARD:
             raise ValueError(f"hopper's backward pass takes head dims up to {WIDEST_BACKWARD}")
@@ -153,7 +157,7 @@ class _HopperPasses:
         row_tiles = shared.heads * shared.places(shared.rows, TERM_ROWS)
         if row_tiles >= MOST_ROW_TILES:
             raise ValueError(f"hopper's backward pass takes under {MOST_ROW_TILES} tiles, got {row_tiles}")
-        terms = grad_out.new_empty(row_tiles * 2 * TERM_ROWS, dtype=torch.float32)
+        terms = grad_out.new_empty(row_tiles * TERMS * TERM_ROWS, dtype=torch.float32)
         self._launch(
             hopper_row_terms,
             None,
@@ -162,6 +166,7 @@ class _HopperPasses:
             to_read(result.out, packed).in_tiles(TERM_ROWS, width),
             upstream.in_tiles(TERM_ROWS, width),
             _contiguous(result.lse),
+            _contiguous(result.stats),
             _contiguous(grad_lse),
             terms,
         )

@@ -30,7 +30,7 @@ from .products import (
     start_dots,
     zero_product,
 )
-from .row_terms import TERM_ROWS, first_term, lse_offset
+from .row_terms import DELTA, FACTOR, TERM_ROWS, first_term, lse_offset
 from .scores import log_weights, through_softcap, to_scores
 
 
@@ -47,6 +47,7 @@ class HeldRows(NamedTuple):
     grad_out: Value
     lse: Value
     delta: Value
+    factor: Value
 
 
 @gluon.jit
@@ -100,7 +101,11 @@ def step(
 
     weight_grads = warpgroup_mma_wait(0, deps=[weight_grads])
     release(rings.v, count)
-    dot_grads = as_operand(weights * (weight_grads - held.delta[:, None]), k.dtype, config.width)
+    if problem.inputs.sinks is None:
+        centred = weight_grads - held.delta[:, None]
+    else:
+        centred = gl.fma(weight_grads, held.factor[:, None], held.delta[:, None] * -1.0)
+    dot_grads = as_operand(weights * centred, k.dtype, config.width)
     grad_q, _ = warpgroup_mma_wait(0, deps=[warpgroup_mma(dot_grads, k, grad_q, is_async=True), dot_grads])
     release(rings.k, count)
     return grad_q
@@ -121,8 +126,11 @@ def gather(
         first_row = job.first_row + GROUP * GROUP_ROWS
         rows = row_numbers(first_row, config.tile_keys)
         own = terms + first_term(problem, job.sequence, job.head) + lse_offset(rows)
-        lse, delta = gl.load(own), gl.load(own + TERM_ROWS)
-        held = HeldRows(job, take(rings.q, GROUP), take(rings.grad_out, GROUP), lse, delta)
+        lse, delta = gl.load(own), gl.load(own + DELTA * TERM_ROWS)
+        factor = 1.0
+        if problem.inputs.sinks is not None:
+            factor = gl.load(own + FACTOR * TERM_ROWS)
+        held = HeldRows(job, take(rings.q, GROUP), take(rings.grad_out, GROUP), lse, delta, factor)
 
         walk = keys_in_band(problem, job, config)
         total = zero_product(config.width)

@@ -17,7 +17,8 @@ WIDEST_FORWARD = 256
 WIDEST_BACKWARD = 128
 GROUP_ROWS = 64  # of one warpgroup's products
 TERM_ROWS = 128  # backward pads each sequence's row terms to a multiple of this
-MOST_ROW_TILES = 2**30 // TERM_ROWS  # whose two terms for each row 32 bits can address
+TERMS = 3  # for each row
+MOST_ROW_TILES = 2**29 // TERM_ROWS  # whose terms 32 bits can address
 _BARRIER_BYTES = 1024
 
 

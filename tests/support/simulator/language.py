@@ -103,6 +103,7 @@ _LAYOUTS = ("Blocked", "DotOperand", "NVMMADistributed", "NVMMAShared", "Slice")
 _language = _Module(
     **{name: getattr(torch, name) for name in ("bfloat16", "float16", "float32", "int32", "int64")},
     **{f"{name}Layout": _unmodelled for name in _LAYOUTS},
+    abs=np.abs,
     allocate_shared_memory=shared.Shared.allocate,
     arange=lambda start, end, layout: tile(np.arange(start, end)),
     cast=lambda x, dtype: x.to(dtype),

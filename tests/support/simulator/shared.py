@@ -167,7 +167,7 @@ class Product:
             if isinstance(operand, Shared):
                 self.accesses |= operand.stage.start_read(is_async=True)
             operands.append(operand.numbers if isinstance(operand, Shared) else np.asarray(operand))
-        self.result = tile(operands[0] @ operands[1] + (accumulator if use_acc else 0))
+        self.result = tile(tile(np.matmul(*operands, dtype=np.float64)) + (accumulator if use_acc else 0))
         current().running.products.append(self)
 
 

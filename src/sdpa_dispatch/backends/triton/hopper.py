@@ -10,8 +10,8 @@ from ...core.spec import Spec
 from . import common
 from .flash import attn_mask
 
-# A quarter of what 32 bits can address, because calls that share a plan may differ by a factor of 2.
-_MOST_TILES = variants.MOST_ROW_TILES // 4
+# Calls that share a plan may differ by a factor of 2.
+_MOST_TILES = variants.MOST_ROW_TILES // 2
 
 
 def device(spec: Spec) -> str | None:
@@ -79,7 +79,7 @@ BACKEND = Backend(
     ),
     rank=_rank,
     prepare=common.launching("hopper"),
-    memory=lambda spec: Memory(4 * spec.rows, fused_saved_bytes(spec, 3)),
+    memory=lambda spec: Memory(0, fused_saved_bytes(spec, 3)),
     features=("align", "window_size", "seqused_k", "softcap", "sinks", "return_lse", "packed"),
     opt_in="has never run on a GPU, so it needs to be named, or checked and timed by `tune`",
     marks_bad_metadata=True,
