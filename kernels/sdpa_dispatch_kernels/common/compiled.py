@@ -8,6 +8,7 @@ from torch import Tensor
 from triton import knobs
 from triton.runtime import driver
 
+from ..compile_notice import announced_if_slow
 from .interpreter import INTERPRETED
 
 
@@ -78,7 +79,10 @@ class CompiledLaunch:
         if kernel := self._kernels.get(key):
             run, handles, _ = kernel
             run(*grid, active.get_current_stream(current), *handles, *arguments, *self._constants)
-        elif compiled := function[grid](*arguments, **self._keywords):
+            return
+        with announced_if_slow(function.__name__):
+            compiled = function[grid](*arguments, **self._keywords)
+        if compiled:
             # None for the launch hooks and their metadata. The handles last as long as `compiled` is held.
             self._kernels[key] = (
                 compiled.run,

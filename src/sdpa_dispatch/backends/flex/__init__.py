@@ -1,5 +1,6 @@
 """The flex backend: torch's compiled FlexAttention, with our keywords folded into its two functions."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 from types import FunctionType
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 
 from sdpa_dispatch_kernels.call import Call
+from sdpa_dispatch_kernels.compile_notice import announced_if_slow
 
 from ... import _compat
 from ...core import checks
@@ -163,7 +165,15 @@ def _compiled(*kind: Any) -> Callable[[Call, bool], Output]:
     """Dynamo counts compilations for each code object, so each kind of call gets a copy of `attend`."""
     copy = FunctionType(attend.__code__.replace(), globals())
     # Without `fullgraph`, it would go on unfused and in quadratic memory once it reached its limit.
-    return torch.compile(copy, fullgraph=True, backend=compiler)
+    compiled, has_run = torch.compile(copy, fullgraph=True, backend=compiler), False
+
+    def run(call: Call, captures: bool) -> Output:
+        nonlocal has_run
+        with contextlib.nullcontext() if has_run else announced_if_slow("FlexAttention"):
+            has_run = True
+            return compiled(call, captures)
+
+    return run
 
 
 def _run(call: Call) -> Output:

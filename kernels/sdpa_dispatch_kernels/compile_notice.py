@@ -1,0 +1,24 @@
+"""Says in the log that a kernel is being compiled, once that has taken long enough to look like a hang."""
+
+import contextlib
+import logging
+import threading
+from collections.abc import Iterator
+
+PATIENCE = 2.0  # seconds
+
+_log = logging.getLogger("sdpa_dispatch")
+
+
+@contextlib.contextmanager
+def announced_if_slow(kernel: str) -> Iterator[None]:
+    # A warning, because Python shows nothing milder by default.
+    message = "sdpa: compiling %s for its first use; later calls and processes find it in a cache"
+    timer = threading.Timer(PATIENCE, _log.warning, (message, kernel))
+    timer.daemon = True
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+        timer.join()
