@@ -156,10 +156,24 @@ def is_prefix_of(value: Any, key: Any) -> bool:
     )
 
 
-def empty_output(query: Tensor, value_dim: int) -> Tensor:
-    """An output laid out as a 4-D query is: heads outside rows, or inside them."""
-    batches, heads, rows, _ = query.shape
-    _, head_stride, row_stride, _ = query.stride()
+def outer_axes(query: Tensor) -> tuple[int, int, int]:
+    """The batch, head and row axes of a 4-D tensor in the order of its memory, outermost first."""
+    batch_stride, head_stride, row_stride, _ = query.stride()
     if 0 < head_stride < row_stride:
+        if not 0 < batch_stride < row_stride or query.shape[0] == 1:
+            return 0, 2, 1
+        return (2, 1, 0) if batch_stride < head_stride else (2, 0, 1)
+    if not (0 < batch_stride < head_stride or 0 < batch_stride < row_stride) or query.shape[0] == 1:
+        return 0, 1, 2
+    return (1, 2, 0) if batch_stride < row_stride else (1, 0, 2)
+
+
+def empty_output(query: Tensor, value_dim: int) -> Tensor:
+    """An output laid out as a 4-D query is."""
+    batches, heads, rows, _ = sizes = query.shape
+    axes = outer_axes(query)
+    if axes == (0, 1, 2):
+        return query.new_empty(batches, heads, rows, value_dim)
+    if axes == (0, 2, 1):
         return query.new_empty(batches, rows, heads, value_dim).transpose(1, 2)
-    return query.new_empty(batches, heads, rows, value_dim)
+    return query.new_empty(*(sizes[axis] for axis in axes), value_dim).movedim((0, 1, 2), axes)

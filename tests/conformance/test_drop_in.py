@@ -1,5 +1,7 @@
 """Everything that torch's call accepts."""
 
+import itertools
+
 import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -109,14 +111,33 @@ def test_any_strides(backend, layout):
     conform(backend, usual_dtype(backend), dict(zip(("query", "key", "value"), tensors, strict=True)))
 
 
-@pytest.mark.parametrize("step", [1, 2])
+def stored_as(order, tensor, step=1):
+    """The same values, with batches, heads and rows in this order in memory."""
+    stored = tensor.permute(*order, 3).repeat_interleave(step, 3).contiguous()
+    return stored[..., ::step].movedim((0, 1, 2), order)
+
+
+@pytest.mark.parametrize(
+    ("order", "step"),
+    [((0, 2, 1), 2), ((2, 0, 1), 2), *((order, 1) for order in itertools.permutations(range(3)))],
+    ids=str,
+)
 @pytest.mark.parametrize("backend", RUNNABLE)
-def test_output_has_a_transposed_querys_layout(backend, step):
-    arguments = {
-        **operands(heads=4, kv_heads=2),
-        "query": torch.randn(2, 19, 4, 16 * step)[..., ::step].transpose(1, 2),
-    }
-    assert conform(backend, usual_dtype(backend), arguments)["out"].transpose(1, 2).is_contiguous()
+def test_output_has_the_querys_layout(backend, order, step):
+    arguments = operands(heads=4, kv_heads=2)
+    arguments["query"] = stored_as(order, arguments["query"], step)
+    gradients = None if order == (2, 0, 1) else ()
+    out = conform(backend, usual_dtype(backend), arguments, gradients)["out"]
+    is_torchs_own = backend in ("native", "cudnn") and out.is_cuda and order == (0, 1, 2)
+    assert is_torchs_own or out.permute(*order, 3).is_contiguous()
+
+
+@pytest.mark.parametrize("heads", [1, 2])
+@pytest.mark.parametrize("backend", [each for each in RUNNABLE if each != "cudnn"])
+def test_length_first_operands_of_uneven_lengths(backend, heads):
+    arguments = {name: stored_as((2, 0, 1), each) for name, each in operands(heads=heads).items()}
+    out = conform(backend, usual_dtype(backend), {**arguments, "seqused_k": torch.tensor([23, 7])})["out"]
+    assert out.permute(2, 0, 1, 3).is_contiguous()
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64])

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..call import Call, Gradients, Result, Wanted
+from ..call import Call, Gradients, Result, Wanted, outer_axes
 from ..tiles import (
     FEW_ROWS,
     Table,
@@ -41,9 +41,10 @@ class _Buffer(NamedTuple):
 
 
 def _buffer(launcher: Launcher, like: Tensor, dim: int) -> _Buffer:
-    (batches, heads, rows, _), (_, head_stride, row_stride, _) = like.shape, like.stride()
-    inner = (dim, heads * dim) if 0 < head_stride < row_stride else (rows * dim, dim)
-    shape, strides = (batches, heads, rows, dim), (heads * rows * dim, *inner, 1)
+    shape, steps, step = (*like.shape[:3], dim), [1, 1, 1, 1], dim
+    for axis in reversed(outer_axes(like)):
+        steps[axis], step = step, step * shape[axis]
+    strides = tuple(steps)
     found = layout(shape, strides, launcher.packed)
     launcher.operands.append(found)
     launcher.kind.append(found.kind)

@@ -49,11 +49,10 @@ class CpuPasses:
         """Forward for calls that have only query, key and value, and differ from this in key length and strides."""
         (name,), value_dim = _kernel_names(call), call.value.shape[3]
         launch, shape = Launcher(name, call, {}, self._target).run, (*call.query.shape[:3], value_dim)
-        has_one_layout = 1 in shape[1:3]
 
         def repeat(call: Call) -> tuple[Tensor, None]:
             query = call.query
-            out = query.new_empty(*shape) if has_one_layout else empty_output(query, value_dim)
+            out = query.new_empty(*shape) if query.is_contiguous() else empty_output(query, value_dim)
             launch(query, call.key, call.value, out)
             return out, None
 

@@ -7,7 +7,7 @@ from typing import Any
 from sdpa_dispatch_kernels.call import Call
 
 from ..core.backend import Output
-from ..core.shapes import batch_shape_of, broadcast_size, heads_of, is_transposed
+from ..core.shapes import batch_shape_of, broadcast_size, heads_of, memory_order
 from ..core.validate import validate
 from ..errors import InvalidArgumentError
 
@@ -45,10 +45,7 @@ def run_sharded(call: Call, run: Callable[[Call], Output]) -> Output:
         # Shards may be uneven, so the shape is given, with the strides of the shard's layout.
         sizes: Any = shape[: shard.dim()]
         strides, step = [0] * len(sizes), 1
-        axes = list(range(len(sizes)))
-        if shard is out and is_transposed(out):
-            axes[-3], axes[-2] = axes[-2], axes[-3]
-        for axis in reversed(axes):
+        for axis in reversed(memory_order(out) if shard is out else range(len(sizes))):
             strides[axis], step = step, step * sizes[axis]
         return DTensor.from_local(shard, mesh, placements, shape=sizes, stride=tuple(strides))
 

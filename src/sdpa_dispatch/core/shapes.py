@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from sdpa_dispatch_kernels.call import Call
+from sdpa_dispatch_kernels.call import Call, outer_axes
 
 from .._compat import holds
 from ..quantization import QuantizedTensor
@@ -65,12 +65,21 @@ def compact(tensor: Tensor, dims: int = 4) -> Tensor:
     return tensor[tuple(slice(None if stride else 1) for stride in strides)]
 
 
-def is_transposed(tensor: Tensor) -> bool:
-    return tensor.dim() > 2 and 0 < tensor.stride(-3) < tensor.stride(-2)
+def memory_order(tensor: Tensor) -> list[int]:
+    """Its axes, outermost first. At any rank but 4, only heads and rows may have changed places."""
+    if tensor.dim() == 4:
+        return [*outer_axes(tensor), 3]
+    axes = list(range(tensor.dim()))
+    if tensor.dim() > 2 and 0 < tensor.stride(-3) < tensor.stride(-2):
+        axes[-3], axes[-2] = axes[-2], axes[-3]
+    return axes
 
 
 def in_query_layout(out: Tensor, query: Tensor) -> Tensor:
-    """A query that is a transposed (B, L, H, E) gets such an output, which its caller can then view."""
-    if is_transposed(query):
-        return out.transpose(-3, -2).contiguous().transpose(-3, -2)
-    return out
+    """A query that is a permuted (B, L, H, E) or (L, B, H, E) gets such an output, which its caller can view."""
+    order = memory_order(query)
+    if order == sorted(order):
+        return out
+    added = out.dim() - query.dim()  # by broadcasting
+    order = [*range(added), *(axis + added for axis in order)]
+    return out.permute(order).contiguous().permute([order.index(axis) for axis in range(len(order))])
