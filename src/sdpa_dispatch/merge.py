@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from .backends.sinks import exp_from, infinite_part
 from .core.arguments import as_flag
 from .errors import InvalidArgumentError
 
@@ -27,13 +28,13 @@ def merge_attention(
     stacked = torch.stack(lses).to(torch.promote_types(lses[0].dtype, torch.float32))
     top = stacked.detach().amax(0)
     is_empty = top == -math.inf
-    weights = torch.exp(stacked - top.masked_fill(is_empty, 0))
+    weights = exp_from(stacked, top.masked_fill(is_empty, 0))
     total = weights.sum(0).masked_fill(is_empty, 1)
     shares = ((weights / total).mT if packed else weights / total).unsqueeze(-1)
     merged = outputs[0] * shares[0]
     for output, share in zip(outputs[1:], shares[1:], strict=True):
         merged = torch.addcmul(merged, output, share)
-    return merged.to(outputs[0].dtype), top + total.log()
+    return merged.to(outputs[0].dtype), top + total.log() + infinite_part(stacked).sum(0) / total.detach()
 
 
 def _check(outputs: list[Tensor], lses: list[Tensor], packed: bool | None) -> None:

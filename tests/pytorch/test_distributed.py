@@ -32,9 +32,11 @@ def whole_inputs(batch=2, heads=4, kv_heads=2, length=48):
     return [torch.randn(batch, *shape, dtype=torch.float64, requires_grad=True) for shape in shapes]
 
 
-def check_ring(layout, keywords, with_sinks):
+def check_ring(layout, keywords, with_sinks, has_infinite_sink=False):
     whole = whole_inputs()
     sinks = torch.randn(4, dtype=torch.float64, requires_grad=True)
+    if has_infinite_sink:
+        sinks.detach()[1] = torch.inf
     keywords = {"enable_gqa": True, "sinks": sinks if with_sinks else None, **keywords}
     shard = functools.partial(shard_sequence, layout=layout)
     expected = reference.attention(*whole, **keywords)
@@ -67,6 +69,10 @@ def check_ring(layout, keywords, with_sinks):
 )
 def test_ring(ranks, layout, keywords, with_sinks):
     ranks.check(check_ring, layout, keywords, with_sinks)
+
+
+def test_ring_with_an_infinite_sink(ranks):
+    ranks.check(check_ring, "zigzag", {"is_causal": True}, True, True)
 
 
 def check_half_precision():

@@ -40,7 +40,8 @@ class Totals(NamedTuple):
     def of(cls, row_max: Value, row_sum: Value, sink: Value) -> "Totals":
         origin = origin_of(ir.maximum(sink, row_max))
         rescale = elementary.exp(row_max - origin)
-        total = fma(row_sum, rescale, elementary.exp(sink - origin))
+        # An infinite sink is the origin itself, and their difference would be NaN.
+        total = fma(row_sum, rescale, where(sink == origin, 1, elementary.exp(sink - origin)))
         return cls(origin, total, where(total == 0, 0, rescale / total))
 
 

@@ -18,6 +18,7 @@ from ..core.spec import Spec
 from ..core.validate import FLOATS
 from ..quantization import QuantizedTensor
 from .padding import run_padded
+from .sinks import exp_from, infinite_part
 
 
 def attend(call: Call, first_row: Tensor | int = 0) -> Output:
@@ -32,16 +33,19 @@ def attend(call: Call, first_row: Tensor | int = 0) -> Output:
 def softmax_terms(call: Call, first_row: Tensor | int = 0) -> tuple[Tensor, Tensor, Tensor]:
     """Weights after dropout, their divisor, and the log-sum-exp. A row with no key has 0, 1 and -inf."""
     scores = _scores(call)
-    sinks = scores.new_full((), -math.inf)
+    sinks = None
     if call.sinks is not None:
         sinks = call.sinks[..., None].to(scores.dtype) if has_row_sinks(call) else _by_head(call.sinks, call)
     has_no_keys = holds(scores.shape[-1] == 0)
     top = scores.sum(-1, keepdim=True) - math.inf if has_no_keys else scores.detach().amax(-1, keepdim=True)
-    top = torch.maximum(top, sinks).detach()
+    top = (top if sinks is None else torch.maximum(top, sinks)).detach()
     is_empty = top == -math.inf
     origin = top.masked_fill(is_empty, 0)
     weights = torch.exp(scores - origin)
-    total = (weights.sum(-1, keepdim=True) + torch.exp(sinks - origin)).masked_fill(is_empty, 1)
+    total = weights.sum(-1, keepdim=True)
+    if sinks is not None:
+        total, top = total + exp_from(sinks, origin), top + infinite_part(sinks)
+    total = total.masked_fill(is_empty, 1)
     if call.options.dropout_p:
         weights = _dropped(
             weights, call, draw_seed(scores.device) if call.seed is None else call.seed, first_row

@@ -66,7 +66,8 @@ def attention(
 
     sink = torch.tensor(-torch.inf, device=q.device) if sinks is None else sinks[..., None]
     sink = sink[..., None] if sinks is not None and sinks.dim() == 1 else sink
-    logits = torch.cat([scores, sink.to(wide).expand(*scores.shape[:-1], 1)], -1)
+    sink = sink.to(wide).expand(*scores.shape[:-1], 1)
+    logits = torch.cat([scores, sink.clamp_max(torch.finfo(wide).max)], -1)  # +inf weighs as a huge sink does
     top = logits.detach().amax(-1, keepdim=True)
     empty = top == -torch.inf
     shifted = logits - torch.where(empty, 0, top)
@@ -75,5 +76,5 @@ def attention(
     if dropout_p:
         weights = weights * kept * (0.0 if dropout_p == 1 else 1 / (1 - dropout_p))
     out = weights @ v
-    lse = (top + total.log()).squeeze(-1).expand(out.shape[:-1])
+    lse = torch.where(sink == torch.inf, sink, top + total.log()).squeeze(-1).expand(out.shape[:-1])
     return (out, lse) if rank > 2 else (out[0], lse[0])

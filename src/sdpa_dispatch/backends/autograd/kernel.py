@@ -84,5 +84,6 @@ def _sink_gradient(call: Call, result: Result, grad_out: Tensor, grad_lse: Tenso
     deltas = torch.linalg.vecdot(result.out.to(top.dtype), grad_out.to(top.dtype))
     if grad_lse is not None:
         deltas = deltas - grad_lse
-    weights = torch.exp(call.sinks.to(top.dtype)[:, None] - top - log_total * math.log(2))
+    sinks = call.sinks.to(top.dtype)[:, None]
+    weights = torch.exp(sinks - top - log_total * math.log(2)).masked_fill(sinks == math.inf, 1)
     return -(weights.masked_fill(result.lse == -math.inf, 0) * deltas).sum((0, 2)).to(call.sinks.dtype)

@@ -11,6 +11,7 @@ from sdpa_dispatch_kernels.call import Call, dropout_terms
 from ...core import dropout
 from ...core.band import Band
 from ...core.shapes import compact
+from ..sinks import exp_from
 from .conversions import additive, wide_dtype
 from .tile import Tile
 
@@ -95,7 +96,7 @@ class Weights:
             torch.threshold_(scores, _FLUSH_BELOW, -math.inf)
         total = scores.exp2_().sum(3, keepdim=True)
         if sinks is not None:
-            total += (sinks - top).exp_()
+            total += exp_from(sinks, top)
         return Softmax(scores, top, total, *((tanh, modified) if for_backward else (None, None)))
 
     def after_dropout(self, exponentials: Tensor, tile: Tile) -> Tensor:
