@@ -8,6 +8,7 @@ from torch import Tensor
 from sdpa_dispatch_kernels.call import Call
 
 from .._compat import constant_result
+from .used_keys import with_used_keys
 
 
 @constant_result
@@ -25,14 +26,21 @@ def autocast_inputs(call: Call) -> Call:
     if dtype is None:
         return call
 
-    def cast(tensor: Any) -> Any:
-        is_eligible = (
-            isinstance(tensor, Tensor) and tensor.is_floating_point() and tensor.dtype != torch.float64
+    def needs_cast(tensor: Any) -> bool:
+        return (
+            isinstance(tensor, Tensor)
+            and tensor.is_floating_point()
+            and tensor.dtype not in (dtype, torch.float64)
         )
-        return tensor.to(dtype) if is_eligible else tensor
+
+    def cast(tensor: Any) -> Any:
+        return tensor.to(dtype) if needs_cast(tensor) else tensor
 
     mask = call.attn_mask
     # A float32 mask stays: narrowed, its finfo.min would become -inf, and the copy would be quadratic.
     if mask is not None and mask.dtype in (torch.float16, torch.bfloat16) and mask.dtype != dtype:
         mask = mask.float()
-    return call._replace(query=cast(call.query), key=cast(call.key), value=cast(call.value), attn_mask=mask)
+    call = call._replace(query=cast(call.query), attn_mask=mask)
+    if needs_cast(call.key) or needs_cast(call.value):
+        call = with_used_keys(call)
+    return call._replace(key=cast(call.key), value=cast(call.value))

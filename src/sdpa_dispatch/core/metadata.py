@@ -12,7 +12,34 @@ from torch import Tensor
 
 from sdpa_dispatch_kernels.call import Call
 
+from .._compat import count_dispatch_modes, is_jit_tracing, is_transformed
 from ..errors import InvalidArgumentError
+
+
+def is_readable(tensor: Any) -> bool:
+    """Whether its values can be looked at with no wait for a device."""
+    return has_values(tensor) and tensor.is_cpu
+
+
+def has_values(tensor: Any) -> bool:
+    """Whether its values can be looked at. No graph that is being traced or captured may depend on them."""
+    if torch.compiler.is_compiling() or type(tensor) not in (Tensor, torch.nn.Parameter) or tensor.is_meta:
+        return False
+    is_traced = is_jit_tracing() or is_transformed() or (count_dispatch_modes() and _is_in_make_fx())
+    return not (is_traced or is_capturing(tensor.device))
+
+
+def is_capturing(device: torch.device) -> bool:
+    """Whether a CUDA graph, or its like on an XPU, is being captured."""
+    if device.type == "cuda":
+        return torch.cuda.is_current_stream_capturing()
+    return device.type == "xpu" and torch.xpu.is_current_stream_capturing()
+
+
+def _is_in_make_fx() -> bool:
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+    return get_proxy_mode() is not None
 
 
 def has_checked_metadata(call: Call) -> bool:
@@ -49,6 +76,12 @@ def visible_keys(rows: Tensor, used: Tensor, band: Sequence[int]) -> tuple[Tenso
     start = (shift - left).clamp_min(0) if left >= 0 else torch.zeros_like(used)
     stop = torch.minimum(shift + rows + right, used) if right >= 0 else used
     return start, stop * (rows > 0)
+
+
+def seen_pages(table: Tensor, start: Tensor, stop: Tensor, page_size: int) -> Tensor:
+    """Whether each entry of a block table holds any of its sequence's visible keys."""
+    firsts = torch.arange(table.shape[1], device=table.device) * page_size
+    return torch.maximum(firsts, start[:, None]) < torch.minimum(firsts + page_size, stop[:, None])
 
 
 def band_of(call: Call) -> list[int]:
@@ -153,9 +186,7 @@ def _lies_within(entries: Tensor, start: int, stop: int) -> bool:
 
 
 def _check_pages(table: Tensor, start: Tensor, stop: Tensor, pages: int, page_size: int) -> None:
-    firsts = torch.arange(table.shape[1], device=table.device) * page_size
-    is_seen = torch.maximum(firsts, start[:, None]) < torch.minimum(firsts + page_size, stop[:, None])
-    outside = is_seen & ((table < 0) | (table >= pages))
+    outside = seen_pages(table, start, stop, page_size) & ((table < 0) | (table >= pages))
     if outside.any():
         row, column = outside.nonzero()[0].tolist()
         raise InvalidArgumentError(

@@ -5,10 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..core.metadata import is_readable
 from ..errors import InvalidArgumentError
 from ..varlen import varlen_attn
 from .kvcache import flash_attn_with_kvcache
-from .layout import Window, as_keywords, check_rank, dense, is_readable
+from .layout import Window, as_keywords, check_rank, dense
 
 __all__ = [
     "flash_attn_func",

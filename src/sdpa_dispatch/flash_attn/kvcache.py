@@ -8,9 +8,10 @@ from torch.compiler import is_compiling
 
 from ..adapters.autocast import autocast_dtype
 from ..core.arguments import as_window
+from ..core.metadata import is_readable
 from ..errors import InvalidArgumentError
 from ..varlen import varlen_attn
-from .layout import Window, as_keywords, check_rank, dense, is_readable
+from .layout import Window, as_keywords, check_rank, dense
 
 
 def flash_attn_with_kvcache(
@@ -151,6 +152,38 @@ class _Cache:
         _check_range("a new token's page in block_table", pages, len(self.keys))
         return positions, (pages, positions % self.keys.shape[1])
 
+    def _packed(self, pads: Tensor, longest: int) -> tuple[Tensor, Tensor, Tensor]:
+        """Keys, values and offsets for `varlen_attn`: a view where there is one, or else `longest` tokens of each."""
+        caches, steps = (self.keys, self.values), torch.arange(self.batches + 1, device=pads.device)
+        step = self._tokens_between_batches()
+        if step is None:
+            slots = (pads[:, None] + torch.arange(longest, device=pads.device)).clamp(0, self.room - 1)
+            keys, values = (each[self._pages(), slots].flatten(0, 1) for each in caches)
+            return keys, values, steps * longest
+        tokens = (self.batches - 1) * step + self.room
+        keys, values = (
+            each[: self.batches].flatten(0, 1)
+            if step == self.room
+            else each.as_strided((tokens, *each.shape[2:]), each.stride()[1:])
+            for each in caches
+        )
+        return keys, values, (steps * step + torch.nn.functional.pad(pads, (0, 1))).clamp_max(tokens)
+
+    def _tokens_between_batches(self) -> int | None:
+        """Batches that lie a whole number of tokens apart are one run of tokens, whatever lies between them."""
+        if self.owners is not None or not self.batches:
+            return None
+        if self.batches == 1 or is_compiling() or not self.room:  # A graph is free to change its strides.
+            return self.room
+        step = self.keys.stride(0) // max(self.keys.stride(1), 1)
+        is_whole = all(
+            each.stride(0) == step * each.stride(1) and each.stride(3) == 1
+            for each in (self.keys, self.values)
+        )
+        # Autocast would convert what lies between them too, unless it can read the lengths.
+        takes_gaps = is_readable(self.keys) or autocast_dtype(self.keys.device) in (None, self.keys.dtype)
+        return step if is_whole and (step == self.room or (step > self.room and takes_gaps)) else None
+
     def attend(
         self, q: Tensor, added: int, num_splits: int, return_lse: bool, keywords: dict[str, Any]
     ) -> Any:
@@ -169,20 +202,15 @@ class _Cache:
         steps = torch.arange(batches + 1, device=q.device)
         table: Tensor | None = self._pages()
         starts = None
+        longest = self.room
         if self.pads is not None:  # Packed keys may start anywhere.
             if is_readable(used) and ((self.pads < 0) | (self.pads > used)).any():
                 raise InvalidArgumentError("each cache_leftpad must lie between 0 and its cache_seqlens")
-            keys, values = (
-                x[slice(batches) if self.owners is None else self.owners].flatten(0, 1)
-                for x in (keys, values)
-            )
-            table, starts, used = (
-                None,
-                steps * self.room + torch.nn.functional.pad(self.pads, (0, 1)),
-                used - self.pads,
-            )
+            table, used = None, used - self.pads
+            longest = max([1, *used.tolist()]) if is_readable(used) else longest
+            keys, values, starts = self._packed(self.pads, longest)
         results = varlen_attn(
-            q.flatten(0, 1), keys, values, steps * rows, starts, rows, self.room,
+            q.flatten(0, 1), keys, values, steps * rows, starts, rows, longest,
             seqused_k=used, block_table=table, num_splits=num_splits, return_lse=return_lse, **keywords,
         )  # fmt: skip
         if isinstance(results, Tensor):

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ..api import scaled_dot_product_attention
@@ -31,11 +30,6 @@ def check_rank(name: str, tensor: Any, layout: str = "(batch, length, heads, hea
     if not isinstance(tensor, Tensor) or tensor.dim() != layout.count(",") + 1:
         got = tuple(tensor.shape) if isinstance(tensor, Tensor) else type(tensor).__name__
         raise InvalidArgumentError(f"{name} must be a tensor {layout}, got {got}")
-
-
-def is_readable(tensor: Any) -> bool:
-    """Values are checked only where reading them is free, as for the other calls."""
-    return isinstance(tensor, Tensor) and tensor.is_cpu and not torch.compiler.is_compiling()
 
 
 def dense(q: Tensor, k: Tensor, v: Tensor, **keywords: Any) -> Any:
