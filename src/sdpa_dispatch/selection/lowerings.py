@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 from sdpa_dispatch_kernels.call import Call, empty_output
 from sdpa_dispatch_kernels.tiles import FEW_ROWS
 
+from ..backends.hidden_keys import hiding_keys, seen_through
 from ..backends.math import attend, each_query_head, times_listed
 from ..backends.portable import cleared, keywords_as_mask
 from ..backends.sinks import with_sinks
@@ -78,7 +80,10 @@ def one_mask(run: Runner, call: Call) -> Output:
         call.alibi_slopes,
     )
     key, value = cleared(call.key, used), cleared(call.value, used)
-    return run(_plain(call, mask[(None,) * (4 - mask.dim())])._replace(key=key, value=value, seqused_k=None))
+    plain = _plain(call, mask[(None,) * (4 - mask.dim())])._replace(key=key, value=value, seqused_k=None)
+    if options.left is None and options.right is None:
+        return run(plain)
+    return hiding_keys(run, plain, partial(seen_through, plain.attn_mask))
 
 
 def sequences(run: Runner, call: Call) -> Output:
@@ -95,7 +100,31 @@ def row_blocks(run: Runner, call: Call) -> Output:
     if call.alibi_slopes is None and not mask_functions(call) and (band.is_open or band.is_triangle):
         plain = _plain(call, call.attn_mask)
         return run(plain if band.is_open else plain._replace(options=plain.options._replace(right=0)))
-    return _assembled(run, call, _row_blocks(call, band))
+    every_row = slice(0, band.rows)
+    reach = band.reach(every_row)
+    if not mask_functions(call) and (reach.start == reach.stop or band.holds(every_row, reach)):
+        return _assembled(run, call, _row_blocks(call, band))
+    return _hiding_keys_of_blocks(run, call, band, slice(reach.start - reach.start % _ALIGNMENT, reach.stop))
+
+
+def _hiding_keys_of_blocks(run: Runner, call: Call, band: Band, reach: slice) -> Output:
+    """Blocks overlap in their keys, so those in reach are copied once for all of them."""
+
+    def blocks() -> Iterator[tuple[Batches, Batches, Call]]:
+        for rows, keys, rest in _row_blocks(call, band):
+            yield rows, keys._replace(start=keys.start - reach.start if keys.length else 0), rest
+
+    def rows_that_see(flags: Tensor) -> Tensor:
+        found = [
+            seen_through(rest.attn_mask if keys.length else None, keys.take(flags)).expand(
+                -1, -1, rows.length
+            )
+            for rows, keys, rest in blocks()
+        ]
+        return torch.cat(found[::-1], 2)
+
+    within_reach = call._replace(key=call.key[:, :, reach], value=call.value[:, :, reach])
+    return hiding_keys(lambda own: _assembled(run, own, blocks()), within_reach, rows_that_see)
 
 
 def _plain(call: Call, mask: Tensor | None) -> Call:
@@ -103,7 +132,7 @@ def _plain(call: Call, mask: Tensor | None) -> Call:
     return call._replace(attn_mask=mask, options=options, alibi_slopes=None, mask_mod=None, block_mask=None)
 
 
-def _row_blocks(call: Call, band: Band) -> Iterator[tuple[Place, Place, Call]]:
+def _row_blocks(call: Call, band: Band) -> Iterator[tuple[Batches, Batches, Call]]:
     """The last rows come first. They see the most keys, so they are the ones that a decision describes."""
     batches, heads = (slice(0, size) for size in call.query.shape[:2])
     blocks = list(_reaches(call, band))[::-1]

@@ -9,11 +9,13 @@ from torch import Tensor
 from sdpa_dispatch_kernels.call import Call, Options
 
 from ..._compat import example_size, holds
-from ...core.backend import Memory, fused_saved_bytes
+from ...core.backend import Memory, Output, Runner, fused_saved_bytes
 from ...core.devices import TORCH_VERSION
+from ...core.metadata import is_readable
 from ...core.spec import Spec, TensorSpec
 from ..autograd.captured import by_definition
 from ..autograd.reverse import safe_to_save
+from ..hidden_keys import hiding_keys, seen_through
 from . import layouts
 
 # Rows see up to three future keys in half precision (pytorch/pytorch#195910). A mask tensor is not affected.
@@ -45,6 +47,23 @@ def has_plain_causality(call: Call) -> bool:
 def needs_bias(spec: Spec) -> bool:
     """Whether `additive_mask` gives a tensor."""
     return spec.mask is not None or "align" in spec.features
+
+
+def with_hidden_keys(run: Runner, spec: Spec) -> Runner:
+    """Mends what causality leaves of a NaN once it is folded into a mask. The caller's own mask acts as in torch,
+    except on the CPU, where looking is free."""
+    if not (needs_bias(spec) or spec.lowered):
+        return run
+
+    def guarded(call: Call) -> Output:
+        options = call.options
+        sees_every_key = options.bottom_right and holds(call.query.shape[2] == 1)
+        is_folded = options.is_causal and not (has_plain_causality(call) or sees_every_key)
+        if is_folded or (call.attn_mask is not None and is_readable(call.key)):
+            return hiding_keys(run, call, lambda flags: seen_through(additive_mask(call), flags))
+        return run(call)
+
+    return guarded
 
 
 def memory(spec: Spec) -> Memory:

@@ -194,9 +194,8 @@ def _prepare(spec: Spec) -> Runner:
         return _attend(call, bool(spec.gradients))[0], None
 
     # Only torch's own node can replay cuDNN's dropout, and a graph is better off with torch's operator.
-    return (
-        on_torchs_autograd if spec.dropout_p or spec.traced or not spec.gradients else _prepare_passes(spec)
-    )
+    needs_torchs_node = spec.dropout_p or spec.traced or not spec.gradients
+    return common.with_hidden_keys(on_torchs_autograd if needs_torchs_node else _prepare_passes(spec), spec)
 
 
 BACKEND = Backend(

@@ -192,7 +192,7 @@ def _prepare(spec: Spec) -> Runner:
 
     is_causal, scale, enable_gqa = spec.is_causal, spec.options.scale, spec.enable_gqa
     needs_more = common.needs_bias(spec) or spec.lowered or spec.dropout_p or spec.gradients or spec.traced
-    return run if needs_more or spec.device.kind != "cpu" else run_bare
+    return common.with_hidden_keys(run, spec) if needs_more or spec.device.kind != "cpu" else run_bare
 
 
 BACKEND = Backend(

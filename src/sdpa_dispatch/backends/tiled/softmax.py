@@ -82,10 +82,9 @@ class Weights:
                 before = scores.detach().requires_grad_(for_backward)
                 modified = before, self._call.score_mod(tile.grid(scores.device), before).expand(tile.shape)
             scores = self.scratch.take("modified", tile.shape, self.dtype).copy_(modified[1].detach())
-        self._hide_(scores, tile)
+        top = self._hide_(scores, tile)
 
         sinks = None if self._sinks is None else tile.scores_of(self._sinks)
-        top = scores.amax(3, keepdim=True)
         if sinks is not None:
             top = torch.maximum(top, sinks)
         top.clamp_(min=torch.finfo(self.dtype).min)  # or an empty row would be -inf minus -inf
@@ -111,16 +110,22 @@ class Weights:
             return kept.mul_(exponentials.view(torch.int32)).view(torch.float32)
         return self.scratch.take("kept", tile.shape, self.dtype).copy_(kept).mul_(exponentials)
 
-    def _hide_(self, scores: Tensor, tile: Tile) -> None:
+    def _hide_(self, scores: Tensor, tile: Tile) -> Tensor:
+        """Sets hidden scores to -inf, whatever they were, and returns each row's largest."""
         masks = [] if self.mask is None else [tile.scores_of(self.mask)]
         if tile.allowed is not None:
             masks.append(tile.allowed)
         for mask in masks:
-            bias = additive(mask, self.dtype)
-            scores.add_(bias)
-            if self._call.score_mod is not None:  # which may make anything of a hidden score
-                scores.masked_fill_(bias == -math.inf, -math.inf)
+            scores.add_(additive(mask, self.dtype))
         tile.exclude_(scores, self._band)
+        # Adding -inf does not hide a NaN. Filling does, but on the CPU it is slow, and asking is free.
+        if scores.is_cpu:
+            top = scores.amax(3, keepdim=True)
+            if not (masks and top.isnan().any()):
+                return top
+        for mask in masks:
+            scores.masked_fill_(~mask if mask.dtype is torch.bool else mask == -math.inf, -math.inf)
+        return scores.amax(3, keepdim=True)
 
     def _distances(self, tile: Tile) -> Tensor:
         _, _, rows, keys = tile.grid(self._call.query.device)

@@ -39,7 +39,7 @@ def head_dim(spec: Spec) -> str | None:
 
 
 def listed_keys(spec: Spec) -> str | None:
-    """No mask gradient with `key_indices`. Their heads end at 256 in training, and at 128 or 256 in float32."""
+    """No mask gradient with `key_indices`."""
     if spec.indices is not None and "attn_mask" in spec.gradients:
         return "the mask requires a gradient, which this backend does not compute with key_indices"
     return None
