@@ -8,6 +8,8 @@ from torch import Tensor
 
 from sdpa_dispatch_kernels.call import Call
 
+from .views import add_into
+
 
 class Band(NamedTuple):
     """Row `i` sits at position `i + offset`, and sees the keys from `i + low` to `i + high` that exist."""
@@ -66,8 +68,8 @@ class Band(NamedTuple):
         if high < width - 1:
             edge = max(high + 1, 0)
             corner = torch.full((height, width - edge), -math.inf, dtype=scores.dtype, device=scores.device)
-            scores.tril_(high)[..., edge:].add_(corner.triu_(high + 1 - edge))
+            add_into(scores.tril_(high)[..., edge:], corner.triu_(high + 1 - edge))
         if low > 1 - height:
             edge = min(low + height - 1, width)
             corner = torch.full((height, edge), -math.inf, dtype=scores.dtype, device=scores.device)
-            scores.triu_(low)[..., :edge].add_(corner.tril_(low - 1))
+            add_into(scores.triu_(low)[..., :edge], corner.tril_(low - 1))

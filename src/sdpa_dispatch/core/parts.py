@@ -15,6 +15,7 @@ from .dropout import skipping_heads
 from .functions import functions_of
 from .metadata import check_metadata
 from .shapes import rearranged
+from .views import add_into, write_into
 
 _GATHERED_ELEMENTS = 2**19  # of query or key in one part. Longer sequences are worth a call each.
 
@@ -36,7 +37,7 @@ class Batches(NamedTuple):
         self.take(tensor).copy_(part)
 
     def add(self, tensor: Tensor, part: Tensor) -> None:
-        self.take(tensor).add_(part)
+        add_into(self.take(tensor), part)
 
 
 class Sequences(NamedTuple):
@@ -63,10 +64,9 @@ class Sequences(NamedTuple):
         )
 
     def put(self, tensor: Tensor, part: Tensor) -> None:
-        if isinstance(self.tokens, Tensor):
-            tensor[0].transpose(0, 1).index_copy_(
-                0, self.tokens, part.transpose(1, 2).flatten(0, 1).to(tensor.dtype)
-            )
+        if isinstance(tokens := self.tokens, Tensor):
+            by_token = part.transpose(1, 2).flatten(0, 1).to(tensor.dtype)
+            write_into(tensor[0].transpose(0, 1), lambda whole: whole.index_copy_(0, tokens, by_token))
         else:
             self.take(tensor).copy_(part)
 
@@ -93,7 +93,7 @@ class Part(NamedTuple):
             if total is not None and gradient is not None:
                 place.put(total, gradient)
         if totals.attn_mask is not None and own.attn_mask is not None:
-            self.scores_of(totals.attn_mask).add_(own.attn_mask)
+            add_into(self.scores_of(totals.attn_mask), own.attn_mask)
 
     def call(self, whole: Call) -> Call:
         """Has neither packing nor `seqused_k`. With no keys, it is good only for a blank result."""

@@ -11,6 +11,7 @@ from sdpa_dispatch_kernels.call import Call, is_prefix_of
 
 from ...core.band import Band
 from ...core.functions import Grid, allowed_by_functions, grid_of, mask_functions
+from ...core.views import write_into
 from . import budgets
 from .store import Store
 from .tile import ALL, Tile, length, steps
@@ -41,9 +42,8 @@ class Listed(Tile):
         lines = self._lines_of(total)
         batches, heads, rows = (slice(0, size) for size in lines.shape[:3])
         *firsts, keys = grid_of(total.device, batches, heads, rows, self._by_head(self.indices))
-        lines.index_put_(
-            (*firsts, keys.clamp_max(total.shape[3] - 1).expand(self.shape)), part, accumulate=True
-        )
+        places = (*firsts, keys.clamp_max(total.shape[3] - 1).expand(self.shape))
+        write_into(lines, lambda own: own.index_put_(places, part, accumulate=True))
 
     def exclude_(self, scores: Tensor, band: Band) -> None:
         scores.masked_fill_(self._by_head(~self.counts), -math.inf)
@@ -112,7 +112,8 @@ class ListedTiling(Tiling):
         return folded.unflatten(0, (batches, -1, rows)).transpose(2, 3).flatten(1, 2)
 
     def _products(self, buffer: str, rows: Tensor, store: Store, tile: Tile) -> Tensor:
-        return self._unfolded(torch.bmm(rows, self._elements(store, tile).mT), tile)
+        products = self._unfolded(torch.bmm(rows, self._elements(store, tile).mT), tile)
+        return products.contiguous()  # they are changed in place, which not every device does right in a view
 
     def _weighted_sum(self, weights: Tensor, store: Store, tile: Tile) -> Tensor:
         return self._unfolded(torch.bmm(self._folded(weights), self._elements(store, tile)), tile)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from sdpa_dispatch_kernels.call import Call, Gradients, Result, Wanted, empty_output, stats_from_lse
+from sdpa_dispatch_kernels.call import Call, Gradients, Result, Wanted, empty_output
 
 from .conversions import wide_dtype
 
@@ -21,9 +21,11 @@ def blank_result(call: Call, keep_stats: bool, is_filled: bool = False) -> Resul
     if not keep_stats:
         return Result(out=out, lse=None, stats=None)
     lse = query.new_full(query.shape[:3], -math.inf, dtype=wide_dtype(query.dtype))
+    stats = lse.new_zeros((*lse.shape, 2))
     if call.sinks is not None:
         lse.copy_(call.sinks[:, None])
-    return Result(out=out, lse=lse, stats=stats_from_lse(lse))
+        stats[..., 0] = lse.masked_fill(lse == -math.inf, 0)
+    return Result(out=out, lse=lse, stats=stats)
 
 
 def zero_gradients(call: Call, wanted: Wanted) -> Gradients:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import product
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from ...core.band import Band
 from ...core.functions import Grid, grid_of
+from ...core.views import add_into, write_into
 
 ALL = slice(None)
 
@@ -49,7 +51,7 @@ class Tile:
 
     def add_to_keys(self, total: Tensor, part: Tensor, group: int) -> None:
         for span, columns in self.columns():
-            total[self.batches, self.kv_heads(group), span].add_(part[:, :, columns])
+            add_into(total[self.batches, self.kv_heads(group), span], part[:, :, columns])
 
     def scores_of(self, tensor: Tensor) -> Tensor:
         """Its part of a tensor that broadcasts to the scores. Sizes of 1 stay so."""
@@ -61,7 +63,7 @@ class Tile:
         lines = self._lines_of(total)
         for span, columns in self.columns():
             target = lines if total.shape[3] == 1 else lines[..., span]
-            target.add_(part[..., columns].sum_to_size(target.shape))
+            add_into(target, part[..., columns].sum_to_size(target.shape))
 
     def grid(self, device: torch.device) -> Grid:
         keys = joined([torch.arange(span.start, span.stop, device=device) for span in self.spans], 0)
@@ -70,7 +72,9 @@ class Tile:
     def exclude_(self, scores: Tensor, band: Band) -> None:
         """Sets its scores to -inf outside the band."""
         for span, columns in self.columns():
-            band.exclude_(scores[..., columns], self.rows.start, span.start)
+            write_into(
+                scores[..., columns], partial(band.exclude_, first_row=self.rows.start, first_key=span.start)
+            )
 
     def _lines_of(self, tensor: Tensor) -> Tensor:
         batches, heads, rows, _ = tensor.shape

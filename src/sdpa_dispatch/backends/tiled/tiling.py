@@ -13,6 +13,7 @@ from torch import Tensor
 from sdpa_dispatch_kernels.call import Call, Gradients, Result, Wanted
 
 from ...core.band import Band
+from ...core.views import write_into
 from . import budgets
 from .conversions import converted
 from .results import blank_result, zero_gradients
@@ -62,12 +63,13 @@ class Tiling:
         softmax = self._softmax(tile, self._queries(tile), for_backward=False)
         kept = self.weights.after_dropout(softmax.exponentials, tile)
         out = self._weighted_sum(kept, self._values, tile)
-        torch.mul(out, self.weights.kept_factor / softmax.divisor(), out=tile.rows_of(result.out))
+        factor = self.weights.kept_factor / softmax.divisor()
+        write_into(tile.rows_of(result.out), lambda rows: torch.mul(out, factor, out=rows))
         if result.lse is not None:
             tile.rows_of(result.lse).copy_(softmax.lse())
         if result.stats is not None:
             top = softmax.top.masked_fill(softmax.total == 0, 0)
-            torch.cat([top, softmax.divisor().log2_()], 3, out=tile.rows_of(result.stats))
+            tile.rows_of(result.stats).copy_(torch.cat([top, softmax.divisor().log2_()], 3))
 
     def add_gradients(self, tile: Tile, grad_out: Tensor, grad_lse: Tensor | None, totals: Gradients) -> None:
         queries = self._queries(tile)
@@ -101,9 +103,8 @@ class Tiling:
 
         scale = self._call.scale
         if totals.query is not None:
-            torch.mul(
-                self._weighted_sum(grad_scores, self._keys, tile), scale, out=tile.rows_of(totals.query)
-            )
+            grad_query = self._weighted_sum(grad_scores, self._keys, tile)
+            write_into(tile.rows_of(totals.query), lambda rows: torch.mul(grad_query, scale, out=rows))
         if totals.key is not None:
             self._add_to_keys(totals.key, grad_scores, queries * scale, tile)
 
@@ -140,6 +141,8 @@ class Tiling:
         by_key = self._folded(weights).mT
         is_view = len(tile.spans) == 1 and (batches == 1 or heads == self._call.query.shape[1])
         if is_view:
-            tile.keys_of(total, self._group).flatten(0, 1).baddbmm_(by_key, rows)
+            write_into(
+                tile.keys_of(total, self._group).flatten(0, 1), lambda keys: keys.baddbmm_(by_key, rows)
+            )
         else:
             tile.add_to_keys(total, torch.bmm(by_key, rows).unflatten(0, (batches, -1)), self._group)
