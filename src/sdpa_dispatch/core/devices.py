@@ -6,9 +6,7 @@ import importlib.util
 import os
 import platform
 import re
-import shutil
 import sys
-import sysconfig
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -18,6 +16,7 @@ import torch
 from sdpa_dispatch_kernels.tiles import Gpu
 
 from ..errors import InvalidArgumentError, unknown
+from .toolchain import missing_build_tool
 
 _A100_SHARED_MEMORY = 166_912
 TORCH_VERSION = tuple(map(int, torch.__version__.split(".")[:2]))
@@ -125,7 +124,7 @@ def read_device(device: torch.device) -> Device:
         model=facts.name,
         multiprocessors=facts.multi_processor_count,
         is_present=True,
-        missing_build_tool=_missing_build_tool(),
+        missing_build_tool=missing_build_tool(torch.version.hip is None) if found.triton else None,
     )
     if torch.version.hip is not None:
         return replace(
@@ -145,15 +144,6 @@ def read_device(device: torch.device) -> Device:
 
 def _is_cudnn_deprioritized() -> bool:
     return os.environ.get("TORCH_CUDNN_SDPA_DEPRIORITIZED") == "1"
-
-
-def _missing_build_tool() -> str | None:
-    """Looks where Triton does. Its Windows port brings a compiler along."""
-    if os.name == "nt":
-        return None
-    if not any(map(shutil.which, [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"])):
-        return "a C compiler (gcc or clang on PATH, or CC)"
-    return None if Path(sysconfig.get_path("include"), "Python.h").exists() else "Python's C headers"
 
 
 def _processor() -> str:

@@ -17,6 +17,13 @@ from ...errors import dtype_name
 from ..autograd import preparing
 
 _OLDEST_TRITON = (3, 6)
+_FIRST_TRITON_FOR = {
+    **dict.fromkeys(
+        [(8, 0), (8, 6), (8, 7), (8, 9), (9, 0), (10, 0), (10, 3), (12, 0), (12, 1)], _OLDEST_TRITON
+    ),
+    (11, 0): (3, 8),
+    (10, 7): (3, 9),
+}
 _AMD = ("gfx90a", "gfx942", "gfx950")
 # The interpreter's bfloat16 arithmetic is silently wrong. The tests mend it, and add it here.
 interpreted_dtypes = {torch.float16, torch.float32}
@@ -40,7 +47,7 @@ def launching(name: str) -> Callable[[Spec], Runner]:
 
 
 def device(spec: Spec) -> str | None:
-    """Triton 3.6 or later and a C compiler, on NVIDIA from 8.0 or AMD CDNA; or under `TRITON_INTERPRET=1`."""
+    """Triton 3.6 or later, able to build for this NVIDIA card from 8.0 or AMD CDNA; or `TRITON_INTERPRET=1`."""
     facts = spec.device
     if facts.kind != "cuda" and not (facts.kind == "cpu" and facts.interpreted):
         hint = " (or TRITON_INTERPRET=1, set before Triton is imported)" if facts.kind == "cpu" else ""
@@ -52,15 +59,28 @@ def device(spec: Spec) -> str | None:
         return "got Triton {}.{}, needs 3.6 or later".format(*facts.triton)
     if facts.missing_build_tool and not facts.interpreted:
         return f"Triton builds its launcher on first use, which needs {facts.missing_build_tool}"
-    if facts.capability == (11, 0) and facts.triton < (3, 8):
-        return "got Triton {}.{}, needs 3.8 or later to build for compute capability 11.0".format(
-            *facts.triton
-        )
     if facts.amd_arch is not None:
         return None if facts.amd_arch in _AMD else f"got {facts.amd_arch}, needs {' or '.join(_AMD)}"
-    if facts.kind == "cuda" and (facts.capability or (0, 0)) < (8, 0):
-        return "got compute capability {}.{}, needs 8.0 or later".format(*facts.capability or (0, 0))
+    return _unknown_card(facts.capability or (0, 0), facts.triton) if facts.kind == "cuda" else None
+
+
+def _unknown_card(capability: tuple[int, int], triton: tuple[int, int]) -> str | None:
+    """Triton's LLVM ends the process on a target that it does not know."""
+    got = _dotted(capability)
+    if capability < (8, 0):
+        return f"got compute capability {got}, needs 8.0 or later"
+    if capability not in _FIRST_TRITON_FOR:
+        known = ", ".join(
+            _dotted(each) for each, first in sorted(_FIRST_TRITON_FOR.items()) if first <= triton
+        )
+        return f"got compute capability {got}, needs one that Triton {_dotted(triton)} is known to build for: {known}"
+    if triton < (first := _FIRST_TRITON_FOR[capability]):
+        return f"got Triton {_dotted(triton)}, needs {_dotted(first)} or later to build for compute capability {got}"
     return None
+
+
+def _dotted(version: tuple[int, int]) -> str:
+    return "{}.{}".format(*version)
 
 
 def dtype_among(spec: Spec, dtypes: tuple[torch.dtype, ...]) -> str | None:
