@@ -23,6 +23,7 @@ from torch._C import (
 )
 from torch._library.effects import EffectType
 from torch.autograd import forward_ad
+from torch.nn.attention import current_flash_attention_impl
 from torch.utils import _python_dispatch, _pytree
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -61,7 +62,7 @@ def torch_state() -> tuple[Any, ...]:
         _get_cudnn_sdp_enabled(), _get_flash_sdp_enabled(), _get_mem_efficient_sdp_enabled(),
         _get_overrideable_sdp_enabled(), _get_math_sdp_enabled(), *_get_sdp_priority_order(),
         _get_deterministic_algorithms() and (torch.is_deterministic_algorithms_warn_only_enabled(),),
-        forward_ad._current_level, count_dispatch_modes(),
+        forward_ad._current_level, count_dispatch_modes(), current_flash_attention_impl(),
     )  # fmt: skip
 
 

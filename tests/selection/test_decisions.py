@@ -51,7 +51,7 @@ def mask(keys=256, **options):
         ({"keys": 0}, "math"),
         *[({"device": name}, "flash") for name in ("a100", "rtx4090", "RTX 4090", "mi300x")],
         ({"device": "t4"}, "native"),
-        ({"device": "t4", "dtype": torch.bfloat16}, "tiled"),
+        ({"device": "t4", "dtype": torch.bfloat16}, "native"),
         *[({"device": name}, "native") for name in ("mps", "xpu")],
         ({"device": "A100 no triton", "window_size": (8, 0)}, "native"),
         ({"device": "mps", "grad": True}, "tiled"),

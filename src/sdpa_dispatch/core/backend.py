@@ -25,6 +25,7 @@ class Rank(NamedTuple):
 
     place: int
     demotion: str | None = None  # why it is not higher, for `explain`
+    promotion: str | None = None  # why it goes before `flash`, even in torch's order
 
 
 class Backend(NamedTuple):

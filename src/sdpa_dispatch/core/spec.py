@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
+from torch.nn.attention import current_flash_attention_impl
 
 from sdpa_dispatch_kernels.call import Call, Options
 
@@ -85,6 +86,7 @@ class Spec:
         False  # it is one of many pieces of a call, which may differ in length and in having a mask
     )
     guessed: bool = False  # some sizes depend on data, and these are examples
+    flash_impl: str | None = None  # what the user has put in the place of torch's flash kernel, such as "FA3"
 
     def __setstate__(self, fields: dict[str, Any]) -> None:
         if "options" not in fields:  # pickled by 0.1.0
@@ -215,6 +217,7 @@ def describe(call: Call, device: Device) -> Spec:
         gradients=needed_gradients(call),
         deterministic=torch.are_deterministic_algorithms_enabled()
         and not torch.is_deterministic_algorithms_warn_only_enabled(),
+        flash_impl=current_flash_attention_impl(),
         forward_mode=_compat.is_forward_mode(),
         transformed=_compat.is_transformed(),
         traced=_compat.count_dispatch_modes() > 0
@@ -248,19 +251,19 @@ def needed_gradients(call: Call) -> tuple[str, ...]:
 
 
 def is_aligned(tensor: Any) -> bool:
-    """Only kernels for half precision mind."""
-    if isinstance(tensor, QuantizedTensor) or tensor.element_size() != 2:
+    """Only kernels for half precision and float32 mind."""
+    if isinstance(tensor, QuantizedTensor) or tensor.element_size() not in (2, 4):
         return True
     strides = [stride for size, stride in zip(tensor.shape[:-1], tensor.stride(), strict=False) if size > 1]
     # Allocations are aligned, and unlike an address the offset exists while tracing.
-    return all(step % 8 == 0 for step in (tensor.storage_offset(), *strides))
+    return all(step % (16 // tensor.element_size()) == 0 for step in (tensor.storage_offset(), *strides))
 
 
 def _describe_tensor(tensor: Any, device: Device) -> TensorSpec:
     shape = tuple(tensor.shape)
     if isinstance(tensor, QuantizedTensor):
         return TensorSpec(shape, tensor.data.dtype, tensor.stride(-1), kind=tensor.kind)
-    is_on_host = device.kind == "cpu" and not device.interpreted
+    is_on_host = device.kind == "cpu" and not (device.interpreted and tensor.element_size() == 2)
     return TensorSpec(shape, tensor.dtype, tensor.stride(-1), is_on_host or is_aligned(tensor))
 
 

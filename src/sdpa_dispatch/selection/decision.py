@@ -37,6 +37,7 @@ class Decision:
     output_shape: tuple[int, ...]
     tuning: str | None = None  # what a tuning table had to say
     demotions: tuple[tuple[SDPBackend, str], ...] = ()  # why a backend ranks lower than it can
+    promotion: str | None = None  # why the selected backend ranks higher than it usually does
 
     def __str__(self) -> str:
         lines = [str(self.spec)]
@@ -46,6 +47,7 @@ class Decision:
             if verdict == "eligible":
                 notes += [f"ranked lower: {why}" for demoted, why in self.demotions if demoted is backend]
             if backend is self.backend:
+                notes += [f"ranked higher: {self.promotion}"] if self.promotion else []
                 notes += [f"repair {repair}" for repair in self.repairs]
             if backend is SDPBackend.MATH and verdict != "rejected":
                 needs = "needs" if backend is self.backend else "would need"
@@ -76,6 +78,7 @@ class Decision:
             "saved_bytes": self.saved_bytes,
             "tuning": self.tuning,
             "demotions": {backend.value: why for backend, why in self.demotions},
+            "promotion": self.promotion,
         }
 
 

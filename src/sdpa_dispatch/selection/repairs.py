@@ -14,12 +14,13 @@ import torch
 from torch import Tensor
 
 from sdpa_dispatch_kernels.call import Call
+from sdpa_dispatch_kernels.tiles import FEW_ROWS
 
 from .. import _compat
 from ..backends.autograd.flat import map_tensors
-from ..core.backend import Output, Runner
+from ..core.backend import Backend, Output, Runner
 from ..core.dropout import draw_seed, skipping_heads
-from ..core.shapes import Shape, batch_shape_of, broadcast_size, heads_of, rearranged, with_operands
+from ..core.shapes import Shape, batch_shape_of, broadcast_size, compact, heads_of, rearranged, with_operands
 from ..core.spec import Spec, geometry, is_aligned
 from ..quantization import QuantizedTensor
 from . import lowerings
@@ -31,6 +32,7 @@ class Repair(NamedTuple):
     run: Callable[[Runner, Call], Output]
     note: Callable[[Spec], str]  # given the call that it leaves
     is_lowering: bool = False
+    suits: Callable[[Backend, Spec], bool] = lambda backend, spec: True
 
 
 class Repaired(NamedTuple):
@@ -92,6 +94,25 @@ def _copy_unless(is_fit: Callable[[Tensor], bool]) -> Callable[[Runner, Call], O
         return tensor if is_fit(tensor) else tensor.clone(memory_format=torch.contiguous_format)
 
     return lambda run, call: run(with_operands(call, copied))
+
+
+def _in_float32(run: Runner, call: Call) -> Output:
+    def widened(tensor: Tensor) -> Tensor:
+        return compact(tensor, tensor.dim()).float().expand(tensor.shape)
+
+    mask = call.attn_mask
+    if mask is not None and mask.dtype == call.query.dtype:
+        mask = widened(mask)
+    out, lse = run(with_operands(call, widened)._replace(attn_mask=mask))
+    return out.to(call.query.dtype), lse
+
+
+def _is_worth_widening(backend: Backend, spec: Spec) -> bool:
+    """For bfloat16 on a card that has none. A decode step would convert a whole cache to read a part of it."""
+    if spec.dtype != torch.bfloat16 or not backend.is_fallback:
+        return False
+    reads_a_part = {"seqused_k", "window_size"}.intersection(spec.features) and spec.queries <= FEW_ROWS
+    return {*backend.features, *backend.lowered}.issuperset(spec.features) and not reads_a_part
 
 
 def _lift(tensor: Tensor, rank: int) -> Tensor:
@@ -184,7 +205,14 @@ def _lift_mask(run: Runner, call: Call) -> Output:
 
 # In the order that they are made. Copies come first, while nothing is expanded yet.
 _ORDER = (
-    Repair("row_sinks", ("row_sinks",), lowerings.row_sinks, lambda _: "added them through the log-sum-exp"),
+    Repair(
+        "row_sinks",
+        ("row_sinks",),
+        lowerings.row_sinks,
+        lambda _: "added them through the log-sum-exp",
+        suits=lambda backend, spec: "return_lse" in backend.features,
+    ),
+    Repair("float32", ("dtype",), _in_float32, lambda _: "converted {copies}", suits=_is_worth_widening),
     Repair(
         "last_stride",
         ("last_dim_stride",),

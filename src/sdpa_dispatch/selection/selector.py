@@ -28,6 +28,7 @@ class Verdicts(NamedTuple):
     rejections: dict[str, list[Rejection]]  # of every backend, in the order tried
     demotions: dict[str, str]
     tuning: str | None
+    promotion: str | None = None  # of the selected backend
 
     def decision(self, call: Call, spec: Spec) -> Decision:
         """Adds this call's own sizes and estimates, and checks nothing again."""
@@ -49,6 +50,7 @@ class Verdicts(NamedTuple):
             spec.output_shape,
             self.tuning,
             tuple((SDPBackend(name), why) for name, why in self.demotions.items()),
+            self.promotion,
         )
 
 
@@ -60,7 +62,11 @@ class Selection:
         self._advice = advice or advice_for(spec, settings.tuning)
         self._ranks = {name: backend.rank(spec) for name, backend in BACKENDS.items()}
         by_rank = sorted(BACKENDS, key=lambda name: self._ranks[name].place)
-        self._order = list(dict.fromkeys((*settings.first, *self._advice.first, *by_rank)))
+        first = list(settings.first)
+        if settings.is_torchs_order and "flash" in first:
+            place = first.index("flash")
+            first[place:place] = [name for name, rank in self._ranks.items() if rank.promotion]
+        self._order = list(dict.fromkeys((*first, *self._advice.first, *by_rank)))
         self._rejections: dict[str, list[Rejection]] = {}
         self.backend: str | None = None
         self._spec = spec
@@ -76,8 +82,9 @@ class Selection:
         failures = _failures(name, call.spec)
         if settings.repair and not call.spec.unpackable:
             for repair in REPAIRS.values():
-                can_cure = repair.name != "row_sinks" or "return_lse" in backend.features
-                if can_cure and any(failure.check in repair.cures for failure in failures):
+                if any(failure.check in repair.cures for failure in failures) and repair.suits(
+                    backend, call.spec
+                ):
                     call = rehearse(repair, call)
                     failures = _failures(name, call.spec)
             if backend.lowered:
@@ -100,7 +107,10 @@ class Selection:
                 self._try(name, Repaired(call, spec))
         rejections = {name: self._rejections[name] for name in self._order}
         demotions = {name: rank.demotion for name, rank in self._ranks.items() if rank.demotion}
-        return Verdicts(self.backend, self.repairs, rejections, demotions, self._advice.note(self.backend))
+        promotion = self._ranks[self.backend].promotion if self.backend else None
+        return Verdicts(
+            self.backend, self.repairs, rejections, demotions, self._advice.note(self.backend), promotion
+        )
 
     def prepare(self, call: Call, spec: Spec) -> Runner:
         """The selected backend's runner, inside its repairs."""

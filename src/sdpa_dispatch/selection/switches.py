@@ -22,6 +22,11 @@ from .names import BACKENDS, NAMES, allowed_by, names_meant_by
 
 _TORCH_ORDER = ["FLASH_ATTENTION", "EFFICIENT_ATTENTION", "MATH", "CUDNN_ATTENTION", "OVERRIDEABLE"]
 _TORCH_ORDER_ON_HOPPER = ["CUDNN_ATTENTION", "FLASH_ATTENTION", "EFFICIENT_ATTENTION", "MATH", "OVERRIDEABLE"]
+# Its first attention call on an XPU sets one of these, by release.
+_TORCH_ORDERS_ON_XPU = (
+    ["OVERRIDEABLE", "FLASH_ATTENTION", "MATH", "EFFICIENT_ATTENTION", "CUDNN_ATTENTION"],
+    ["OVERRIDEABLE", "MATH", "FLASH_ATTENTION", "EFFICIENT_ATTENTION", "CUDNN_ATTENTION"],
+)
 
 
 class Settings(NamedTuple):
@@ -33,6 +38,9 @@ class Settings(NamedTuple):
     tuning: str | None = None  # the path of a table; "" for the one shipped for the device, None for none
     named: Sequence[str] = ()  # the user asked for these by their own names
     is_watched: bool = False  # a traced call reports itself each time that it runs
+    is_torchs_order: bool = (
+        False  # `first` came from torch, where "flash" means whichever flash kernel is in use
+    )
 
     @classmethod
     def parse(cls, frozen: str) -> "Settings":
@@ -174,15 +182,21 @@ def current_settings(own: str | None = None) -> Settings:
     for name in NAMES:
         if name not in allowed:
             disabled.setdefault(name, "switched off in torch (its sdpa_kernel, or an enable_*_sdp)")
-    if not first and _has_torch_priority(enabled):
+    if is_torchs_order := not first and _has_torch_priority(enabled):
         first = _in_order([getattr(TorchBackend, name) for name in torch_priority() if name in enabled])
-    return Settings(disabled, first, layer.repair, environment.SDPA_TUNING.strip(), named)
+    return Settings(
+        disabled, first, layer.repair, environment.SDPA_TUNING.strip(), named, is_torchs_order=is_torchs_order
+    )
 
 
 def _has_torch_priority(enabled: list[str]) -> bool:
     """Whether torch's order may be a user's wish. Only its `sdpa_kernel` switches the overrideable backend off."""
     order = torch_priority()
-    if "OVERRIDEABLE" not in enabled or order not in (_TORCH_ORDER, _TORCH_ORDER_ON_HOPPER):
+    if "OVERRIDEABLE" not in enabled or order not in (
+        _TORCH_ORDER,
+        _TORCH_ORDER_ON_HOPPER,
+        *_TORCH_ORDERS_ON_XPU,
+    ):
         return True
     # Counting the cards can take longer than all the rest of a plan.
     return order == _TORCH_ORDER_ON_HOPPER and all(

@@ -21,6 +21,7 @@ from . import layouts
 # Rows see up to three future keys in half precision (pytorch/pytorch#195910). A mask tensor is not affected.
 MPS_MENDED = (2, 13)
 _LEAKS_ON_MPS = TORCH_VERSION < MPS_MENDED
+_GRID_LIMIT = 65_535
 
 
 def additive_mask(call: Call) -> Tensor | None:
@@ -79,7 +80,8 @@ def stand_ins(spec: Spec, kv_heads: int | None = None) -> tuple[Any, ...]:
 
     def stand_in(name: str, tensor: TensorSpec, dtype: torch.dtype) -> Tensor:
         shape = [example_size(size) for size in tensor.shape]
-        row = torch.empty(shape[-1], dtype=dtype, device=spec.device.label)
+        offset = 0 if tensor.is_aligned else 1
+        row = torch.empty(offset + shape[-1], dtype=dtype, device=spec.device.label)[offset:]
         return row.expand(shape).requires_grad_(
             spec.may_backward if name == "query" else name in spec.gradients
         )
@@ -92,6 +94,13 @@ def stand_ins(spec: Spec, kv_heads: int | None = None) -> tuple[Any, ...]:
         front = spec.mask.shape[:2] if spec.mask else (1, 1)
         mask = stand_in("attn_mask", TensorSpec((*front, spec.queries, spec.keys), spec.dtype), spec.dtype)
     return query, key, value, mask
+
+
+def grid_size(spec: Spec) -> str | None:
+    """cuDNN and torch's flash kernel give batches and heads an axis of the grid each."""
+    if max(spec.batches, spec.heads) > _GRID_LIMIT:
+        return f"got batch {spec.batches} and {spec.heads} heads, needs at most {_GRID_LIMIT} of each"
+    return None
 
 
 def scale(spec: Spec) -> str | None:

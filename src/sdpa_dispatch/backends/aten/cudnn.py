@@ -18,20 +18,19 @@ from ...errors import dtype_name
 from ..autograd import preparing
 from . import common, layouts
 
-_GRID_LIMIT = 65_535
 _BIAS_ALIGNMENT = 8  # elements
 _ROUND_LENGTH = 128
 
 
 def device(spec: Spec) -> str | None:
-    """An NVIDIA GPU from compute capability 8.0, with cuDNN 9."""
+    """An NVIDIA GPU from compute capability 8.0 to 12.1, with cuDNN 9."""
     facts = spec.device
     if facts.kind != "cuda":
         return f"got {facts.kind}, needs cuda"
     if facts.amd_arch is not None:
         return f"got {facts.amd_arch}, needs an NVIDIA GPU"
-    if (facts.capability or (0, 0)) < (8, 0):
-        return "got compute capability {}.{}, needs 8.0 or later".format(*facts.capability or (0, 0))
+    if not (8, 0) <= (facts.capability or (0, 0)) <= (12, 1):
+        return "got compute capability {}.{}, needs 8.0 to 12.1".format(*facts.capability or (0, 0))
     if facts.cudnn_error:
         return f"torch cannot load cuDNN: {facts.cudnn_error}"
     if (facts.cudnn or 0) < 90000:
@@ -46,9 +45,7 @@ def dtype(spec: Spec) -> str | None:
 
 def batch_and_heads(spec: Spec) -> str | None:
     """One batch size and one count of KV heads, as for the others; at most 65,535 batches or heads."""
-    if max(spec.batches, spec.heads) > _GRID_LIMIT:
-        return f"got batch {spec.batches} and {spec.heads} heads, needs at most {_GRID_LIMIT} of each"
-    return checks.batch_and_heads(spec)
+    return common.grid_size(spec) or checks.batch_and_heads(spec)
 
 
 def head_dim(spec: Spec) -> str | None:
@@ -58,7 +55,9 @@ def head_dim(spec: Spec) -> str | None:
     if (spec.device.capability or (0, 0))[0] in (9, 10):
         if dims == (192, 128) and version >= 91100:
             return None
-        if version > 92200 and (dims == (256, 256) or not spec.may_backward):
+        if version > (92500 if spec.device.capability == (10, 7) else 92200) and (
+            dims == (256, 256) or not spec.may_backward
+        ):
             return checks.head_dims_within(spec, 256, multiple=8)
     return checks.head_dims_within(spec, 128, multiple=8)
 
@@ -94,6 +93,24 @@ def backward_lengths(spec: Spec) -> str | None:
     return None
 
 
+def cudnn_version(spec: Spec) -> str | None:
+    """No release with a known fault in this call, such as 9.19 to 9.25.0 with one query row on 10.x and 11.x."""
+    version, capability = spec.device.cudnn or 0, spec.device.capability or (0, 0)
+    if version in (91000, 91001):
+        return f"got cuDNN version {version}, whose half-precision attention is faulty; needs 91002 or later"
+    if capability == (10, 7) and version < 92500:
+        return f"got cuDNN version {version}, needs 92500 or later on compute capability 10.7"
+    if spec.dropout_p and 91100 < version < 91400:
+        return f"got dropout with cuDNN version {version}, needs 91400 or later"
+    # Silently wrong (pytorch/pytorch#193893), and torch refuses it only from 2.14.
+    has_faulty_decode = (
+        capability[0] in (10, 11) and 91900 <= version <= 92500 and not 92400 < version < 92500
+    )
+    if has_faulty_decode and spec.queries == 1:
+        return f"got query length 1, which cuDNN version {version} gets wrong here; needs 92401, or 92501 or later"
+    return None
+
+
 def deterministic(spec: Spec) -> str | None:
     """Not under `torch.use_deterministic_algorithms(True)`."""
     return "got strict deterministic mode, and cuDNN's backward may vary" if spec.deterministic else None
@@ -110,7 +127,7 @@ def torch_agrees(spec: Spec) -> str | None:
 
 
 # Limits that torch itself does not always check, and so hold for native too when torch picks cuDNN.
-GUARDS = (dropout, attn_mask, checks.alignment, backward_lengths)
+GUARDS = (batch_and_heads, dropout, attn_mask, checks.alignment, backward_lengths, cudnn_version)
 
 
 def _rank(spec: Spec) -> Rank:
@@ -204,7 +221,7 @@ BACKEND = Backend(
     checks=(
         device, dtype, checks.nested, checks.tensor_shapes, batch_and_heads, head_dim, dropout, attn_mask,
         checks.mask_shape, nonzero_seq_len, checks.last_dim_stride, checks.alignment, backward_lengths,
-        common.scale, deterministic, checks.transforms, checks.known_sizes,
+        cudnn_version, common.scale, deterministic, checks.transforms, checks.known_sizes,
     ),
     rank=_rank,
     prepare=_prepare,

@@ -24,6 +24,8 @@ from . import common, cudnn
 
 _switching = fork_safe_lock()
 _AS_IT_IS = contextlib.nullcontext()
+# The major compute capabilities that torch runs each on. On others, or with dropout, it raises.
+_CARDS_OF_IMPLS = {"FA3": (9,), "FA4": (9, 10)}
 
 
 def _is_before_ampere(spec: Spec) -> bool:
@@ -68,6 +70,15 @@ def attn_mask(spec: Spec) -> str | None:
     return None
 
 
+def alignment(spec: Spec) -> str | None:
+    """On NVIDIA, rows of a multiple of 16 bytes start on 16 bytes; in float32, from compute capability 8.0."""
+    # Otherwise torch runs its math, or in older releases raises. Other rows it pads itself, or turns down.
+    loads_vectors = spec.device.capability and (spec.dtype.itemsize == 2 or not _is_before_ampere(spec))
+    if loads_vectors and all(dim * spec.dtype.itemsize % 16 == 0 for dim in (spec.dim, spec.value_dim)):
+        return checks.alignment(spec)
+    return None
+
+
 def mps_gradient(spec: Spec) -> str | None:
     """On MPS, no gradients."""
     if spec.device.kind == "mps" and spec.gradients:
@@ -106,6 +117,11 @@ def torch_choice(spec: Spec) -> str | None:
         for guard in cudnn.GUARDS:
             if message := guard(spec):
                 return f"torch would pick cuDNN; {guard.__name__}: {message}"
+    if choice == TorchBackend.FLASH_ATTENTION and spec.device.capability:
+        if message := common.grid_size(spec):
+            return f"torch would pick its flash kernel; {message}"
+        if spec.dropout_p and spec.flash_impl in _CARDS_OF_IMPLS:
+            return f"torch would pick {spec.flash_impl}, which has no dropout"
     return None
 
 
@@ -133,11 +149,33 @@ def _cudnn_switched_off() -> Iterator[None]:
 
 
 def _without_cudnn(spec: Spec) -> Any:
-    """It would build a plan for each piece of a lowered call, and its guards have seen only one."""
-    if not (spec.lowered and spec.device.cudnn):
+    """It would build a plan for each piece of a lowered call, and its guards have seen only one. It would also go
+    before the flash kernel that the user has chosen."""
+    if not (spec.device.cudnn and (spec.lowered or (spec.flash_impl and _is_for_flash_impl(spec)))):
         return _AS_IT_IS
     follows_math = spec.device.cudnn_demotion and torch.backends.cuda.math_sdp_enabled()  # in torch's order
     return _AS_IT_IS if follows_math else _cudnn_switched_off()
+
+
+def _is_for_flash_impl(spec: Spec) -> bool:
+    """Whether torch gives the call as it is to its flash kernel, which `activate_flash_attention_impl` replaces."""
+    major, _ = spec.device.capability or (0, 0)
+    return bool(
+        spec.flash_impl
+        and major >= 8
+        and major in _CARDS_OF_IMPLS.get(spec.flash_impl, (major,))
+        and spec.dtype in checks.HALF
+        and not (spec.features or spec.mask or spec.dropout_p)
+        and spec.dim == spec.value_dim <= 256
+        and (not spec.is_causal or _compat.holds(spec.queries == spec.keys))
+        and torch.backends.cuda.flash_sdp_enabled()
+    )
+
+
+def _rank(spec: Spec) -> Rank:
+    if _is_for_flash_impl(spec):
+        return Rank(5, promotion=f"torch's activate_flash_attention_impl has chosen {spec.flash_impl}")
+    return Rank(70)
 
 
 def _repeats_heads(spec: Spec, has_mask: bool) -> bool:
@@ -200,10 +238,10 @@ BACKEND = Backend(
     FLOATS,
     checks=(
         device, dtype, checks.nested, checks.tensor_shapes, checks.batch_and_heads, head_dim, dropout, attn_mask,
-        checks.mask_shape, checks.nonzero_seq_len, checks.last_dim_stride, common.scale, mps_gradient, mps_causal,
-        checks.gradient, checks.transforms, checks.functions, checks.known_sizes,
+        checks.mask_shape, checks.nonzero_seq_len, checks.last_dim_stride, alignment, common.scale, mps_gradient,
+        mps_causal, checks.gradient, checks.transforms, checks.functions, checks.known_sizes,
     ),
-    rank=lambda spec: Rank(70),
+    rank=_rank,
     prepare=_prepare,
     memory=common.memory,
     features=("align",),
