@@ -257,6 +257,11 @@ def multihead_helpers() -> list[Any]:
     return [functional._check_key_padding_mask, functional._in_projection_packed]
 
 
+def has_forward_hooks(module: torch.nn.Module) -> bool:
+    """True where it cannot be told, which costs only a slower way."""
+    return bool(getattr(module, "_forward_hooks", True) or getattr(module, "_forward_pre_hooks", True))
+
+
 def _context_parallel() -> Any:
     return sys.modules.get("torch.distributed.tensor.experimental._context_parallel._attention")
 

@@ -16,6 +16,7 @@ def is_patched():
     patched = F.scaled_dot_product_attention is not TORCHS
     assert torch.backends.mha.get_fastpath_enabled() != patched
     assert (F.multi_head_attention_forward is TORCHS_MULTIHEAD) != patched
+    assert hasattr(torch.nn.TransformerEncoder.forward, "__wrapped__") == patched
     return patched
 
 
@@ -75,3 +76,65 @@ def test_transformer(training):
     with sd.patch(), sd.record() as calls, torch.inference_mode(not training):
         torch.testing.assert_close(model(source, target, **masks), expected)
     assert [call.backend.value for call in calls] == ["cpu"] * 3
+
+
+def encoder_of(activation="relu", **options):
+    layer = torch.nn.TransformerEncoderLayer(16, 2, 32, activation=activation, batch_first=True)
+    return torch.nn.TransformerEncoder(layer, 2, **options).eval()
+
+
+PADDING = torch.arange(7) >= torch.tensor([[6], [4], [1]])
+HOLES = PADDING | (torch.arange(7) == 2)
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize(
+    ("options", "padding", "is_packed"),
+    [
+        ({}, PADDING, True),
+        ({}, PADDING.index_fill(0, torch.tensor(1), True), True),
+        ({"norm": torch.nn.LayerNorm(16), "activation": "gelu"}, torch.where(PADDING, -torch.inf, 0), True),
+        ({"mask_check": False}, PADDING, True),
+        ({}, HOLES, False),
+        ({"enable_nested_tensor": False}, PADDING, False),
+        ({}, None, False),
+    ],
+)
+def test_an_encoder_in_inference_drops_the_padding_where_torch_does(options, padding, is_packed):
+    encoder, source = encoder_of(**options), torch.randn(3, 7, 16)
+    with torch.no_grad():
+        expected = encoder(source, src_key_padding_mask=padding)
+        with sd.patch(), sd.record() as calls:
+            torch.testing.assert_close(encoder(source, src_key_padding_mask=padding), expected)
+    assert ["packed" in call.spec.features for call in calls] == [is_packed] * 2
+
+
+def test_an_encoder_that_needs_gradients_keeps_its_padding():
+    encoder, source = encoder_of(), torch.randn(3, 7, 16)
+    expected = encoder(source, src_key_padding_mask=PADDING)
+    with sd.patch():
+        torch.testing.assert_close(encoder(source, src_key_padding_mask=PADDING), expected)
+
+
+@torch.no_grad()
+def test_an_encoders_hooks_still_run():
+    encoder, source = encoder_of(), torch.randn(3, 7, 16)
+    encoder.layers[1].register_forward_hook(lambda module, inputs, out: 2 * out)
+    expected = encoder(source, src_key_padding_mask=PADDING)
+    with sd.patch():
+        torch.testing.assert_close(encoder(source, src_key_padding_mask=PADDING), expected)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("tracer", ["compile", *["script"] * hasattr(torch.jit, "script")])
+def test_a_patched_encoder_can_be_traced(tracer):
+    encoder, source = encoder_of(), torch.randn(3, 7, 16)
+    expected = encoder(source, src_key_padding_mask=PADDING)
+    with sd.patch():
+        is_compiled = tracer == "compile"
+        traced = (
+            torch.compile(encoder, fullgraph=True, backend="eager")
+            if is_compiled
+            else torch.jit.script(encoder)
+        )
+        torch.testing.assert_close(traced(source, src_key_padding_mask=PADDING)[~PADDING], expected[~PADDING])

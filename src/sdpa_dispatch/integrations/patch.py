@@ -4,15 +4,17 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch.nn import TransformerEncoder
 
 from .._compat import in_place_of
 from ..api import scaled_dot_product_attention
 from ..core.locks import fork_safe_lock
+from .torch_encoder import dropping_padding
 from .torch_multihead import seen_through
 
 _lock = fork_safe_lock()
 _active: list["Patch"] = []
-_replaced: tuple[Any, Any, bool] | None = None
+_replaced: tuple[Any, Any, Any, bool] | None = None
 
 
 class Patch:
@@ -25,12 +27,15 @@ class Patch:
                 _replaced = (
                     F.scaled_dot_product_attention,
                     F.multi_head_attention_forward,
+                    TransformerEncoder.forward,
                     torch.backends.mha.get_fastpath_enabled(),
                 )
                 F.scaled_dot_product_attention = in_place_of(
                     F.scaled_dot_product_attention, scaled_dot_product_attention
                 )
                 F.multi_head_attention_forward = seen_through(F.multi_head_attention_forward)
+                if torch.backends.mha.get_fastpath_enabled():
+                    TransformerEncoder.forward = dropping_padding(TransformerEncoder.forward)  # type: ignore[method-assign]
                 # In inference that path calls a fused layer, and never the function.
                 torch.backends.mha.set_fastpath_enabled(False)
             _active.append(self)
@@ -41,7 +46,10 @@ class Patch:
                 return
             _active.remove(self)
             if not _active and _replaced is not None:
-                F.scaled_dot_product_attention, F.multi_head_attention_forward, has_fast_path = _replaced
+                F.scaled_dot_product_attention, F.multi_head_attention_forward, forward, has_fast_path = (
+                    _replaced
+                )
+                TransformerEncoder.forward = forward  # type: ignore[method-assign]
                 torch.backends.mha.set_fastpath_enabled(has_fast_path)
 
     def __enter__(self) -> "Patch":
