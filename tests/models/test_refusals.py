@@ -65,6 +65,65 @@ def test_a_model_with_attention_of_its_own_is_told_what_it_takes():
     assert logits("eager").isfinite().all()
 
 
+OWN_ATTENTION = {
+    "deberta-v2": {
+        "hidden_size": 16,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 2,
+        "intermediate_size": 16,
+    },
+    "xlnet": {"d_model": 16, "n_layer": 1, "n_head": 2, "d_inner": 16},
+}
+
+
+@pytest.mark.parametrize("family", OWN_ATTENTION)
+def test_a_model_that_would_never_call_us_is_refused(family):
+    sd.register_transformers()
+    config = transformers.AutoConfig.for_model(family, vocab_size=97, **OWN_ATTENTION[family])
+    with pytest.raises(sd.InvalidArgumentError, match=r'cannot reach it.*use "eager"$'):
+        transformers.AutoModel.from_config(config, attn_implementation="dispatch")
+    model = transformers.AutoModel.from_config(config, attn_implementation="eager")
+    with pytest.raises(sd.InvalidArgumentError, match="cannot reach it"):
+        model.set_attn_implementation("dispatch")
+    assert model(**batch(None)).last_hidden_state.isfinite().all()
+
+
+def test_a_part_with_attention_of_its_own_does_not_stop_the_rest():
+    sd.register_transformers()
+    config = transformers.VisionEncoderDecoderConfig.from_encoder_decoder_configs(
+        transformers.DonutSwinConfig(image_size=8, embed_dim=16, depths=[1], num_heads=[2], window_size=2),
+        transformers.GPT2Config(vocab_size=97, n_embd=16, n_layer=1, n_head=2),
+    )
+    model = transformers.AutoModelForImageTextToText.from_config(config, attn_implementation="dispatch")
+    with sd.record() as calls:
+        model(torch.randn(3, 3, 8, 8), decoder_input_ids=batch(None)["input_ids"])
+    assert len(calls) == 2
+
+
+@pytest.mark.parametrize("cache", [None, "dynamic", "static"])
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize("is_compiled", [False, True], ids=["eager", "compiled"])
+def test_documents_in_a_padded_batch_are_refused_too(side, cache, is_compiled):
+    model = small_model("llama", num_hidden_layers=1)
+    torch._dynamo.reset()
+    forward = torch.compile(model, fullgraph=True, backend="eager") if is_compiled else model
+    inputs = batch(side, 14)
+
+    def logits(positions):
+        past = transformers.StaticCache(model.config, 20) if cache == "static" else None
+        return forward(**inputs, position_ids=positions, use_cache=bool(cache), past_key_values=past).logits
+
+    counted, is_padding = inputs["attention_mask"].cumsum(1) - 1, inputs["attention_mask"] == 0
+    with using(model, "dispatch"), torch.no_grad():
+        for filler in (0, 1, 50):
+            assert logits(counted.masked_fill(is_padding, filler)).isfinite().all()
+        for first in (1, 5):
+            counted[1] = inputs["attention_mask"][1].cumsum(0) - 1
+            counted[1] -= first * (counted[1] >= first)
+            with pytest.raises(RuntimeError, match="see each other"):
+                logits(counted.masked_fill(is_padding, 1))
+
+
 @pytest.mark.parametrize(
     "cause", [{"use_cache": True}, {"attention_mask": torch.ones(1, 12)}], ids=["cache", "mask"]
 )

@@ -20,9 +20,7 @@ class KeywordMask(Tensor):
     attn_mask: Tensor | None
     seqused_k: Tensor | None
     documents: Tensor | None  # (B, L): each token's, if they may be packed
-    offsets: (
-        Tensor | None
-    )  # of the documents, with the batch's rows laid end to end; unknown in a compiled graph
+    offsets: Tensor | None  # of the documents, with the batch's rows laid end to end; unknown in a graph
     longest: int
     is_causal: bool
     align: str
@@ -70,15 +68,26 @@ class KeywordMask(Tensor):
             live = live & (self.documents[:, None, :, None] == self.documents[:, None, None, :])
         return torch.where(live.expand(self.shape), self.anchor.new_zeros(()), torch.finfo(self.dtype).min)
 
+    def _moved(self, device: torch.device) -> "KeywordMask":
+        names, context = self.__tensor_flatten__()
+        tensors = {name: getattr(self, name).to(device) for name in names}
+        moved = self.__tensor_unflatten__(tensors, context, self.shape, None)
+        moved.is_seen = self.is_seen
+        return moved
+
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         first = args[0] if args else None
         if isinstance(first, cls) and func in (torch.ops.aten.detach.default, torch.ops.aten.alias.default):
             # Checkpointing detaches its inputs.
-            names, context = first.__tensor_flatten__()
-            return cls.__tensor_unflatten__(
-                {name: getattr(first, name) for name in names}, context, first.shape, None
-            )
+            return first._moved(first.device)
+        if isinstance(first, cls) and func.overloadpacket.__name__ in ("to", "_to_copy"):
+            # A model that is spread over devices sends its mask to each.
+            anchor = func(first.anchor, *args[1:], **kwargs or {})
+            if anchor is first.anchor:
+                return first
+            if anchor.dtype == first.dtype and anchor.device != first.device:
+                return first._moved(anchor.device)
         if isinstance(first, cls) and _compat.writes_in_place(func):
             raise RuntimeError(
                 f'{func} would edit in place a mask of attn_implementation="dispatch"; clone it first'
@@ -103,6 +112,18 @@ class KeywordMask(Tensor):
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"KeywordMask({tuple(self.shape)}, {self.__tensor_flatten__()})"
+
+
+def is_in_a_graph() -> bool:
+    """Whether one is being compiled or captured, so that no mask or position may be read on the host."""
+    return torch.compiler.is_compiling() or is_capturing()
+
+
+def is_capturing() -> bool:
+    """As transformers sees it, which then leaves the same things unread."""
+    from transformers.utils.import_utils import is_tracing
+
+    return not (torch.compiler.is_compiling() or torch.jit.is_tracing()) and is_tracing()
 
 
 def same_document(query_offsets: Tensor, key_offsets: Tensor, batches: int, rows: int, keys: int) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor
 from .._compat import assert_when_run
 from ..api import scaled_dot_product_attention
 from ..errors import InvalidArgumentError
-from .keyword_mask import KeywordMask, same_document
+from .keyword_mask import KeywordMask, is_capturing, is_in_a_graph, same_document
 from .transformers_documents import Packing, attend_documents, attend_packed
 from .transformers_refusals import (
     refuse_lost_documents,
@@ -23,10 +23,12 @@ def register_transformers() -> None:
     """Makes `attn_implementation="dispatch"` available to transformers' models."""
     from transformers import AttentionInterface, AttentionMaskInterface
 
+    from .transformers_hooks import install
     from .transformers_masks import build_mask
 
     AttentionInterface.register("dispatch", attention_forward)
     AttentionMaskInterface.register("dispatch", build_mask)
+    install(register_transformers)
 
 
 def attention_forward(
@@ -92,7 +94,8 @@ def attention_forward(
             return attend_packed(query, key, value, packing, dropout_p=dropout, **keywords), None
         mask = _both(same_document(*packing[:2], query.shape[0], query.shape[2], key.shape[2]), mask)
     elif documents is not None:
-        if not (needs_dense_call or dropout):  # its backward would draw another pattern
+        # The operator's backward would draw another dropout pattern, and it reads the documents on the host.
+        if not (needs_dense_call or dropout or is_capturing()):
             return attend_documents(query, key, value, documents, **keywords), None
         mask = _both(documents[:, None, :, None] == documents[:, None, None, :], mask)
     if mask is not None and mask.dtype not in (torch.bool, torch.float32, query.dtype):
@@ -122,7 +125,7 @@ def _packing_of(mask: KeywordMask, documents: Tensor, given: Packing | None) -> 
     """A boundary from either source counts. None if they are known only as `documents`."""
     if given is None:
         return None if mask.offsets is None else (mask.offsets, mask.offsets, mask.longest, mask.longest)
-    if mask.offsets is None or torch.compiler.is_compiling():
+    if mask.offsets is None or is_in_a_graph():
         tokens = torch.arange(documents.shape[1], device=documents.device)
         is_covered = (documents[0].diff() == 0) | (torch.bucketize(tokens, given[0], right=True).diff() != 0)
         assert_when_run(

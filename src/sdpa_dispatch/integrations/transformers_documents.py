@@ -12,6 +12,7 @@ from torch import Tensor
 from .. import _compat
 from ..api import scaled_dot_product_attention
 from ..varlen import varlen_attn
+from .keyword_mask import is_capturing
 
 Packing = tuple[Tensor, Tensor, int, int]  # as `varlen_attn` takes it
 
@@ -48,8 +49,12 @@ def _attend(
     keywords = dict(zip(("is_causal", "scale", "window_size", "softcap"), options, strict=True))
     keywords |= {"enable_gqa": True, "sinks": sinks}
     with _compat.without_autocast():
-        if not documents.diff().any():
-            return scaled_dot_product_attention(query, key, value, **keywords).transpose(1, 2).contiguous()
+        # A compiled model may be captured by hand.
+        mask = documents[:, None, :, None] == documents[:, None, None, :] if is_capturing() else None
+        if mask is not None or not documents.diff().any():
+            return (
+                scaled_dot_product_attention(query, key, value, mask, **keywords).transpose(1, 2).contiguous()
+            )
         offsets, longest = document_offsets(documents)
         return attend_packed(query, key, value, (offsets, offsets, longest, longest), **keywords)
 

@@ -7,7 +7,7 @@ from torch import Tensor
 from transformers import masking_utils
 
 from .._compat import is_exporting
-from .keyword_mask import KeywordMask
+from .keyword_mask import KeywordMask, is_in_a_graph
 from .transformers_documents import document_offsets
 from .transformers_patterns import recognize
 from .transformers_refusals import require_attention_interface
@@ -60,7 +60,7 @@ def _keywords(arguments: dict[str, Any], device: torch.device) -> dict[str, Any]
 
 
 def _packing(documents: Tensor) -> dict[str, Any]:
-    if torch.compiler.is_compiling():
+    if is_in_a_graph():
         return {"documents": documents}
     offsets, longest = document_offsets(documents)
     return {"documents": documents, "offsets": offsets, "longest": longest}
@@ -68,7 +68,7 @@ def _packing(documents: Tensor) -> dict[str, Any]:
 
 def _padding(is_token: Tensor, band: dict[str, Any], reach: Any) -> dict[str, Any]:
     """`reach` is how many keys the last row of a causal band sees."""
-    if not torch.compiler.is_compiling():
+    if not is_in_a_graph():
         if is_token.all():
             return {}
         index = torch.arange(is_token.shape[1], device=is_token.device)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .._compat import assert_when_run, constant_result, context_parallel_layout
 from ..errors import InvalidArgumentError
-from .keyword_mask import KeywordMask
+from .keyword_mask import KeywordMask, is_in_a_graph
 
 _OURS = 'attn_implementation="dispatch"'
 _PATCH = 'use "sdpa" under sdpa_dispatch.patch()'
@@ -55,25 +55,39 @@ def refuse_what_would_be_dropped(module: torch.nn.Module, arguments: dict[str, A
 
 def refuse_lost_documents(mask: KeywordMask, positions: Tensor | None) -> None:
     """With a cache or an attention_mask, transformers makes a mask that ignores where `position_ids` restart."""
-    is_right_padded = mask.seqused_k is not None and mask.align == "top_left"
-    if mask.is_seen or not mask.is_causal or is_right_padded or positions is None or positions.dim() != 2:
+    if mask.is_seen or not mask.is_causal or positions is None:
         return
-    # A document of one token restarts without a fall.
-    restarts = (positions.diff() < 0) | ((positions[:, 1:] == 0) & positions.any(1, keepdim=True))
-    is_lost = restarts.any()
-    if mask.attn_mask is not None:
-        is_lost = is_lost & mask.attn_mask.all()  # padding may have any position
+    if positions.shape[1:] != mask.shape[2:3] or (
+        positions.shape[0] != 1 and positions.shape[0] != mask.shape[0]
+    ):
+        return
+    # Padding may have any position, so it counts as -1. A document of one token restarts without a fall.
+    own = torch.where(_is_token(mask), positions, -1)
+    before, after = own[:, :-1].cummax(1).values, own[:, 1:]
+    falls = (after < before) | ((after == 0) & (before == 0) & (own > 0).any(1, keepdim=True))
+    is_lost = (falls & (after >= 0)).any()
     message = (
         "position_ids restart as if documents were packed, but transformers ignores that when there is a cache "
         "or an attention_mask, so the documents would see each other. Pass use_cache=False and no "
         "attention_mask, or collate with return_flash_attn_kwargs=True"
     )
-    if torch.compiler.is_compiling():
+    if is_in_a_graph():
         assert_when_run(~is_lost, message)
     elif is_lost:
         raise InvalidArgumentError(message)
-    else:
+    if not torch.compiler.is_compiling():
         mask.is_seen = True  # looking waits for the device, so only the first layer does
+
+
+def _is_token(mask: KeywordMask) -> Tensor:
+    """(B, L): whether each row of a causal mask may see its own key."""
+    batches, _, rows, keys = mask.shape
+    used = keys if mask.seqused_k is None else mask.seqused_k[:, None]
+    own = torch.arange(rows, device=mask.device).expand(batches, -1)
+    own = own + (used - rows) if mask.align == "bottom_right" else own
+    if mask.attn_mask is None:
+        return own < used
+    return (own < used) & mask.attn_mask[:, 0, 0].gather(1, own.clamp(0, keys - 1))
 
 
 @constant_result

@@ -20,6 +20,7 @@ from ..core.backend import Output, Runner
 from ..core.band import Band
 from ..core.dropout import draw_seed
 from ..core.functions import allowed_by_functions, grid_of, mask_functions
+from ..core.metadata import is_capturing
 from ..core.parts import Batches, Place
 from ..core.shapes import rearranged
 from ..core.spec import Spec
@@ -87,6 +88,8 @@ def one_mask(run: Runner, call: Call) -> Output:
 
 
 def sequences(run: Runner, call: Call) -> Output:
+    if call.packing is None and is_capturing(call.query.device):  # The lengths cannot be read.
+        return one_mask(run, call)
     if call.options.dropout_p and call.seed is None:
         call = call._replace(seed=draw_seed(call.query.device))
     found = list(parts.split(call))
