@@ -160,12 +160,24 @@ def outer_axes(query: Tensor) -> tuple[int, int, int]:
     """The batch, head and row axes of a 4-D tensor in the order of its memory, outermost first."""
     batch_stride, head_stride, row_stride, _ = query.stride()
     if 0 < head_stride < row_stride:
-        if not 0 < batch_stride < row_stride or query.shape[0] == 1:
+        if not _has_batches_inside(query, batch_stride, row_stride):
             return 0, 2, 1
         return (2, 1, 0) if batch_stride < head_stride else (2, 0, 1)
-    if not (0 < batch_stride < head_stride or 0 < batch_stride < row_stride) or query.shape[0] == 1:
+    if not _has_batches_inside(query, batch_stride, head_stride):
         return 0, 1, 2
     return (1, 2, 0) if batch_stride < row_stride else (1, 0, 2)
+
+
+def _has_batches_inside(query: Tensor, batch_stride: int, stride: int) -> bool:
+    """Where a size depends on data and leaves that open, they count as outside."""
+    is_inside = (batch_stride > 0) & (batch_stride < stride)
+    if is_inside is False:
+        return False
+    if isinstance(is_inside, torch.SymBool):
+        from torch.fx.experimental.symbolic_shapes import guard_or_false
+
+        is_inside = guard_or_false(is_inside)
+    return is_inside and query.shape[0] != 1
 
 
 def empty_output(query: Tensor, value_dim: int) -> Tensor:

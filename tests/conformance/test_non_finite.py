@@ -144,3 +144,14 @@ def test_hiding_keys_leaves_the_gradients_of_finite_ones(keys_are_readable, kind
             return results(sd.scaled_dot_product_attention, given, gradients, lambda _, x: x.detach().cos())
 
     torch.testing.assert_close(computed("native"), computed("math"), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no TorchScript")
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize("kind", ["window", "lengths", "causal and a mask"])
+def test_a_traced_file_hides_a_bad_key(kind):
+    arguments = with_a_bad_key(HIDING[kind], 20, 20, -1)
+    traced = torch.jit.trace(
+        lambda key: sd.scaled_dot_product_attention(**{**arguments, "key": key}), torch.randn(2, 2, 20, 16)
+    )
+    assert_is_as_defined(traced(arguments["key"]), arguments)

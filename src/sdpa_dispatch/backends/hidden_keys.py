@@ -33,14 +33,3 @@ def hiding_keys(run: Runner, call: Call, rows_that_see: Callable[[Tensor], Tenso
     # As a factor, the NaN reaches the gradients too.
     factor = torch.where(rows_that_see(is_replaced), math.nan, out.new_ones(()))
     return in_query_layout(out * factor[..., None], call.query), lse
-
-
-def seen_through(mask: Tensor | None, flags: Tensor) -> Tensor:
-    """Whether each row of a 4-D mask shows any of the flagged keys."""
-    if mask is None:
-        return flags.any(2, keepdim=True)
-    is_shown = mask if mask.dtype == torch.bool else mask != -math.inf
-    # A product, so that a mask which heads share is not expanded. Sums of ones cannot round to 0.
-    dtype = torch.float32 if flags.is_cpu else torch.float16
-    shown = is_shown.to(dtype).expand(-1, -1, -1, flags.shape[2])
-    return torch.einsum("bhls,bhs->bhl", shown, flags.to(dtype)) > 0

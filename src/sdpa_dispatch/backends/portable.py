@@ -59,6 +59,18 @@ def in_dtype(bias: Tensor, query: Tensor) -> Tensor:
     return (bias - bias.detach().amax(-1, keepdim=True).clamp_min(-1e9)).to(query.dtype)
 
 
+def seen_through(mask: Tensor, flags: Tensor) -> Tensor:
+    """Whether each row of a mask, (..., L, S), shows any of the flagged keys, (..., S)."""
+    shown = mask != float("-inf") if mask.is_floating_point() else mask
+    for _ in range(flags.dim() + 1 - shown.dim()):
+        shown = shown[None]
+    for _ in range(shown.dim() - 1 - flags.dim()):
+        flags = flags[None]
+    # A product, so that a mask which heads share is not expanded. Sums of ones cannot round to 0.
+    dtype = torch.float32 if flags.is_cpu else torch.float16
+    return torch.einsum("...ls,...s->...l", shown.to(dtype), flags.to(dtype)) > 0
+
+
 def _by_batch(lengths: Tensor) -> Tensor:
     return lengths[..., None, None, None] if lengths.dim() > 0 else lengths
 
@@ -89,6 +101,14 @@ def attention(
     if mask is not None:
         mask = in_dtype(mask, query)
     key, value = cleared(key, seqused_k), cleared(value, seqused_k)
+    if mask is not None and not has_flag and (left is not None or right is not None):
+        # As `hidden_keys.py` does in a graph.
+        is_finite = torch.isfinite(key).all(-1)
+        key = torch.where(is_finite[..., None], key, 0.0)
+        out = torch_attention(query, key, value, mask, dropout_p, False, scale=scale, enable_gqa=enable_gqa)
+        if enable_gqa and key.dim() > 2:
+            is_finite = is_finite.repeat_interleave(query.size(-3) // key.size(-3), -2)
+        return out * torch.where(seen_through(mask, ~is_finite), float("nan"), 1.0).to(out.dtype)[..., None]
     return torch_attention(query, key, value, mask, dropout_p, has_flag, scale=scale, enable_gqa=enable_gqa)
 
 

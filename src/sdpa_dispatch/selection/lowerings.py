@@ -11,9 +11,9 @@ from torch import Tensor
 from sdpa_dispatch_kernels.call import Call, empty_output
 from sdpa_dispatch_kernels.tiles import FEW_ROWS
 
-from ..backends.hidden_keys import hiding_keys, seen_through
+from ..backends.hidden_keys import hiding_keys
 from ..backends.math import attend, each_query_head, times_listed
-from ..backends.portable import cleared, keywords_as_mask
+from ..backends.portable import cleared, keywords_as_mask, seen_through
 from ..backends.sinks import with_sinks
 from ..core import parts
 from ..core.backend import Output, Runner
@@ -84,7 +84,7 @@ def one_mask(run: Runner, call: Call) -> Output:
     plain = _plain(call, mask[(None,) * (4 - mask.dim())])._replace(key=key, value=value, seqused_k=None)
     if options.left is None and options.right is None:
         return run(plain)
-    return hiding_keys(run, plain, partial(seen_through, plain.attn_mask))
+    return hiding_keys(run, plain, partial(seen_through, mask))
 
 
 def sequences(run: Runner, call: Call) -> Output:
@@ -118,12 +118,11 @@ def _hiding_keys_of_blocks(run: Runner, call: Call, band: Band, reach: slice) ->
             yield rows, keys._replace(start=keys.start - reach.start if keys.length else 0), rest
 
     def rows_that_see(flags: Tensor) -> Tensor:
-        found = [
-            seen_through(rest.attn_mask if keys.length else None, keys.take(flags)).expand(
-                -1, -1, rows.length
-            )
-            for rows, keys, rest in blocks()
-        ]
+        found = []
+        for rows, keys, rest in blocks():
+            own, mask = keys.take(flags), rest.attn_mask
+            sees = own.any(2, keepdim=True) if mask is None or not keys.length else seen_through(mask, own)
+            found.append(sees.expand(-1, -1, rows.length))
         return torch.cat(found[::-1], 2)
 
     within_reach = call._replace(key=call.key[:, :, reach], value=call.value[:, :, reach])

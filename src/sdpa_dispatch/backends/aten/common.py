@@ -1,6 +1,7 @@
 """What the backends that run torch's own kernels, cudnn and native, have in common."""
 
 import math
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,7 +16,8 @@ from ...core.metadata import is_readable
 from ...core.spec import Spec, TensorSpec
 from ..autograd.captured import by_definition
 from ..autograd.reverse import safe_to_save
-from ..hidden_keys import hiding_keys, seen_through
+from ..hidden_keys import hiding_keys
+from ..portable import seen_through
 from . import layouts
 
 # Rows see up to three future keys in half precision (pytorch/pytorch#195910). A mask tensor is not affected.
@@ -61,10 +63,16 @@ def with_hidden_keys(run: Runner, spec: Spec) -> Runner:
         sees_every_key = options.bottom_right and holds(call.query.shape[2] == 1)
         is_folded = options.is_causal and not (has_plain_causality(call) or sees_every_key)
         if is_folded or (call.attn_mask is not None and is_readable(call.key)):
-            return hiding_keys(run, call, lambda flags: seen_through(additive_mask(call), flags))
+            return hiding_keys(run, call, partial(_rows_that_see, call))
         return run(call)
 
     return guarded
+
+
+def _rows_that_see(call: Call, flags: Tensor) -> Tensor:
+    mask = additive_mask(call)
+    assert mask is not None
+    return seen_through(mask, flags)
 
 
 def memory(spec: Spec) -> Memory:
