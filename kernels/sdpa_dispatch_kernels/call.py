@@ -156,10 +156,36 @@ def is_prefix_of(value: Any, key: Any) -> bool:
     )
 
 
-def empty_output(query: Tensor, value_dim: int) -> Tensor:
-    """An output laid out as a 4-D query is: heads outside rows, or inside them."""
-    batches, heads, rows, _ = query.shape
-    _, head_stride, row_stride, _ = query.stride()
+def outer_axes(query: Tensor) -> tuple[int, int, int]:
+    """The batch, head and row axes of a 4-D tensor in the order of its memory, outermost first."""
+    batch_stride, head_stride, row_stride, _ = query.stride()
     if 0 < head_stride < row_stride:
+        if not _has_batches_inside(query, batch_stride, row_stride):
+            return 0, 2, 1
+        return (2, 1, 0) if batch_stride < head_stride else (2, 0, 1)
+    if not _has_batches_inside(query, batch_stride, head_stride):
+        return 0, 1, 2
+    return (1, 2, 0) if batch_stride < row_stride else (1, 0, 2)
+
+
+def _has_batches_inside(query: Tensor, batch_stride: int, stride: int) -> bool:
+    """Where a size depends on data and leaves that open, they count as outside."""
+    is_inside = (batch_stride > 0) & (batch_stride < stride)
+    if is_inside is False:
+        return False
+    if isinstance(is_inside, torch.SymBool):
+        from torch.fx.experimental.symbolic_shapes import guard_or_false
+
+        is_inside = guard_or_false(is_inside)
+    return is_inside and query.shape[0] != 1
+
+
+def empty_output(query: Tensor, value_dim: int) -> Tensor:
+    """An output laid out as a 4-D query is."""
+    batches, heads, rows, _ = sizes = query.shape
+    axes = outer_axes(query)
+    if axes == (0, 1, 2):
+        return query.new_empty(batches, heads, rows, value_dim)
+    if axes == (0, 2, 1):
         return query.new_empty(batches, rows, heads, value_dim).transpose(1, 2)
-    return query.new_empty(batches, heads, rows, value_dim)
+    return query.new_empty(*(sizes[axis] for axis in axes), value_dim).movedim((0, 1, 2), axes)

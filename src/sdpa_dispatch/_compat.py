@@ -23,6 +23,7 @@ from torch._C import (
 )
 from torch._library.effects import EffectType
 from torch.autograd import forward_ad
+from torch.nn.attention import current_flash_attention_impl
 from torch.utils import _python_dispatch, _pytree
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -61,7 +62,7 @@ def torch_state() -> tuple[Any, ...]:
         _get_cudnn_sdp_enabled(), _get_flash_sdp_enabled(), _get_mem_efficient_sdp_enabled(),
         _get_overrideable_sdp_enabled(), _get_math_sdp_enabled(), *_get_sdp_priority_order(),
         _get_deterministic_algorithms() and (torch.is_deterministic_algorithms_warn_only_enabled(),),
-        forward_ad._current_level, count_dispatch_modes(),
+        forward_ad._current_level, count_dispatch_modes(), current_flash_attention_impl(),
     )  # fmt: skip
 
 
@@ -254,6 +255,11 @@ def multihead_helpers() -> list[Any]:
     """Dynamo cannot trace the first, nor in torch 2.11 the second under a default device."""
     functional: Any = torch.nn.functional
     return [functional._check_key_padding_mask, functional._in_projection_packed]
+
+
+def has_forward_hooks(module: torch.nn.Module) -> bool:
+    """True where it cannot be told, which costs only a slower way."""
+    return bool(getattr(module, "_forward_hooks", True) or getattr(module, "_forward_pre_hooks", True))
 
 
 def _context_parallel() -> Any:

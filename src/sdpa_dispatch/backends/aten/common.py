@@ -1,6 +1,7 @@
 """What the backends that run torch's own kernels, cudnn and native, have in common."""
 
 import math
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,16 +10,20 @@ from torch import Tensor
 from sdpa_dispatch_kernels.call import Call, Options
 
 from ..._compat import example_size, holds
-from ...core.backend import Memory, fused_saved_bytes
+from ...core.backend import Memory, Output, Runner, fused_saved_bytes
 from ...core.devices import TORCH_VERSION
+from ...core.metadata import is_readable
 from ...core.spec import Spec, TensorSpec
 from ..autograd.captured import by_definition
 from ..autograd.reverse import safe_to_save
+from ..hidden_keys import hiding_keys
+from ..portable import seen_through
 from . import layouts
 
 # Rows see up to three future keys in half precision (pytorch/pytorch#195910). A mask tensor is not affected.
 MPS_MENDED = (2, 13)
 _LEAKS_ON_MPS = TORCH_VERSION < MPS_MENDED
+_GRID_LIMIT = 65_535
 
 
 def additive_mask(call: Call) -> Tensor | None:
@@ -47,6 +52,29 @@ def needs_bias(spec: Spec) -> bool:
     return spec.mask is not None or "align" in spec.features
 
 
+def with_hidden_keys(run: Runner, spec: Spec) -> Runner:
+    """Mends what causality leaves of a NaN once it is folded into a mask. The caller's own mask acts as in torch,
+    except on the CPU, where looking is free."""
+    if not (needs_bias(spec) or spec.lowered):
+        return run
+
+    def guarded(call: Call) -> Output:
+        options = call.options
+        sees_every_key = options.bottom_right and holds(call.query.shape[2] == 1)
+        is_folded = options.is_causal and not (has_plain_causality(call) or sees_every_key)
+        if is_folded or (call.attn_mask is not None and is_readable(call.key)):
+            return hiding_keys(run, call, partial(_rows_that_see, call))
+        return run(call)
+
+    return guarded
+
+
+def _rows_that_see(call: Call, flags: Tensor) -> Tensor:
+    mask = additive_mask(call)
+    assert mask is not None
+    return seen_through(mask, flags)
+
+
 def memory(spec: Spec) -> Memory:
     batches, heads, rows, _ = spec.mask.shape if spec.mask else (1, 1, 1, 1)
     entries = batches * heads * (spec.queries if spec.is_causal else rows) * spec.keys
@@ -60,7 +88,8 @@ def stand_ins(spec: Spec, kv_heads: int | None = None) -> tuple[Any, ...]:
 
     def stand_in(name: str, tensor: TensorSpec, dtype: torch.dtype) -> Tensor:
         shape = [example_size(size) for size in tensor.shape]
-        row = torch.empty(shape[-1], dtype=dtype, device=spec.device.label)
+        offset = 0 if tensor.is_aligned else 1
+        row = torch.empty(offset + shape[-1], dtype=dtype, device=spec.device.label)[offset:]
         return row.expand(shape).requires_grad_(
             spec.may_backward if name == "query" else name in spec.gradients
         )
@@ -73,6 +102,13 @@ def stand_ins(spec: Spec, kv_heads: int | None = None) -> tuple[Any, ...]:
         front = spec.mask.shape[:2] if spec.mask else (1, 1)
         mask = stand_in("attn_mask", TensorSpec((*front, spec.queries, spec.keys), spec.dtype), spec.dtype)
     return query, key, value, mask
+
+
+def grid_size(spec: Spec) -> str | None:
+    """cuDNN and torch's flash kernel give batches and heads an axis of the grid each."""
+    if max(spec.batches, spec.heads) > _GRID_LIMIT:
+        return f"got batch {spec.batches} and {spec.heads} heads, needs at most {_GRID_LIMIT} of each"
+    return None
 
 
 def scale(spec: Spec) -> str | None:
