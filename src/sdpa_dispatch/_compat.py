@@ -1,9 +1,10 @@
-"""Every private name of torch that the library uses. Checked on torch 2.11 and 2.14.
+"""Every private name of torch and Python that the library uses, and what happens without it.
 
 Nothing here may import Dynamo, which imports Triton.
 """
 
 import contextlib
+import functools
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -11,46 +12,147 @@ from types import CellType, FunctionType
 from typing import Any, TypeVar
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
-from torch._C import (
-    _get_cudnn_sdp_enabled,
-    _get_deterministic_algorithms,
-    _get_flash_sdp_enabled,
-    _get_math_sdp_enabled,
-    _get_mem_efficient_sdp_enabled,
-    _get_overrideable_sdp_enabled,
-    _get_sdp_priority_order,
-)
-from torch._library.effects import EffectType
 from torch.autograd import forward_ad
-from torch.utils import _python_dispatch, _pytree
+from torch.nn.attention import SDPBackend
+from torch.utils.module_tracker import ModuleTracker
+
+from ._private_names import declare, find, private, reason, require
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-TorchBackend = torch._C._SDPBackend
-# `patch` replaces the name in torch.nn.functional, never this one.
-torch_attention = torch._C._nn.scaled_dot_product_attention
-torch_choice = torch._fused_sdp_choice
-cudnn_forward = torch.ops.aten._scaled_dot_product_cudnn_attention.default
-cudnn_backward = torch.ops.aten._scaled_dot_product_cudnn_attention_backward.default
 
-is_any_autocast_on = torch._C._is_any_autocast_enabled  # but for MPS's
-without_autocast = torch._C._DisableAutocast
-is_transformed = torch._C._are_functorch_transforms_active
-is_legacy_batched = torch._C._functorch.is_legacy_batchedtensor
-count_dispatch_modes = torch._C._len_torch_dispatch_stack
-dispatch_modes = _python_dispatch._get_current_dispatch_mode_stack
-without_dispatch_modes = _python_dispatch._disable_current_modes
-no_torch_function = torch._C._disabled_torch_function_impl
-make_wrapper_subclass = Tensor._make_wrapper_subclass
-tree_map_only = _pytree.tree_map_only
-assert_when_run = torch._assert_async
-is_jit_tracing = torch._C._is_tracing
-is_function_mode_on = torch._C._is_torch_function_mode_enabled
-never_compiled = torch._disable_dynamo
-assume = torch._check
-encoded_environment: dict[Any, Any] = os.environ._data  # type: ignore[attr-defined]
-ORDERED_EFFECT = EffectType.ORDERED
+def constant_result(function: Function) -> Function:
+    """As `torch.compiler.assume_constant_result`: it runs while tracing, and only its result is kept."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+@constant_result
+def _has(name: str) -> bool:
+    return find(name) is not None
+
+
+# Public names that take the place of private ones, or stand in for them.
+
+TorchBackend = SDPBackend
+is_function_mode_on = functools.partial(torch.overrides.has_torch_function, (None,))
+no_torch_function = torch.nn.Parameter.__torch_function__
+_tracker = ModuleTracker()
+
+
+def is_in_backward() -> bool:
+    return _tracker.is_bw
+
+
+def requires_grad(tensor: Any) -> bool:
+    """Also sees the flag of a tensor inside vmap's wrapper."""
+    while isinstance(tensor, Tensor) and not tensor.requires_grad:
+        outer, tensor = tensor, torch.func.debug_unwrap(tensor, recurse=False)
+        if tensor is outer:
+            break
+    return tensor is not None and tensor.requires_grad
+
+
+def tree_map_only(kind: type, function: Callable[[Any], Any], tree: Any) -> Any:
+    return torch.fx.node.map_aggregate(tree, lambda leaf: function(leaf) if isinstance(leaf, kind) else leaf)
+
+
+class _Untransformable(torch.autograd.Function):
+    """torch.func refuses a function that has no `setup_context`."""
+
+    @staticmethod
+    def forward(ctx: Any) -> None:
+        return None
+
+
+@constant_result
+def _probe_for_transforms() -> bool:
+    try:
+        _Untransformable.apply()
+    except RuntimeError:
+        return True
+    return False
+
+
+class _ProbedDualLevel:
+    """Outside a dual level, `unpack_dual` returns the very tensor that it was given."""
+
+    probe = torch.empty(0, device="cpu")
+
+    @property
+    def _current_level(self) -> int:
+        return -1 if forward_ad.unpack_dual(self.probe).primal is self.probe else 0
+
+
+@contextlib.contextmanager
+def _disable_each_autocast() -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for kind in ("cpu", "cuda", "xpu", "mps"):
+            if torch.is_autocast_enabled(kind):
+                stack.enter_context(torch.autocast(kind, enabled=False))
+        yield
+
+
+def _disable_when_called(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *arguments: torch.compiler.disable(function)(*arguments)
+
+
+def _assert_now(condition: Tensor, message: str) -> None:
+    if not condition:
+        raise RuntimeError(message)
+
+
+def _is_subclass(tensor: Any) -> bool:
+    plain = (Tensor, torch.nn.Parameter)
+    return isinstance(tensor, Tensor) and type(torch.func.debug_unwrap(tensor)) not in plain
+
+
+def _context_needed_if(is_needed: Callable[[], Any], name: str, cost: str) -> Any:
+    return private(name, cost, lambda: require(name) if is_needed() else contextlib.nullcontext())
+
+
+# What every call reads. The public forms are a Python frame slower.
+
+_SLOWER = "each call takes a little longer"
+_cuda = torch.backends.cuda
+_is_cudnn_on = private("torch._C:_get_cudnn_sdp_enabled", _SLOWER, _cuda.cudnn_sdp_enabled)
+_is_flash_on = private("torch._C:_get_flash_sdp_enabled", _SLOWER, _cuda.flash_sdp_enabled)
+_is_efficient_on = private(
+    "torch._C:_get_mem_efficient_sdp_enabled", _SLOWER, _cuda.mem_efficient_sdp_enabled
+)
+_is_math_on = private("torch._C:_get_math_sdp_enabled", _SLOWER, _cuda.math_sdp_enabled)
+_is_overrideable_on = private(
+    "torch._C:_get_overrideable_sdp_enabled", "torch's OVERRIDEABLE backend counts as enabled", lambda: True
+)
+_priority_order = private(
+    "torch._C:_get_sdp_priority_order",
+    "set_priority is followed only in our sdpa_kernel, and not in torch's",
+    tuple,
+)
+_is_deterministic = private(
+    "torch._C:_get_deterministic_algorithms", _SLOWER, torch.are_deterministic_algorithms_enabled
+)
+_has_dual_level = _has(declare("torch.autograd.forward_ad:_current_level", _SLOWER))
+_dual: Any = forward_ad if _has_dual_level else _ProbedDualLevel()
+is_any_autocast_on = private("torch._C:_is_any_autocast_enabled", _SLOWER, lambda: True)  # but for MPS's
+without_autocast = private("torch._C:_DisableAutocast", _SLOWER, _disable_each_autocast)
+is_transformed = private("torch._C:_are_functorch_transforms_active", _SLOWER, _probe_for_transforms)
+is_jit_tracing = private("torch._C:_is_tracing", _SLOWER, torch.jit.is_tracing)
+count_dispatch_modes = private(
+    "torch._C:_len_torch_dispatch_stack", "every call takes the slower way of a traced one", lambda: 1
+)
+is_legacy_batched = private(
+    "torch._C:_functorch.is_legacy_batchedtensor", "backward takes a little longer", lambda tensor: True
+)
+TENSOR_GUARDS = declare("torch._C:_dynamo.guards.TensorGuards", "a repeated call takes a little longer")
+has_tensor_guards = _has(TENSOR_GUARDS)
+_has_encoded_environment = all(
+    [_has(declare(name, _SLOWER)) for name in ("os:environ._data", "os:environ.encodekey")]
+)
+encoded_environment = require("os:environ._data") if _has_encoded_environment else os.environ
+encode_variable = require("os:environ.encodekey") if _has_encoded_environment else str
 
 TORCH_SWITCHES = ("CUDNN_ATTENTION", "FLASH_ATTENTION", "EFFICIENT_ATTENTION", "OVERRIDEABLE", "MATH")
 
@@ -58,57 +160,103 @@ TORCH_SWITCHES = ("CUDNN_ATTENTION", "FLASH_ATTENTION", "EFFICIENT_ATTENTION", "
 def torch_state() -> tuple[Any, ...]:
     """`TORCH_SWITCHES`, then all else of torch's state that a plan depends on. Every call pays for this."""
     return (
-        _get_cudnn_sdp_enabled(), _get_flash_sdp_enabled(), _get_mem_efficient_sdp_enabled(),
-        _get_overrideable_sdp_enabled(), _get_math_sdp_enabled(), *_get_sdp_priority_order(),
-        _get_deterministic_algorithms() and (torch.is_deterministic_algorithms_warn_only_enabled(),),
-        forward_ad._current_level, count_dispatch_modes(),
+        _is_cudnn_on(), _is_flash_on(), _is_efficient_on(), _is_overrideable_on(), _is_math_on(), *_priority_order(),
+        _is_deterministic() and (torch.is_deterministic_algorithms_warn_only_enabled(),),
+        _dual._current_level, count_dispatch_modes(),
     )  # fmt: skip
 
 
 def torch_priority() -> list[str]:
-    return [TorchBackend(number).name for number in _get_sdp_priority_order()]
+    return [TorchBackend(number).name for number in _priority_order()]
 
 
 def is_forward_mode() -> bool:
-    return forward_ad._current_level >= 0
-
-
-def is_in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
-
-
-def requires_grad(tensor: Any) -> bool:
-    """Also sees the flag of a tensor inside vmap's wrapper."""
-    functorch = torch._C._functorch
-    while (
-        isinstance(tensor, Tensor)
-        and not tensor.requires_grad
-        and functorch.is_functorch_wrapped_tensor(tensor)
-    ):
-        tensor = functorch.get_unwrapped(tensor)
-    return tensor is not None and tensor.requires_grad
+    return _dual._current_level >= 0
 
 
 def tensor_guards(
     tensors: list[Tensor], sizes: list[list[Any]], strides: list[list[Any]]
 ) -> Callable[..., bool]:
     """A test of whether other tensors are like these, under the same modes. A None lets that number differ."""
-    guards: Any = torch._C._dynamo.guards
-    return guards.TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
+    return require(TENSOR_GUARDS)(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
 
 
-def version_of(tensor: Tensor) -> int:
-    return tensor._version
+# torch's own kernels.
+
+# `patch` replaces the name in torch.nn.functional, never this one.
+torch_attention = private(
+    "torch._C:_nn.scaled_dot_product_attention",
+    "native calls whatever torch.nn.functional held when this library was imported",
+    F.scaled_dot_product_attention,
+)
+_CHOICE = "torch:_fused_sdp_choice"
+_CUDNN_FORWARD = "torch:ops.aten._scaled_dot_product_cudnn_attention.default"
+_CUDNN_BACKWARD = "torch:ops.aten._scaled_dot_product_cudnn_attention_backward.default"
+torch_choice = private(_CHOICE, "the native backend is unavailable")
+cudnn_forward = private(_CUDNN_FORWARD, "the cudnn backend is unavailable")
+cudnn_backward = private(_CUDNN_BACKWARD, "the cudnn backend is unavailable")
+_NEEDED_BY_BACKEND = {"native": [_CHOICE], "cudnn": [_CUDNN_FORWARD, _CUDNN_BACKWARD]}
+
+
+def lacked_by(backend: str) -> list[str]:
+    """The reason for each missing name that this backend cannot do without."""
+    return [reason(name) for name in _NEEDED_BY_BACKEND.get(backend, ()) if not _has(name)]
+
+
+# Tensors and operators.
+
+make_wrapper_subclass = private(
+    "torch:Tensor._make_wrapper_subclass", 'attn_implementation="dispatch" is unavailable'
+)
+_VERSION = declare("torch:Tensor._version", "profile reads a mask again at each call")
+_SCHEMA = declare(
+    "torch:ops.aten.add_.Tensor._schema", 'a model that computes with its mask cannot run on "dispatch"'
+)
+
+
+def version_of(tensor: Tensor) -> int | None:
+    """None where edits are not counted."""
+    return tensor._version if _has(_VERSION) and not tensor.is_inference() else None
 
 
 def writes_in_place(operator: Any) -> bool:
+    require(_SCHEMA)
     return operator._schema.is_mutable
 
 
-def constant_result(function: Function) -> Function:
-    """As `torch.compiler.assume_constant_result`: it runs while tracing, and only its result is kept."""
-    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
-    return function
+# Tracing.
+
+assert_when_run = private(
+    "torch:_assert_async", "a check of values waits for the device, and breaks a compiled graph", _assert_now
+)
+assume = private("torch:_check", "sizes that depend on data cannot be traced beside a mask or a value")
+never_compiled = private(
+    "torch:_disable_dynamo", "a compiled call with functions breaks the graph twice", _disable_when_called
+)
+is_fake = private(
+    "torch._subclasses.fake_tensor:is_fake", "profile gives no advice on tensor subclasses", _is_subclass
+)
+_detect_fake_mode = private(
+    "torch._guards:detect_fake_mode", "a graph compiled under record may serve fewer sizes", lambda: None
+)
+ORDERED_EFFECT = find(
+    declare(
+        "torch._library.effects:EffectType.ORDERED", "record, profile and the log may miss compiled calls"
+    )
+)
+_CURRENT_TRANSLATOR = declare(
+    "torch._dynamo.symbolic_convert:InstructionTranslator.current_tx",
+    "a compiled call with functions always runs as it does under fullgraph",
+)
+_RECOMPILE_ERROR = declare(
+    "torch._dynamo.exc:FailOnRecompileLimitHit", "flex gives no advice when it has compiled too often"
+)
+_NO_JIT_TRACE = "torch.jit.trace cannot follow a call"
+_get_tracing_state = private("torch._C:_get_tracing_state", _NO_JIT_TRACE)
+_set_tracing_state = private("torch._C:_set_tracing_state", _NO_JIT_TRACE)
+_exclude_dispatch_key = private(
+    "torch._C:_SetExcludeDispatchKeyGuard", 'a compiled model on "dispatch" cannot train on packed documents'
+)
 
 
 @constant_result
@@ -149,43 +297,92 @@ def example_size(size: Any) -> int:
 @constant_result
 def may_break_graph() -> bool:
     """Not under `fullgraph`, nor in an export."""
-    if is_exporting():
+    if is_exporting() or not _has(_CURRENT_TRANSLATOR):
         return False
-    return not sys.modules["torch._dynamo.symbolic_convert"].InstructionTranslator.current_tx().one_graph
+    return not getattr(require(_CURRENT_TRANSLATOR)(), "one_graph", True)
 
 
 @contextlib.contextmanager
 def recompile_limit(limit: int, message: str) -> Iterator[None]:
     """For a function that was compiled with `fullgraph`."""
+    config: Any = torch.compiler.config
     try:
-        with torch._dynamo.config.patch(recompile_limit=limit):
+        with config.patch(recompile_limit=limit):
             yield
-    except torch._dynamo.exc.FailOnRecompileLimitHit as error:
+    except find(_RECOMPILE_ERROR) or () as error:  # noqa: B030
         raise RuntimeError(message) from error
 
 
 @contextlib.contextmanager
 def paused_jit_trace() -> Iterator[None]:
-    state = torch._C._get_tracing_state()
-    torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
+    state = _get_tracing_state()
+    _set_tracing_state(None)
     try:
         yield
     finally:
-        torch._C._set_tracing_state(state)  # type: ignore[attr-defined]
+        _set_tracing_state(state)
+
+
+@contextlib.contextmanager
+def autograd_inside_operator() -> Iterator[None]:
+    """A custom operator's body runs with autograd's dispatch keys switched off."""
+    keys = torch.DispatchKey
+    with contextlib.ExitStack() as stack, torch.enable_grad():
+        for key in (
+            keys.AutogradFunctionality,
+            keys.AutogradOther,
+            keys.AutogradNestedTensor,
+            keys.ADInplaceOrView,
+        ):
+            stack.enter_context(_exclude_dispatch_key(key, False))
+        yield
+
+
+def without_guards() -> Any:
+    """What is asked of symbolic sizes inside does not tie the graph to the answers."""
+    mode = _detect_fake_mode()
+    return mode.shape_env.suppress_guards() if mode and mode.shape_env else contextlib.nullcontext()
+
+
+# Modes.
+
+dispatch_modes = private(
+    "torch.utils._python_dispatch:_get_current_dispatch_mode_stack",
+    "FlopCounterMode does not count our kernels",
+    list,
+)
+without_dispatch_modes = _context_needed_if(
+    count_dispatch_modes,
+    "torch.utils._python_dispatch:_disable_current_modes",
+    "a call that is traced or under a dispatch mode cannot use native, cudnn or a repair",
+)
+_without_transforms = _context_needed_if(
+    is_transformed, "torch._C:_DisableFuncTorch", "torch.func cannot transform our kernels"
+)
+_without_function_modes = private(
+    "torch._C:DisableTorchFunction",
+    "a TorchFunctionMode also sees a call being planned",
+    contextlib.nullcontext,
+)
+_FUNCTION_MODE_STACK = [
+    declare(f"torch.overrides:{name}", "a TorchFunctionMode does not see a call as torch's own function")
+    for name in ("_get_current_function_mode_stack", "_pop_mode", "_push_mode")
+]
+_function_modes, _pop_mode, _push_mode = map(find, _FUNCTION_MODE_STACK)
 
 
 def has_function_modes() -> bool:
     """Other than the one that sets a default device."""
-    modes = torch.overrides._get_current_function_mode_stack() if is_function_mode_on() else ()
+    modes = _function_modes() if is_function_mode_on() and all(map(_has, _FUNCTION_MODE_STACK)) else ()
     return any(type(mode).__name__ != "DeviceContext" for mode in modes)
 
 
 @contextlib.contextmanager
 def beneath_function_modes(mode: Any) -> Iterator[None]:
     def restack(*lowest: Any, dropped: int) -> None:
-        modes = [torch.overrides._pop_mode() for _ in range(torch._C._len_torch_function_stack())]
+        modes = [_pop_mode() for _ in _function_modes()]
         for each in (*lowest, *modes[::-1][dropped:]):
-            torch.overrides._push_mode(each)
+            _push_mode(each)
 
     restack(mode, dropped=0)
     try:
@@ -197,85 +394,98 @@ def beneath_function_modes(mode: Any) -> Iterator[None]:
 @contextlib.contextmanager
 def off_the_record(has_fake_tensors: bool) -> Iterator[None]:
     """No graph, counter or selective checkpoint sees the operations inside."""
-    with torch.no_grad(), torch._C.DisableTorchFunction():
+    with torch.no_grad(), _without_function_modes():
         if has_fake_tensors:
             from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 
             with disable_proxy_modes_tracing():
                 yield
         else:
-            with without_dispatch_modes(), torch._C._DisableFuncTorch():
+            with without_dispatch_modes(), _without_transforms():
                 yield
 
 
-@contextlib.contextmanager
-def autograd_inside_operator() -> Iterator[None]:
-    """A custom operator's body runs with autograd's dispatch keys switched off."""
-    keys = torch._C.DispatchKey
-    with contextlib.ExitStack() as stack, torch.enable_grad():
-        for key in (
-            keys.AutogradFunctionality,
-            keys.AutogradOther,
-            keys.AutogradNestedTensor,
-            keys.ADInplaceOrView,
-        ):
-            stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(key, False))
-        yield
+# Nested tensors.
 
-
-def without_guards() -> Any:
-    """What is asked of symbolic sizes inside does not tie the graph to the answers."""
-    mode: Any = torch._guards.detect_fake_mode()
-    return mode.shape_env.suppress_guards() if mode and mode.shape_env else contextlib.nullcontext()
-
-
-def is_fake(tensor: Any) -> bool:
-    return torch._subclasses.fake_tensor.is_fake(tensor)
+_SHORTEST, _LONGEST, _FIND_LONGEST = (
+    declare(
+        f"torch.nested._internal.nested_tensor:NestedTensor.{name}",
+        "a jagged tensor's lengths are read again at each call",
+    )
+    for name in ("_maybe_min_seqlen", "_maybe_max_seqlen", "_get_max_seqlen")
+)
 
 
 def ragged_dim(jagged: Any) -> int:
-    return jagged._ragged_idx
+    from torch.fx.experimental.symbolic_shapes import is_nested_int
+
+    return [is_nested_int(size) for size in jagged.shape].index(True)
 
 
 def known_lengths(jagged: Any) -> tuple[int | None, int | None]:
     """The shortest and the longest sequence, where the tensor remembers them."""
+    if not (_has(_SHORTEST) and _has(_LONGEST)):
+        return None, None
     return jagged._maybe_min_seqlen, jagged._maybe_max_seqlen
 
 
 def longest_length(jagged: Any) -> int:
-    return jagged._get_max_seqlen()
+    """The tensor remembers the answer of its own method."""
+    return jagged._get_max_seqlen() if _has(_FIND_LONGEST) else int(jagged.offsets().diff().max())
 
 
 def nested_shapes(strided: Any) -> list[list[int]]:
-    return strided._nested_tensor_size().tolist()
+    return [list(part.shape) for part in strided.unbind()]
+
+
+# torch's layers and context parallelism.
+
+_MULTIHEAD_HELPERS = [
+    declare(f"torch.nn.functional:{name}", "a compiled MultiheadAttention may break the graph under patch()")
+    for name in ("_check_key_padding_mask", "_in_projection_packed")
+]
+_CONTEXT_PARALLEL = "torch.distributed.tensor.experimental._context_parallel._attention"
+_HANDLERS, _BALANCES_LOAD, _REPLACED = (
+    declare(f"{_CONTEXT_PARALLEL}:{name}", "torch's context_parallel is unavailable")
+    for name in (
+        "DTensor._op_dispatcher._custom_op_handlers",
+        "_cp_options.enable_load_balance",
+        "_replaced_functions",
+    )
+)
 
 
 def multihead_helpers() -> list[Any]:
     """Dynamo cannot trace the first, nor in torch 2.11 the second under a default device."""
-    functional: Any = torch.nn.functional
-    return [functional._check_key_padding_mask, functional._in_projection_packed]
+    return [find(name) for name in _MULTIHEAD_HELPERS if _has(name)]
 
 
-def _context_parallel() -> Any:
-    return sys.modules.get("torch.distributed.tensor.experimental._context_parallel._attention")
+def _is_context_parallel_wrapper(function: Any) -> bool:
+    return getattr(function, "__globals__", {}).get("__name__", "").startswith("torch.distributed.")
 
 
 @constant_result
 def context_parallel_layout() -> str | None:
     """How torch's `context_parallel` has dealt out the tokens, or None outside it."""
-    module = _context_parallel()
-    if module is None or cudnn_forward not in module.DTensor._op_dispatcher._custom_op_handlers:
+    module = sys.modules.get(_CONTEXT_PARALLEL)
+    if module is not None and _has(_HANDLERS) and _has(_CUDNN_FORWARD):
+        is_inside = cudnn_forward in module.DTensor._op_dispatcher._custom_op_handlers
+    else:  # The wrapper is the lesser sign, since a later patch can cover it.
+        is_inside = _is_context_parallel_wrapper(F.scaled_dot_product_attention)
+    if not is_inside:
         return None
-    return "zigzag" if module._cp_options.enable_load_balance else "contiguous"
+    require(_HANDLERS)
+    require(_BALANCES_LOAD)
+    return "zigzag" if sys.modules[_CONTEXT_PARALLEL]._cp_options.enable_load_balance else "contiguous"
 
 
 def in_place_of(current: Any, function: Any) -> Any:
     """`function`, inside a copy of `context_parallel`'s wrapper if `current` is that."""
-    module = _context_parallel()
-    if module is None or current not in module._replaced_functions:
+    if not _is_context_parallel_wrapper(current):
         return function
+    replaced = require(_REPLACED)
     cells = zip(current.__code__.co_freevars, current.__closure__, strict=True)
     closure = tuple(CellType(function) if name == "target_fn" else cell for name, cell in cells)
     wrapper = FunctionType(current.__code__, current.__globals__, closure=closure)
-    module._replaced_functions[wrapper] = module._replaced_functions[current]
+    replaced[wrapper] = replaced[current]
     return wrapper

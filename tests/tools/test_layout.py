@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from sdpa_dispatch._private_names import COSTS
 from support.programs import ROOT, python
 
 PACKAGE = ROOT / "src" / "sdpa_dispatch"
@@ -25,7 +26,9 @@ LAYERS = [
     ("core",),
     ("quantization",),
     ("errors", "_compat"),
+    ("_private_names",),
 ]
+NOT_PRIVATE = {"_asdict", "_field_defaults", "_fields", "_make", "_replace", "_value_"}
 DEPTH = {part: depth for depth, parts in enumerate(LAYERS) for part in parts}
 SOURCES = [
     path.relative_to(PACKAGE) for path in sorted(PACKAGE.rglob("*.py")) if path != PACKAGE / "__init__.py"
@@ -66,11 +69,24 @@ def test_the_kernels_stand_alone():
         assert not re.search(r"(from|import) sdpa_dispatch\b", path.read_text("utf-8")), path
 
 
-def test_private_names_of_torch_live_in_one_file():
-    private = re.compile(r"\btorch(\.\w+)*\._[^_]|from torch\S* import _|os\.environ\._|\baten\._")
-    assert [str(each) for each in SOURCES if private.search((PACKAGE / each).read_text("utf-8"))] == [
-        "_compat.py"
-    ]
+def private_names(source):
+    """Those that it imports from outside the package or reads as attributes, but for its own and a named tuple's."""
+    text = (PACKAGE / source).read_text("utf-8")
+    for node in ast.walk(ast.parse(text)):
+        if isinstance(node, ast.Attribute):
+            parts = [] if re.search(rf"\b(self|cls)\.{node.attr}\b", text) else [node.attr]
+        elif isinstance(node, (ast.Import, ast.ImportFrom)) and not getattr(node, "level", 0):
+            parts = ".".join([getattr(node, "module", ""), *(alias.name for alias in node.names)]).split(".")
+        else:
+            continue
+        yield from (part for part in parts if re.fullmatch(r"_[^_].*", part) and part not in NOT_PRIVATE)
+
+
+def test_private_names_are_declared_and_live_in_one_file():
+    declared = {part for name in COSTS for part in re.split("[:.]", name)}
+    for source in SOURCES:
+        allowed = {*declared, "_dynamo_marked_constant"} if source.name == "_compat.py" else set()
+        assert set(private_names(source)) <= allowed, source
 
 
 def test_a_backend_added_by_the_recipe_is_selected_explained_and_run(tmp_path):

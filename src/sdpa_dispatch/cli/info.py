@@ -7,6 +7,7 @@ import platform
 
 import torch
 
+from .._private_names import missing
 from ..api import explain
 from ..backends import cpu
 from ..core import environment
@@ -42,6 +43,8 @@ def run(options: argparse.Namespace) -> int:
     for name in _SETTINGS:
         print(f"{name:<17}{os.environ.get(name, 'not set')}")
     print(f"{'profiles':<17}{', '.join(PROFILES)}")
+    for reason in missing(imports=True).values():
+        print(f"{'missing':<17}{reason}")
     gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
     for label in dict.fromkeys(["cpu", *(gpus or [present_device(None)])]):
         device = find_device(label)

@@ -5,13 +5,13 @@ torch.compile guards on a module's attribute, but not on a name that `os.environ
 
 import os
 
-from .._compat import encoded_environment
+from .._compat import encode_variable, encoded_environment
 
 NAMES = ("SDPA_DEBUG", "SDPA_BACKENDS", "SDPA_TUNING")
 
 # For an unset name `os.environ.get` raises and catches a KeyError. Three of those cost a third of a tiny call.
 getenv = encoded_environment.get
-DEBUG_KEY, BACKENDS_KEY, TUNING_KEY = map(os.environ.encodekey, NAMES)
+DEBUG_KEY, BACKENDS_KEY, TUNING_KEY = map(encode_variable, NAMES)
 
 
 def __getattr__(name: str) -> str:

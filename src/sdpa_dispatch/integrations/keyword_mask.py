@@ -14,7 +14,7 @@ class KeywordMask(Tensor):
     Any tensor operation on it gets the real mask, so a model that edits its mask stays right.
     """
 
-    __torch_function__ = _compat.no_torch_function  # type: ignore[assignment]
+    __torch_function__ = _compat.no_torch_function
 
     anchor: Tensor  # empty; gives the device and dtype, and a tracer at least one tensor to follow
     attn_mask: Tensor | None

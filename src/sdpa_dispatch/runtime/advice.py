@@ -76,7 +76,7 @@ class Adviser:
             self._masks_are_legible = False
         elif self._masks_are_legible:
             # Layers share one mask, so it is read once.
-            state = pattern, None if mask.is_inference() else _compat.version_of(mask)
+            state = pattern, _compat.version_of(mask)
             if self._last_mask[0]() is not mask or self._last_mask[1:] != state or state[1] is None:
                 self._last_mask = weakref.ref(mask), *state
                 self._has_rows |= mask.dim() > 1 and mask.shape[-2] > 1

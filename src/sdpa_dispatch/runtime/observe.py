@@ -1,6 +1,7 @@
 """Who is told of each decision: `record` and `profile` blocks, and the SDPA_DEBUG log."""
 
 import contextlib
+import inspect
 import json
 import logging
 import os
@@ -171,7 +172,7 @@ class _StandardError(logging.Handler):
 
 
 def _call_site() -> tuple[str, int]:
-    frame = sys._getframe()
+    frame: Any = inspect.currentframe()
     while frame.f_back is not None and frame.f_code.co_filename.startswith(_NOT_CALL_SITES):
         frame = frame.f_back
     return frame.f_code.co_filename, frame.f_lineno

@@ -11,7 +11,7 @@ from torch import Tensor, is_grad_enabled
 from sdpa_dispatch_kernels.call import Call
 from sdpa_dispatch_kernels.tiles import FEW_ROWS
 
-from .._compat import is_function_mode_on, tensor_guards, torch_state
+from .._compat import has_tensor_guards, is_function_mode_on, tensor_guards, torch_state
 from ..core.backend import Runner
 from ..core.environment import BACKENDS_KEY, DEBUG_KEY, TUNING_KEY, getenv
 from ..selection import switches, tables
@@ -60,6 +60,8 @@ def runner_for(call: Call) -> Runner | None:
 
 def remember(call: Call, run: Runner, switched: int) -> None:
     """For a call that has just reached its plan by the entry's own short way, at that revision of the switches."""
+    if not has_tensor_guards:
+        return
     tensors = [each for each in (*call.qkv, call.attn_mask) if each is not None]
     if any(each.dim() != 4 for each in tensors) or (label := _label(call)) is None or label in runners:
         return

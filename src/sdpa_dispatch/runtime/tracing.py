@@ -95,12 +95,14 @@ def _with_example_sizes(call: Call) -> Call:
     sizes = [size for each in tensors if each is not None for size in each.shape]
     if not any(map(_compat.depends_on_data, (*sizes, frame.max_q, frame.max_k))):
         return call
+    query, key = call.query, call.key
+    axes = [(key.shape[-2], call.value, -2)]
     if call.packing is None:
-        _assume_equal(call.query.shape[-2], call.attn_mask, -2)
-        _assume_equal(call.key.shape[-2], call.attn_mask, -1)
-    _assume_equal(call.key.shape[-2], call.value, -2)
+        axes += [(query.shape[-2], call.attn_mask, -2), (key.shape[-2], call.attn_mask, -1)]
+    equals = {str(other.shape[axis]): size for size, other, axis in axes if _assume_equal(size, other, axis)}
 
     def example(size: Any) -> Any:
+        size = equals.get(str(size), size) if _compat.depends_on_data(size) else size
         return _compat.example_size(size) if _compat.depends_on_data(size) else size
 
     def stand_in(tensor: Tensor) -> Tensor:
@@ -112,12 +114,13 @@ def _with_example_sizes(call: Call) -> Call:
     return join(stand_ins, frame._replace(max_q=example(frame.max_q), max_k=example(frame.max_k)))
 
 
-def _assume_equal(size: Any, other: Any, axis: int) -> None:
-    """The graph then checks it when it runs."""
+def _assume_equal(size: Any, other: Any, axis: int) -> bool:
+    """Whether it was assumed. The graph then checks it when it runs."""
     if other is None or other.dim() < -axis or _compat.holds(other.shape[axis] == 1):
-        return
-    if _compat.depends_on_data(size) or _compat.depends_on_data(other.shape[axis]):
+        return False
+    if is_unknown := _compat.depends_on_data(size) or _compat.depends_on_data(other.shape[axis]):
         _compat.assume(size == other.shape[axis])
+    return is_unknown
 
 
 def _attention(*arguments: Any) -> list[Tensor]:

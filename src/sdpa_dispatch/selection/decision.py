@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from .._private_names import missing
 from ..core.spec import Spec
 from .names import SDPBackend
 
@@ -56,6 +57,7 @@ class Decision:
             lines += [" " * 23 + note for note in others]
         if self.tuning:
             lines.append(f"  tuning: {self.tuning}")
+        lines += [f"  missing: {reason}" for reason in missing().values()]
         return "\n".join(lines)
 
     __repr__ = __str__
@@ -76,6 +78,7 @@ class Decision:
             "saved_bytes": self.saved_bytes,
             "tuning": self.tuning,
             "demotions": {backend.value: why for backend, why in self.demotions},
+            "missing": list(missing().values()),
         }
 
 

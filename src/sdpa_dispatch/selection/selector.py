@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from sdpa_dispatch_kernels.call import Call
 
-from .._compat import without_dispatch_modes
+from .._compat import lacked_by, without_dispatch_modes
 from ..core import checks
 from ..core.backend import Memory, Output, Runner, fused_saved_bytes
 from ..core.shapes import in_query_layout
@@ -82,6 +82,7 @@ class Selection:
                     failures = _failures(name, call.spec)
             if backend.lowered:
                 call, failures = _lowered(name, call, failures)
+        failures += [Rejection("torch_version", reason) for reason in lacked_by(name)]
         if cause := settings.disabled.get(name):
             failures.insert(0, Rejection("runtime_disabled", cause))
         elif backend.opt_in and not failures and name not in (*settings.named, *self._advice.first):
