@@ -16,7 +16,7 @@ from .selection.names import SDPBackend
 from .selection.switches import enable_backend, sdpa_kernel
 from .varlen import AuxRequest, explain_varlen, varlen_attn
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Pickles name the modules that these classes used to be in.
 for _old, _new in {"spec": "core.spec", "devices": "core.devices", "observe": "runtime.observe"}.items():

@@ -11,6 +11,7 @@ from sdpa_dispatch.backends import cpu
 from sdpa_dispatch.cli import main
 from sdpa_dispatch.selection.names import BACKENDS
 from support.processors import replaced, with_lanes
+from support.programs import ROOT
 
 
 @pytest.fixture
@@ -23,6 +24,11 @@ def command(capsys):
         return status, "".join(capsys.readouterr())
 
     return command
+
+
+def test_version_is_the_one_that_heads_the_changelog(command):
+    newest = re.search("^## (.*)", (ROOT / "CHANGELOG.md").read_text("utf-8"), re.MULTILINE)[1]
+    assert command("--version") == (0, f"sdpa-dispatch {newest}\n")
 
 
 def test_info_names_torch_and_every_backend(command):

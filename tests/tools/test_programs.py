@@ -1,7 +1,10 @@
 """The library as fresh Python processes meet it, with none of the suite's set-up."""
 
+import importlib.metadata
+
 import pytest
 
+import sdpa_dispatch as sd
 from support.programs import ROOT, python
 
 FLASH_AGAINST_TORCH = """
@@ -70,6 +73,9 @@ def test_an_installed_wheel_holds_the_kernels(tmp_path):
     program = FLASH_AGAINST_TORCH + "import sdpa_dispatch_kernels as k; print(sd.__file__, k.__file__)"
     output = python("-c", program, TRITON_INTERPRET="1", PYTHONPATH=str(tmp_path))
     assert output.count(str(tmp_path)) == 2
+    (installed,) = importlib.metadata.distributions(name="sdpa-dispatch", path=[str(tmp_path)])
+    assert installed.version == sd.__version__
+    assert all("extra ==" in each for each in installed.requires if each.startswith("triton"))
     assert "efficient" in python("-m", "sdpa_dispatch", "info", PYTHONPATH=str(tmp_path))
 
 

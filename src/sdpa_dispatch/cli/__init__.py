@@ -4,12 +4,14 @@ import argparse
 import sys
 from collections.abc import Sequence
 
+from .. import __version__
 from ..errors import InvalidArgumentError
 from . import check, explain, info, profile, tune
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m sdpa_dispatch")
+    parser.add_argument("--version", action="version", version=f"sdpa-dispatch {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, module in (
         ("info", info),

@@ -7,6 +7,7 @@ import platform
 
 import torch
 
+from .. import __version__
 from .._private_names import missing
 from ..api import explain
 from ..backends import cpu
@@ -23,17 +24,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def versions() -> dict[str, str]:
-    from .. import __version__
-
     found = {
         "sdpa-dispatch": __version__,
         "python": platform.python_version(),
         "torch": str(torch.__version__),
     }
-    for name in ("llvmlite", "triton", "transformers"):
-        found[name] = next(
-            (each.version for each in importlib.metadata.distributions(name=name)), "not installed"
+    for name, others in (("llvmlite", ()), ("triton", ("triton-rocm", "triton-xpu")), ("transformers", ())):
+        installed = (
+            each for known in (name, *others) for each in importlib.metadata.distributions(name=known)
         )
+        found[name] = next((each.version for each in installed), "not installed")
     return found
 
 
