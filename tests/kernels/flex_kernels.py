@@ -23,6 +23,7 @@ from torch._functorch.aot_autograd import make_boxed_func
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import detect_fake_mode
 from torch._inductor import scheduler
+from torch._inductor.codegen.wrapper import PythonWrapperCodegen
 from torch._inductor.debug import DebugContext
 from torch._inductor.decomposition import select_decomp_table
 from torch._inductor.graph import GraphLowering
@@ -163,6 +164,10 @@ def sources_of(case):
         torch._inductor.config.patch(compile_threads=1),
         torch._functorch.config.patch(enable_autograd_cache=False, force_non_lazy_backward_lowering=True),
         mock.patch.object(flex, "compiler", compiler),
+        # torch 2.16 would write the kernels into the wrapper as code, and not as strings that can be cut out.
+        mock.patch.object(
+            PythonWrapperCodegen, "defines_triton_kernels_as_code", lambda _: False, create=True
+        ),
     ):
         try:
             flex._run(prepared(call_of(case)))

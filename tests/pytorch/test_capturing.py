@@ -90,6 +90,7 @@ def saved(script, folder):
     return torch.jit.load(folder / "model.pt")
 
 
+needs_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no jit.trace")
 CAPTURES = {
     "jit.trace": lambda module, example, folder: saved(torch.jit.trace(module, example), folder),
     "jit.script": lambda module, example, folder: saved(torch.jit.script(module), folder),
@@ -109,7 +110,7 @@ CAPTURES = {
 @pytest.mark.parametrize(
     ("kind", "how"),
     [
-        pytest.param(kind, how, id=f"{kind.__name__}-{how}")
+        pytest.param(kind, how, id=f"{kind.__name__}-{how}", marks=needs_torchscript if "jit" in how else ())
         for kind in (Patched, Keywords, Capped, Packed)
         for how in CAPTURES
         if how != "jit.script" or kind in (Patched, Keywords)
@@ -124,6 +125,7 @@ def test_a_capture_follows_new_values_and_lengths(kind, how, tmp_path):
             torch.testing.assert_close(captured(*tensors), module(*tensors))
 
 
+@needs_torchscript
 @pytest.mark.parametrize("how", ["trace", "script"])
 def test_a_patched_transformer_layer(how):
     layer = torch.nn.TransformerEncoderLayer(16, 2, 32, dropout=0.0, batch_first=True)

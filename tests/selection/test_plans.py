@@ -107,11 +107,13 @@ def test_the_short_way_is_closed_under_any_mode():
         with mode:
             found.append(recent.runner_for(call))
     torch.vmap(lambda x: found.append(recent.runner_for(call)) or x)(X)
-    with pytest.warns():
-        torch.jit.trace(
-            lambda x: found.append(recent.runner_for(call)) or x + bool(x.sum()), X, check_trace=False
-        )
-    assert found == [None] * 6
+    assert found == [None] * 5
+    if hasattr(torch.jit, "trace"):
+        with pytest.warns():
+            torch.jit.trace(
+                lambda x: found.append(recent.runner_for(call)) or x + bool(x.sum()), X, check_trace=False
+            )
+        assert found == [None] * 6
 
 
 def test_record_and_the_log_select_nothing_again(monkeypatch):

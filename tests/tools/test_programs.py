@@ -50,6 +50,17 @@ def test_the_stock_interpreter_runs_float16_and_is_refused_bfloat16():
     assert "bfloat16" in python("-c", program, TRITON_INTERPRET="1")
 
 
+def test_the_stock_interpreter_runs_a_decode_that_is_split():
+    program = """
+import torch, sdpa_dispatch as sd
+inputs = [torch.randn(1, 1, length, 16) for length in (1, 2048, 2048)]
+with sd.sdpa_kernel("efficient"):
+    output = sd.scaled_dot_product_attention(*inputs)
+print("close", torch.allclose(output, torch.nn.functional.scaled_dot_product_attention(*inputs), atol=1e-6))
+"""
+    assert "close True" in python("-c", program, TRITON_INTERPRET="1")
+
+
 def test_the_demo_checks_the_cpu_and_flash_kernels():
     assert python(ROOT / "examples" / "demo.py").count("agrees") == 8
 

@@ -1,4 +1,4 @@
-"""Lets Triton 3.6's interpreter run a loop with a run-time bound under numpy 2.4 or later."""
+"""Mends what keeps the interpreters of Triton 3.6 and 3.9 from running the kernels."""
 
 from typing import Any
 
@@ -21,3 +21,20 @@ def mend_scalar_loop_bounds() -> None:
         scope.set_attr(tensor, "__index__", lambda scalar: int(scalar.handle.data.item()))
 
     interpreter._patch_lang_tensor = patch_tensor_with_index
+
+
+def mend_scalar_masks() -> None:
+    # A comparison keeps its operands' type, so a broadcast one becomes integers, which 3.9 refuses as a mask.
+    if not INTERPRETED or triton.__version__.startswith(("3.6.", "3.7.", "3.8.")):
+        return
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+    splat = InterpreterBuilder.create_splat
+
+    def splat_keeping_bools(builder: Any, block_type: Any, scalar: Any) -> Any:
+        is_bool = scalar.data.dtype == bool
+        return splat(
+            builder, block_type, TensorHandle(scalar.data, triton.language.int1) if is_bool else scalar
+        )
+
+    InterpreterBuilder.create_splat = splat_keeping_bools
