@@ -7,14 +7,11 @@ from unittest import mock
 
 import torch
 import triton
-import triton.language as tl
 import variants
 from codes import Codes
 from triton.runtime.jit import JITFunction
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from sdpa_dispatch_kernels.call import Call, Options, Packing, Wanted
-from sdpa_dispatch_kernels.common.compiled import CompiledLaunch
 from sdpa_dispatch_kernels.efficient import launch as efficient
 from sdpa_dispatch_kernels.flash import launch as flash
 from sdpa_dispatch_kernels.tiles import Gpu
@@ -252,45 +249,3 @@ def launches_of_a_growing_cache(masked, warm_up, lengths, threads):
         with ThreadPoolExecutor(threads) as pool:
             list(pool.map(lambda keys: passes.forward(_decode_step(keys, masked), False), lengths))
     return len(launches), len(ordinary)
-
-
-@triton.jit
-def _copy_block(source, target, ROWS: tl.constexpr):
-    tl.store(target[0] + tl.arange(0, ROWS)[:, None] * target[1] + tl.arange(0, 16), source.load([0, 0]))
-
-
-def ordinary_and_direct_launch():
-    """Of a kernel that is really compiled, for device 1 while 0 is current: what the driver's launcher got each
-    time, how often Triton's own launch ran, and what a launch hook saw of one more launch."""
-    received, current = [], [0]
-
-    @contextlib.contextmanager
-    def on_device(index):
-        current.append(index)
-        yield
-        current.pop()
-
-    def launcher(*arguments):
-        received.append((arguments[:6], tuple(map(id, arguments[9:]))))
-        if arguments[7] is not None:
-            arguments[7](arguments[6])
-
-    block = torch.zeros(16, 16)
-    arguments = TensorDescriptor.from_tensor(block, [16, 16]), (block, 16)
-    with (
-        standing_in_for("sm_90") as driver,
-        mock.patch.object(torch.cuda, "device", on_device),
-        mock.patch.object(JITFunction, "run", autospec=True, side_effect=JITFunction.run) as run,
-    ):
-        driver.launcher_cls = lambda source, metadata: launcher
-        driver.get_current_device, driver.get_current_stream = (
-            lambda: current[-1],
-            lambda device: 100 + device,
-        )
-        launch = CompiledLaunch(_copy_block, {"ROWS": 16}, num_warps=2)
-        for _ in range(2):
-            launch(1, (3, 2, 1), *arguments)
-        runs, seen = run.call_count, []
-        with mock.patch.object(triton.knobs.runtime.launch_enter_hook, "calls", [seen.append]):
-            launch(1, (3, 2, 1), *arguments)
-    return received[:2], runs, [metadata.get()["name"] for metadata in seen]

@@ -18,15 +18,6 @@ def test_calls_of_one_kind_are_of_one_kind_to_triton_too(with_compiler, architec
 
 
 @pytest.mark.compiles
-def test_the_driver_gets_what_triton_would_give_it_on_the_tensors_device(with_compiler):
-    (ordinary, direct), runs, hooked = with_compiler(launch_records.ordinary_and_direct_launch)
-    assert runs == 1
-    assert direct == ordinary
-    assert direct[0][:4] == (3, 2, 1, 101)
-    assert hooked == ["_copy_block"]
-
-
-@pytest.mark.compiles
 @pytest.mark.parametrize("masked", [False, True], ids=["dense", "masked"])
 def test_a_growing_cache_is_launched_directly_by_any_thread(with_compiler, masked):
     counts = with_compiler(

@@ -23,9 +23,9 @@ def python(*arguments, status=0, **variables):
 
 
 @contextlib.contextmanager
-def compiling_process():
+def compiling_process(**variables):
     """Yields a way to call functions in another process, since Triton chooses on import whether to interpret."""
     with ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn")) as process:
-        with mock.patch.dict(os.environ, TRITON_INTERPRET="0"):
+        with mock.patch.dict(os.environ, TRITON_INTERPRET="0", **variables):
             process.submit(os.getpid).result()
         yield lambda function, *arguments: process.submit(function, *arguments).result()
