@@ -38,7 +38,7 @@ def key_of(call: Call) -> tuple[Any, ...]:
         query.dtype, key.dtype, value.dtype, type(query), type(key), type(value),
         # What the repair of an odd layout leaves can depend on every stride.
         (strides[0][-1] == strides[1][-1] == strides[2][-1] == 1 and len(query_shape) < 5 > len(key_shape)
-         and len(value_shape) < 5) or (strides, keys),
+         and len(value_shape) < 5) or strides,
         (query.is_cpu and key.is_cpu and value.is_cpu and query.itemsize > 2) or _placement(call, strides),
         mask is None or _mask(mask, keys, max(len(query_shape), len(key_shape), len(value_shape))),
         (call.seqused_k is None and call.alibi_slopes is None and call.sinks is None and call.key_indices is None
