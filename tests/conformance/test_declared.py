@@ -26,7 +26,6 @@ TYPED = [
     for dtype in declaration(backend).dtypes
 ]
 MASKED = [backend for backend in RUNNABLE if backend not in MASKLESS]
-BORROWED = ("native", "cudnn")
 
 SHAPES = {
     "square": {"rows": 40, "keys": 40},
@@ -36,6 +35,11 @@ SHAPES = {
     "one KV head": {"heads": 4, "kv_heads": 1, "rows": 35},
     "decode": {"heads": 8, "kv_heads": 2, "rows": 1, "keys": 77},
     "another value dim": {"dim": 24, "value_dim": 40},
+}
+
+LIMITS = {
+    ("native", "cpu", "another value dim"): ["head_dim"],
+    ("cudnn", "cuda", "decode"): ["backward_lengths"],
 }
 
 FEATURES = {
@@ -55,9 +59,8 @@ FEATURES = {
 @pytest.mark.parametrize("shape", SHAPES)
 @pytest.mark.parametrize(("backend", "dtype"), TYPED)
 def test_shapes(backend, dtype, shape, is_causal):
-    conform(
-        backend, dtype, {**operands(**SHAPES[shape]), "is_causal": is_causal}, may_reject=backend in BORROWED
-    )
+    arguments = {**operands(**SHAPES[shape]), "is_causal": is_causal}
+    conform(backend, dtype, arguments, may_reject=LIMITS.get((backend, device_of(backend), shape), ()))
 
 
 @pytest.mark.parametrize("feature", FEATURES)

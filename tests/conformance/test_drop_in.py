@@ -14,6 +14,7 @@ from support.conformance import (
     RUNNABLE,
     assert_close,
     conform,
+    declaration,
     device_of,
     operands,
     prepared,
@@ -119,11 +120,19 @@ def test_output_has_a_transposed_querys_layout(backend, step):
     assert conform(backend, usual_dtype(backend), arguments)["out"].transpose(1, 2).is_contiguous()
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64])
-@pytest.mark.parametrize("backend", ["math", "cpu", "efficient"])
+@pytest.mark.parametrize(
+    ("backend", "dtype"),
+    [
+        (backend, dtype)
+        for backend in ("math", "cpu", "efficient")
+        for dtype in declaration(backend).dtypes
+        if dtype != torch.float32
+    ],
+    ids=str,
+)
 def test_float32_mask_with_another_query_dtype(backend, dtype):
     arguments = {**operands(heads=4, rows=3, keys=67, dim=8), "attn_mask": torch.randn(3, 67)}
-    conform(backend, dtype, arguments, may_reject=(backend, dtype) == ("efficient", torch.float64))
+    conform(backend, dtype, arguments)
 
 
 @pytest.mark.parametrize("size", ["batch", "heads", "rows", "keys", "dim", "value_dim"])

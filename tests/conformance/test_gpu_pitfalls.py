@@ -10,19 +10,23 @@ from torch.utils.checkpoint import checkpoint
 import sdpa_dispatch as sd
 from sdpa_dispatch._compat import torch_attention, torch_choice
 from support import reference
-from support.conformance import assert_close, conform, device_of, operands, prepared, results
+from support.conformance import (
+    assert_close,
+    conform,
+    device_of,
+    operands,
+    prepared,
+    results,
+    skip_if_rejected,
+)
 
 pytestmark = pytest.mark.gpu
 
 DEVICE = device_of("flash")
 QKV = ("query", "key", "value")
-# None is the default choice. The two that run torch's kernels may reject a call, but must not get it wrong.
+# None is the default choice.
 ROUTES = [None, "cudnn", "native", "flash"]
 halves = pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
-
-
-def right_or_rejected(backend, dtype, arguments):
-    return conform(backend, dtype, arguments, may_reject=backend in ("cudnn", "native"))
 
 
 def integers(*numbers):
@@ -40,7 +44,8 @@ def test_very_negative_logits_have_finite_gradients(backend, rows, keys, is_mask
     arguments["query"][..., 0], arguments["key"][..., 0] = 32.0, -32.0  # takes 128 off every logit
     if is_masked:
         arguments["attn_mask"] = torch.rand(rows, keys) < 0.8
-    right_or_rejected(backend, torch.bfloat16, arguments)
+    is_guarded = rows == 1 or keys % 128 == 64
+    conform(backend, torch.bfloat16, arguments, may_reject=["backward_lengths"] if is_guarded else ())
 
 
 def test_cudnn_comes_first_only_where_torch_puts_it_first():
@@ -64,8 +69,8 @@ def test_prompts_of_changing_length_build_no_cudnn_plan():
 @pytest.mark.parametrize(("first", "again"), list(itertools.permutations(["cudnn", "flash", "efficient"], 2)))
 def test_a_checkpoint_is_recomputed_on_another_backend(first, again, reentrant):
     arguments = prepared(operands(2, 4, 256, 256, 64), first, torch.bfloat16)
-    if sd.explain(**arguments).rejections[sd.SDPBackend.CUDNN_ATTENTION] and "cudnn" in (first, again):
-        pytest.skip("cudnn rejects this call")
+    if "cudnn" in (first, again):
+        skip_if_rejected("cudnn", arguments)
 
     def attend(*tensors):
         return sd.scaled_dot_product_attention(*tensors, is_causal=True)
@@ -99,8 +104,7 @@ def test_eager_compiled_and_torchs_own_calls_share_cudnns_plans(order):
     stored = torch.randn(3, 2, 6, 384, 64).to(DEVICE, torch.bfloat16).permute(0, *(1 + x for x in order))
     stored = stored.contiguous().permute(0, *(1 + order.index(axis) for axis in range(4)))
     grad_out = torch.randn(2, 384, 6 * 64).to(stored)
-    if sd.explain(*stored).rejections[sd.SDPBackend.CUDNN_ATTENTION]:
-        pytest.skip("cudnn rejects this call")
+    skip_if_rejected("cudnn", dict(zip(QKV, stored, strict=True)))
 
     def layer(attend):
         return lambda *tensors: attend(*tensors).transpose(1, 2).flatten(2)
@@ -132,7 +136,7 @@ def test_a_row_with_no_key_gives_zeros_on_torchs_fused_kernels(backend, is_float
     mask = torch.ones(128, 256, dtype=torch.bool)
     mask[[0, 77]] = False
     arguments = operands(2, 2, 128, 256, 64) | {"attn_mask": mask.double().log() if is_float else mask}
-    got = right_or_rejected(backend, dtype, arguments)
+    got = conform(backend, dtype, arguments)
     assert not got["out"][:, :, [0, 77]].any() and not got["dquery"][:, :, [0, 77]].any()
 
 
@@ -144,7 +148,7 @@ def test_a_row_with_no_key_gives_zeros_on_torchs_fused_kernels(backend, is_float
 @pytest.mark.parametrize("backend", ROUTES)
 def test_a_stride_of_0_from_a_repair(backend, fronts):
     arguments = {name: torch.randn(*front, 128, 64) for name, front in zip(QKV, fronts, strict=True)}
-    right_or_rejected(backend, torch.float16, arguments)
+    conform(backend, torch.float16, arguments)
 
 
 @pytest.mark.parametrize("stride", [0, 1, 7])
@@ -158,20 +162,14 @@ def test_any_stride_on_a_dimension_of_size_1(backend, axis, stride):
         ]
         arguments[name] = tensor.as_strided(tensor.shape, strides)
     # In training, cudnn would reject a single row.
-    conform(
-        backend,
-        torch.float16,
-        arguments,
-        [] if axis == 2 else None,
-        may_reject=backend in ("cudnn", "native"),
-    )
+    conform(backend, torch.float16, arguments, [] if axis == 2 else None)
 
 
 @pytest.mark.parametrize("keys", [128, 200])
 @pytest.mark.parametrize("scale", [0.0, -0.2])
 @pytest.mark.parametrize("backend", ROUTES)
 def test_a_scale_that_is_not_positive_without_causality(backend, scale, keys):
-    right_or_rejected(backend, torch.float16, operands(2, 2, 128, keys, 64) | {"scale": scale})
+    conform(backend, torch.float16, operands(2, 2, 128, keys, 64) | {"scale": scale})
 
 
 @pytest.mark.parametrize("rows", [1, 40])

@@ -14,6 +14,7 @@ from support.conformance import (
     RUNNABLE,
     conform,
     declaration,
+    failed_checks,
     operands,
     prepared,
     results,
@@ -174,7 +175,10 @@ def test_output_gradient_in_any_layout(backend, layout):
 @pytest.mark.parametrize("backend", OURS)
 def test_odd_head_dims(backend, dim):
     arguments = {**operands(1, 2, 35, 40, dim), "is_causal": True}
-    conform(backend, torch.float16, arguments, may_reject=backend == "flash" and dim > 256)
+    if backend == "flash" and dim > 256:
+        assert failed_checks(backend, prepared(arguments, backend, torch.float16)) == {"head_dim"}
+    else:
+        conform(backend, torch.float16, arguments)
 
 
 @pytest.mark.parametrize("backend", EXACT)

@@ -6,6 +6,7 @@ import torch
 import transformers
 
 import sdpa_dispatch as sd
+from support.conformance import warm_from_the_second_call
 
 VOCABULARY = 97
 _SHARED = {
@@ -73,25 +74,34 @@ def packed(lengths, with_offsets=False):
 
 
 @contextlib.contextmanager
-def using(model, way):
+def using(model, way, records=True):
     """ "eager", "dispatch", or "patch" for "sdpa" under `patch()`. Yields the record of our calls."""
     sd.register_transformers()
     for part in model.modules():
         if isinstance(part, transformers.PreTrainedModel):
             part.set_attn_implementation("sdpa" if way == "patch" else way)
-    with sd.patch() if way == "patch" else contextlib.nullcontext(), sd.record() as calls:
+    with (
+        sd.patch() if way == "patch" else contextlib.nullcontext(),
+        sd.record() if records else contextlib.nullcontext() as calls,
+    ):
         yield calls
 
 
 def against_eager(model, job, way="dispatch", backends=("cpu",), **tolerances):
-    """Runs `job` both ways, compares, and returns the decisions."""
+    """Runs `job` both ways, compares, and returns the decisions.
+
+    `record` closes the fast cache, so ours runs once more without it, as it does for users.
+    """
     with using(model, "eager") as calls:
         expected = job()
     assert not calls
     with using(model, way) as calls:
         got = job()
     assert {call.backend.value for call in calls} == set(backends)
-    torch.testing.assert_close(got, expected, **({"atol": 1e-4, "rtol": 1e-4} | tolerances))
+    with using(model, way, records=False), warm_from_the_second_call():
+        warm = job()
+    for each in (got, warm):
+        torch.testing.assert_close(each, expected, **({"atol": 1e-4, "rtol": 1e-4} | tolerances))
     return calls
 
 

@@ -74,5 +74,8 @@ def test_outputs_and_gradients_under_patch(build, attention_calls, masked):
     with sd.patch(), sd.record() as calls:
         got = results()
     torch.testing.assert_close(got, expected)
+    with sd.patch():  # Outside `record`, the first of these fills the fast cache and the second reads it.
+        for _ in range(2):
+            torch.testing.assert_close(results(), expected)
     assert [call.backend.value for call in calls] == ["cpu"] * attention_calls
     assert sum(call.spec.mask is not None for call in calls) == masked

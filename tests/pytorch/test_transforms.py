@@ -9,8 +9,9 @@ from torch.autograd import forward_ad
 
 import sdpa_dispatch as sd
 from benchmarks.memory import peak_bytes
+from sdpa_dispatch.cli.accuracy import share_of_bound
 from support import reference
-from support.conformance import EXACT, RUNNABLE, device_of, usual_dtype
+from support.conformance import EXACT, RUNNABLE, assert_close, device_of, usual_dtype
 
 OPTIONS = {"is_causal": True, "enable_gqa": True}
 
@@ -30,7 +31,7 @@ def inputs(*front, dtype=torch.float64, device="cpu"):
 
 
 def loss(attend):
-    return lambda *tensors: attend(*tensors).float().sin().sum()
+    return lambda *tensors: attend(*tensors).double().sin().sum()
 
 
 def gradients(attend):
@@ -41,7 +42,7 @@ def penalty(attend):
     def second_order(*tensors):
         leaves = [tensor.detach().requires_grad_() for tensor in tensors]
         first = torch.autograd.grad(loss(attend)(*leaves), leaves, create_graph=True)
-        return torch.autograd.grad(sum(each.float().square().sum() for each in first), leaves)
+        return torch.autograd.grad(sum(each.double().square().sum() for each in first), leaves)
 
     return second_order
 
@@ -67,7 +68,7 @@ REVERSE = {
     "vmap of grad": ((3,), lambda f: func.vmap(gradients(f))),
     "grad of vmap": ((3,), lambda f: gradients(func.vmap(f))),
     "jacrev": ((), lambda f: func.jacrev(lambda *x: f(*x)[0, 0, -1, :3], (0, 1, 2))),
-    "grad of grad": ((), lambda f: func.grad(lambda *x: gradients(f)(*x)[1].float().square().sum())),
+    "grad of grad": ((), lambda f: func.grad(lambda *x: gradients(f)(*x)[1].double().square().sum())),
     "create_graph": ((), penalty),
 }
 FORWARD = {
@@ -87,24 +88,31 @@ def test_with_default_settings(name):
     assert [call.backend.value for call in calls] == ["math" if name in FORWARD else "cpu"]
 
 
+def assert_within_bound(backend, transform, front=()):
+    """The yardstick is the same transform of plain attention. An error of 5% must not pass."""
+    dtype = usual_dtype(backend)
+    tensors = inputs(*front, dtype=dtype, device=device_of(backend))
+    with sd.sdpa_kernel(backend):
+        got = transform(ours)(*tensors)
+    exact = transform(defined)(*(each.double() for each in tensors))
+    plain = transform(functools.partial(defined, dtype=dtype))(*tensors)
+    for own, *yardsticks in zip(
+        *([x] if torch.is_tensor(x) else x for x in (got, exact, plain)), strict=True
+    ):
+        assert_close("gradient", own, *yardsticks, dtype)
+        assert share_of_bound("gradient", 1.05 * own, *yardsticks, dtype) > 1
+
+
 @pytest.mark.parametrize("name", REVERSE)
 @pytest.mark.parametrize("backend", ["flash", "efficient", "hopper"])
 def test_on_the_triton_kernels(backend, name):
     front, transform = REVERSE[name]
-    tensors = inputs(*front, dtype=usual_dtype(backend), device=device_of(backend))
-    with sd.sdpa_kernel(backend):
-        got = transform(ours)(*tensors)
-    limit = 50 * torch.finfo(usual_dtype(backend)).eps
-    torch.testing.assert_close(got, transform(defined)(*tensors), atol=limit, rtol=limit)
+    assert_within_bound(backend, transform, front)
 
 
 @pytest.mark.parametrize("backend", sorted(set(RUNNABLE) - set(EXACT)))
 def test_create_graph_on_torchs_kernels(backend):
-    tensors = inputs(dtype=usual_dtype(backend), device=device_of(backend))
-    with sd.sdpa_kernel(backend):
-        got = penalty(ours)(*tensors)
-    limit = 50 * torch.finfo(usual_dtype(backend)).eps
-    torch.testing.assert_close(got, penalty(defined)(*tensors), atol=limit, rtol=limit)
+    assert_within_bound(backend, penalty)
 
 
 @pytest.mark.parametrize("mapped", ["attn_mask", "sinks", "seqused_k", "alibi_slopes", "query"])

@@ -2,10 +2,11 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import sdpa_dispatch as sd
 from benchmarks.memory import peak_bytes
-from support.conformance import RUNNABLE, device_of, operands, prepared, usual_dtype
+from support.conformance import RUNNABLE, device_of, operands, prepared, skip_if_rejected, usual_dtype
 
 CALLS = {
     "dense": lambda: operands(1, 2, 384, 384, 64),
@@ -17,12 +18,21 @@ CALLS = {
 }
 
 
+LIMITS = {
+    ("flash", "masked"): ["attn_mask"],
+    ("hopper", "masked"): ["attn_mask"],
+    ("hopper", "dropout"): ["dropout"],
+    ("native", "dropout"): ["dropout"] if device_of("native") == "cpu" else [],
+    ("cudnn", "decode"): ["backward_lengths"],
+}
+
+
 @pytest.fixture(params=CALLS)
 def arguments(request, backend):
     arguments = prepared(CALLS[request.param](), backend, usual_dtype(backend))
+    trained = arguments | {"query": arguments["query"].detach().requires_grad_()}
+    skip_if_rejected(backend, trained, LIMITS.get((backend, request.param), ()))
     with sd.sdpa_kernel(backend):
-        if sd.explain(**arguments).backend is None:
-            pytest.skip(f"{backend} rejects this call")
         yield arguments
 
 
@@ -46,11 +56,19 @@ def test_saved_bytes(arguments):
 @pytest.mark.usefixtures("scratch_on_record")
 @pytest.mark.parametrize("backend", RUNNABLE)
 def test_workspace_bytes(arguments, backend):
-    out = sd.scaled_dot_product_attention(**arguments)
-    measured = (
-        peak_bytes(lambda: sd.scaled_dot_product_attention(**arguments), device_of(backend)) - out.nbytes
-    )
-    # The margin is for what torch's own kernels keep for each thread.
-    margin = 2**18 * torch.get_num_threads() if backend in ("native", "cudnn") else 2**12
+    def scratch(attend, **given):
+        out = attend(**given)
+        return peak_bytes(lambda: attend(**given), device_of(backend)) - out.nbytes
+
+    measured = scratch(sd.scaled_dot_product_attention, **arguments)
+    # Dropout's seed is not estimated, and CUDA's allocator rounds each buffer up to 512 bytes.
+    slack = 8 if device_of(backend) == "cpu" else 2**12
+    if backend in ("native", "cudnn") and device_of(backend) == "cpu":
+        # Nor is what torch's own kernel keeps for each thread.
+        bare = {name: arguments[name].contiguous() for name in ("query", "key", "value")}
+        measured -= scratch(F.scaled_dot_product_attention, **bare, enable_gqa=True)
+    elif backend in ("native", "cudnn"):
+        slack = 2**18  # which on a GPU depends on the kernel that it picks
     estimate = sd.explain(**arguments).workspace_bytes
-    assert measured / 2 - margin <= estimate <= measured * 2 + margin
+    assert measured <= 2 * estimate + slack
+    assert estimate <= 2 * measured + slack

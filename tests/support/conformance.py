@@ -1,7 +1,9 @@
 """Runs a call on one backend and holds its output, log-sum-exp and gradients to the float64 reference."""
 
 import contextlib
+import functools
 import math
+from unittest import mock
 
 import pytest
 import torch
@@ -9,6 +11,7 @@ import torch
 import sdpa_dispatch as sd
 from sdpa_dispatch.cli.accuracy import share_of_bound
 from sdpa_dispatch.core.dropout import draw_seed, is_kept
+from sdpa_dispatch.runtime.plans import Plan
 from sdpa_dispatch.selection.names import BACKENDS
 from support import reference
 from support.hopper import HAS_HOPPER
@@ -34,8 +37,12 @@ def usual_dtype(backend):
     return torch.float32 if torch.float32 in declaration(backend).dtypes else torch.float16
 
 
+def is_interpreted(backend):
+    return backend in ("flash", "efficient", "hopper") and device_of(backend) == "cpu"
+
+
 def checked(backend):
-    if HAS_GPU or backend not in ("flash", "efficient", "hopper"):
+    if HAS_GPU or not is_interpreted(backend):
         return contextlib.nullcontext()
     from support.interpreter import checked_memory
 
@@ -75,11 +82,11 @@ def prepared(arguments, backend, dtype):
 
 
 def results(attend, arguments, gradients, upstream):
-    """Named outputs and gradients. `upstream(name, like)` gives each output's gradient."""
+    """Named outputs and gradients. `upstream(name, like)` gives each output's gradient; None means no backward."""
     leaves = {name: arguments[name].detach().requires_grad_() for name in gradients}
     outputs = attend(**{**arguments, **leaves})
     found = dict(zip(("out", "lse"), outputs if isinstance(outputs, tuple) else (outputs,), strict=False))
-    if leaves:
+    if leaves and upstream:
         grads = [upstream(name, output) for name, output in found.items()]
         computed = torch.autograd.grad(list(found.values()), list(leaves.values()), grads, allow_unused=True)
         for (name, leaf), gradient in zip(leaves.items(), computed, strict=True):
@@ -111,8 +118,37 @@ def dropout_pattern(arguments, device):
     return is_kept(seed, flat_heads.view(*front, 1, 1), rows[:, None], keys, arguments["dropout_p"])
 
 
-def conform(backend, dtype, arguments, gradients=None, grad_out=None, may_reject=False):
-    """`backend` may be None for the default choice. Returns what was computed."""
+def hidden_by(mask_mod, scores):
+    indices = torch.meshgrid(
+        *(torch.arange(size, device=scores.device) for size in scores.shape), indexing="ij"
+    )
+    return scores.masked_fill(~mask_mod(*indices), -torch.inf)
+
+
+def failed_checks(backend, arguments):
+    with sd.sdpa_kernel(backend):
+        return {check for check, _ in sd.explain(**arguments).rejections[sd.SDPBackend(backend)]}
+
+
+def skip_if_rejected(backend, arguments, may_reject=()):
+    """Only the checks in `may_reject` may turn the call down, and on a GPU the one that asks torch."""
+    failed, probe = failed_checks(backend, arguments), declaration(backend).probe
+    excused = {*may_reject, *([probe.__name__] if probe and device_of(backend) == "cuda" else [])}
+    assert failed <= excused, f"{backend} must take this call, but it fails {sorted(failed - excused)}"
+    if failed:
+        pytest.skip(f"{backend} rejects this call: {sorted(failed)}")
+
+
+def warm_from_the_second_call():
+    """A plan reaches the fast cache on its first run, and not on its second."""
+    return mock.patch.object(Plan, "has_run", True)
+
+
+def conform(backend, dtype, arguments, gradients=None, grad_out=None, may_reject=()):
+    """Makes the call twice, and not under `record`, so that the second takes the way of a user's repeated call.
+
+    `backend` may be None for the default choice. Returns what the second computed.
+    """
     arguments = prepared(arguments, backend, dtype)
     if gradients is None:
         gradients = [
@@ -129,19 +165,23 @@ def conform(backend, dtype, arguments, gradients=None, grad_out=None, may_reject
 
     kept = dropout_pattern(arguments, device) if arguments.get("dropout_p") else None
     pinned = sd.sdpa_kernel(backend) if backend else contextlib.nullcontext()
-    with pinned, checked(backend), sd.record() as calls:
-        try:
-            got = results(sd.scaled_dot_product_attention, arguments, gradients, upstream)
-        except sd.NoBackendError:
-            if may_reject:
-                pytest.skip(f"{backend} rejects this call")
-            raise
-    assert backend is None or [call.backend.value for call in calls] == [backend]
-    assert got["out"].dtype == dtype
+    if backend:
+        leaves = {name: arguments[name].detach().requires_grad_() for name in gradients}
+        skip_if_rejected(backend, arguments | leaves, may_reject)
+    with pinned, checked(backend), warm_from_the_second_call():
+        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+            # An interpreted backward pass takes most of the suite's time, so only the second call has one.
+            is_slow = is_interpreted(backend)
+            first = results(
+                sd.scaled_dot_product_attention, arguments, gradients, None if is_slow else upstream
+            )
+        got = results(sd.scaled_dot_product_attention, arguments, gradients, upstream)
+    assert got["out"].dtype == first["out"].dtype == dtype
 
     def defined_in(precision):
-        def attend(return_lse=False, **others):
-            out, lse = reference.attention(**others, kept=kept, dtype=precision)
+        def attend(return_lse=False, mask_mod=None, **others):
+            modify = mask_mod and functools.partial(hidden_by, mask_mod)
+            out, lse = reference.attention(**others, kept=kept, modify=modify, dtype=precision)
             return (out, lse) if return_lse else out
 
         def widened(name, argument):
@@ -154,7 +194,7 @@ def conform(backend, dtype, arguments, gradients=None, grad_out=None, may_reject
         )
 
     exact, plain = defined_in(torch.float64), defined_in(dtype)
-    for name in exact:
-        coarser = got[name].dtype if got[name].dtype.itemsize < dtype.itemsize else dtype
-        assert_close(name, got[name], exact[name], plain[name], coarser, got["out"].shape[:-1].numel())
+    for name, found in (*first.items(), *got.items()):
+        coarser = found.dtype if found.dtype.itemsize < dtype.itemsize else dtype
+        assert_close(name, found, exact[name], plain[name], coarser, got["out"].shape[:-1].numel())
     return got

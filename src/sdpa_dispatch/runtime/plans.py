@@ -34,6 +34,8 @@ _made_under: Any = None
 class Plan:
     """The backend that was selected for a kind of call, and the function that runs it. It holds no tensor."""
 
+    has_run = False
+
     def __init__(self, call: Call, settings: Settings, guessed: bool = False) -> None:
         validate(call)
         self.device = read_device(call.query.device)
@@ -57,7 +59,6 @@ class Plan:
         asks_a_gpu = backend.probe and self.device.kind != "cpu"
         minds_addresses = checks.alignment in backend.checks or asks_a_gpu or not settings.repair
         self.is_plain = not (is_special or self.admit or self._selection.repairs or minds_addresses)
-        self.has_run = False
         self._verdicts: Verdicts | None = None
         self._last: Decision | None = None
 
