@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import sdpa_dispatch as sd
-from sdpa_dispatch.cli.accuracy import Yardstick, evaluate
+from sdpa_dispatch.cli.accuracy import InconclusiveError, Yardstick, evaluate, share_of_bound
 
 attention = sd.scaled_dot_product_attention
 
@@ -24,3 +24,42 @@ def test_at_4096_keys(dtype):
     for wrong in (evaluate(without_a_tile, arguments), {name: 1.05 * each for name, each in right.items()}):
         assert yardstick.share_of_bound(right | {"out": wrong["out"]}) > 1
         assert yardstick.share_of_bound(wrong | {"out": right["out"]}) > 1
+
+
+@pytest.mark.parametrize(("rows", "bad_rows"), [(2, 1), (100, 1), (100, 20)])
+@pytest.mark.parametrize("name", ["out", "dquery"])
+def test_rows_that_plain_attention_gets_wrong_excuse_only_themselves(name, rows, bad_rows):
+    exact = torch.randn(rows, 64, dtype=torch.float64)
+    plain = exact.bfloat16()
+    plain[:bad_rows] *= -1
+    assert share_of_bound(name, plain, exact, plain, torch.bfloat16) <= 1
+    wrong = plain.clone()
+    wrong[-1] *= 1.05
+    assert share_of_bound(name, wrong, exact, plain, torch.bfloat16) > 1
+
+
+@pytest.mark.parametrize(("factor", "dtype"), [(30, torch.float16), (10_000, torch.bfloat16)])
+def test_zeros_fail_at_huge_logits(factor, dtype):
+    factors = {"query": factor, "key": factor, "value": 1}
+    arguments = {
+        name: (torch.randn(1, 1, 150, 64) * each).to(dtype).requires_grad_(factor == 30)
+        for name, each in factors.items()
+    }
+    with sd.sdpa_kernel("math"):
+        yardstick, right = Yardstick(arguments), evaluate(attention, arguments)
+    for name, each in right.items():
+        assert yardstick.share_of_bound(right | {name: torch.zeros_like(each)}) > 1, name
+
+
+def test_where_zeros_would_pass_the_bound_cannot_tell():
+    exact = torch.randn(50, 64, dtype=torch.float64)
+    for got in (exact, 0 * exact):
+        with pytest.raises(InconclusiveError, match="cannot tell whether out is right"):
+            share_of_bound("out", got, exact, exact.roll(1, 0), torch.bfloat16)
+    assert share_of_bound("out", 100 * exact, exact, exact.roll(1, 0), torch.bfloat16) > 1
+
+
+def test_zeros_pass_where_they_are_right():
+    zeros = torch.zeros(50, 64)
+    for exact in (zeros, zeros + 1e-17):
+        assert share_of_bound("dquery", zeros, exact, zeros + 1e-9, torch.float32) <= 1

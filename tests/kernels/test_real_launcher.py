@@ -1,6 +1,5 @@
 """What the CUDA driver gets from our direct launch, and from Triton's own."""
 
-
 import pytest
 import real_launcher
 

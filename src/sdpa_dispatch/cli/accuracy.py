@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from ..errors import dtype_name
 from ..quantization import QuantizedTensor
 from . import reference
 
@@ -15,15 +16,21 @@ _TIMES_PLAIN = 3
 # What is allowed besides, in units of the dtype's epsilon. Half precision sums in float32, and so rounds once.
 # In float64 the plain computation is the reference itself.
 _ROUNDINGS = {torch.float16: 1, torch.bfloat16: 1, torch.float32: 8, torch.float64: 256}
+# A row whose plain error is more times that of the row at the upper quartile does not speak for the others.
+_OUTLIER = 8
 _MOST_SCORES_AT_ONCE = 2**24
 
 Results = dict[str, Tensor]  # "out", "lse", and "d" before the name of each argument that has a gradient
 
 
+class InconclusiveError(ArithmeticError):
+    """Plain attention is so far off that the bound would pass a result of zeros too."""
+
+
 def share_of_bound(
     name: str, got: Tensor, exact: Tensor, plain: Tensor, dtype: torch.dtype, rows: int = 1
 ) -> float:
-    """The error of `got` over what is allowed, so that up to 1 passes.
+    """The error of `got` over what is allowed, so that up to 1 passes. Raises if a pass would mean nothing.
 
     `exact` is the result in float64, and `plain` the reference's in `dtype`. Each row's error counts relative to
     that row's size, or to the typical row's if that is larger. A gradient that is smaller than the call's
@@ -44,13 +51,30 @@ def share_of_bound(
     # An error in a logarithm is already a relative one.
     sizes = sizes.clamp_min(1 if name == "lse" else sizes[sizes > 0].median() if sizes.any() else 0)
     sizes = sizes.clamp_min(torch.finfo(dtype).tiny)
-    of_plain = (by_row((plain - exact).nan_to_num(0, 0, 0)) / sizes).max()
-    allowed = sizes * (_TIMES_PLAIN * of_plain + _ROUNDINGS[dtype] * torch.finfo(dtype).eps)
+    roundings = sizes * _ROUNDINGS[dtype] * torch.finfo(dtype).eps
     if name not in ("out", "lse"):
         # Softmax's derivative subtracts sums of products of the inputs, which are about 1 in size. They may cancel
         # exactly in the reference, and leave their rounding in another order of summation.
-        allowed += _ROUNDINGS[wide] * torch.finfo(wide).eps * max(rows / exact.numel(), 1) ** 0.5
-    return float((by_row(got - exact) / allowed).nan_to_num(math.inf, math.inf).max())
+        roundings += _ROUNDINGS[wide] * torch.finfo(wide).eps * max(rows / exact.numel(), 1) ** 0.5
+    of_zeros, of_plain = by_row(exact), by_row((plain - exact).nan_to_num(0, 0, 0)) / sizes
+    usual = _worst_ordinary(of_plain[(of_zeros > 0) | (of_plain > 0)])
+    allowed = roundings + _TIMES_PLAIN * sizes * of_plain.clamp_min(usual)
+    share = float((by_row(got - exact) / allowed).nan_to_num(math.inf, math.inf).max())
+    # Zeros are rightly passed where the result is itself within the roundings of zero.
+    if share <= 1 and (of_zeros <= allowed).all() and not (of_zeros <= roundings).all():
+        raise InconclusiveError(
+            f"the bound cannot tell whether {name} is right: plain attention in {dtype_name(dtype)} is so far "
+            "off on these inputs that zeros would pass too"
+        )
+    return share
+
+
+def _worst_ordinary(errors: Tensor) -> float:
+    """One row's error is partly luck, so each row may have that of the worst, outliers aside."""
+    if not len(errors):
+        return 0.0
+    quartile = errors.kthvalue(1 + 3 * (len(errors) - 1) // 4).values
+    return float(errors[errors <= _OUTLIER * quartile].max())
 
 
 def evaluate(attend: Callable[..., Any], arguments: dict[str, Any]) -> Results:
@@ -82,12 +106,16 @@ class Yardstick:
         self._exact, self._plain = (_by_reference(arguments, dtype) for dtype in (torch.float64, self._dtype))
 
     def share_of_bound(self, got: Results) -> float:
-        """The worst of the output and the gradients."""
-        rows = self._exact["out"].shape[:-1].numel()
-        return max(
-            share_of_bound(name, got[name], each, self._plain[name], self._dtype, rows)
-            for name, each in self._exact.items()
-        )
+        """The worst of the output and the gradients. A wrong one counts before one that cannot be judged."""
+        rows, shares, doubt = self._exact["out"].shape[:-1].numel(), [0.0], None
+        for name, each in self._exact.items():
+            try:
+                shares.append(share_of_bound(name, got[name], each, self._plain[name], self._dtype, rows))
+            except InconclusiveError as error:
+                doubt = error
+        if doubt and max(shares) <= 1:
+            raise doubt
+        return max(shares)
 
 
 def _by_reference(arguments: dict[str, Any], dtype: torch.dtype) -> Results:

@@ -21,7 +21,7 @@ from ..selection.decision import in_units
 from ..selection.names import BACKENDS, NAMES
 from ..selection.selector import Selection, decide
 from ..selection.switches import Settings
-from .accuracy import Yardstick, evaluate
+from .accuracy import InconclusiveError, Yardstick, evaluate
 from .candidates import Candidate, candidates, standard_workloads
 from .info import versions
 from .timing import Timing, synchronize, time_in_turns
@@ -109,6 +109,9 @@ def tune(workload: Workload, device: str, turns: int, child: Child) -> tables.En
             error = yardstick.share_of_bound(evaluate(functools.partial(_attend, candidate, spec), undropped))
             step = _step(_runner(candidate, call, spec), call, spec)
             step()
+        except InconclusiveError as doubt:
+            print(f"    {candidate}: left out, since {doubt}")
+            continue
         except Exception as failure:  # Tiles may fail to compile or to fit, and the rest still count.
             print(
                 f"    {candidate}: failed, {type(failure).__name__}: {str(failure).strip().splitlines()[:1]}"
