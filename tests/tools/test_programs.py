@@ -1,7 +1,10 @@
 """The library as fresh Python processes meet it, with none of the suite's set-up."""
 
+import importlib.metadata
+
 import pytest
 
+import sdpa_dispatch as sd
 from support.programs import ROOT, python
 
 FLASH_AGAINST_TORCH = """
@@ -47,6 +50,17 @@ def test_the_stock_interpreter_runs_float16_and_is_refused_bfloat16():
     assert "bfloat16" in python("-c", program, TRITON_INTERPRET="1")
 
 
+def test_the_stock_interpreter_runs_a_decode_that_is_split():
+    program = """
+import torch, sdpa_dispatch as sd
+inputs = [torch.randn(1, 1, length, 16) for length in (1, 2048, 2048)]
+with sd.sdpa_kernel("efficient"):
+    output = sd.scaled_dot_product_attention(*inputs)
+print("close", torch.allclose(output, torch.nn.functional.scaled_dot_product_attention(*inputs), atol=1e-6))
+"""
+    assert "close True" in python("-c", program, TRITON_INTERPRET="1")
+
+
 def test_the_demo_checks_the_cpu_and_flash_kernels():
     assert python(ROOT / "examples" / "demo.py").count("agrees") == 8
 
@@ -70,6 +84,9 @@ def test_an_installed_wheel_holds_the_kernels(tmp_path):
     program = FLASH_AGAINST_TORCH + "import sdpa_dispatch_kernels as k; print(sd.__file__, k.__file__)"
     output = python("-c", program, TRITON_INTERPRET="1", PYTHONPATH=str(tmp_path))
     assert output.count(str(tmp_path)) == 2
+    (installed,) = importlib.metadata.distributions(name="sdpa-dispatch", path=[str(tmp_path)])
+    assert installed.version == sd.__version__
+    assert all("extra ==" in each for each in installed.requires if each.startswith("triton"))
     assert "efficient" in python("-m", "sdpa_dispatch", "info", PYTHONPATH=str(tmp_path))
 
 

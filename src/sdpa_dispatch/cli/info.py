@@ -7,6 +7,8 @@ import platform
 
 import torch
 
+from .. import __version__
+from .._private_names import missing
 from ..api import explain
 from ..backends import cpu
 from ..core import environment
@@ -22,17 +24,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def versions() -> dict[str, str]:
-    from .. import __version__
-
     found = {
         "sdpa-dispatch": __version__,
         "python": platform.python_version(),
         "torch": str(torch.__version__),
     }
-    for name in ("llvmlite", "triton", "transformers"):
-        found[name] = next(
-            (each.version for each in importlib.metadata.distributions(name=name)), "not installed"
+    for name, others in (("llvmlite", ()), ("triton", ("triton-rocm", "triton-xpu")), ("transformers", ())):
+        installed = (
+            each for known in (name, *others) for each in importlib.metadata.distributions(name=known)
         )
+        found[name] = next((each.version for each in installed), "not installed")
     return found
 
 
@@ -42,6 +43,8 @@ def run(options: argparse.Namespace) -> int:
     for name in _SETTINGS:
         print(f"{name:<17}{os.environ.get(name, 'not set')}")
     print(f"{'profiles':<17}{', '.join(PROFILES)}")
+    for reason in missing(imports=True).values():
+        print(f"{'missing':<17}{reason}")
     gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
     for label in dict.fromkeys(["cpu", *(gpus or [present_device(None)])]):
         device = find_device(label)

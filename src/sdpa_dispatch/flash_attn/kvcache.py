@@ -150,7 +150,17 @@ class _Cache:
         _check_range("a new token's place in the cache", positions, self.room)
         pages = self._pages().gather(1, positions // self.keys.shape[1])
         _check_range("a new token's page in block_table", pages, len(self.keys))
+        # A negative page would count from the end, into another request's tokens. One past the end asserts.
+        pages = pages if is_readable(pages) else pages.masked_fill(pages < 0, len(self.keys))
         return positions, (pages, positions % self.keys.shape[1])
+
+    def _used_after(self, pads: Tensor, ends: Tensor) -> Tensor:
+        """Packed, one batch's excess would be the next one's tokens. Where nothing can raise, -1 gives NaN."""
+        _check_range("an entry of cache_seqlens", ends, self.room + 1)
+        is_bad = (pads < 0) | (pads > ends) | (ends > self.room)
+        if is_readable(is_bad) and is_bad.any():
+            raise InvalidArgumentError("each cache_leftpad must lie between 0 and its cache_seqlens")
+        return (ends - pads).masked_fill(is_bad if self.owners is None else is_bad | (self.owners < 0), -1)
 
     def _packed(self, pads: Tensor, longest: int) -> tuple[Tensor, Tensor, Tensor]:
         """Keys, values and offsets for `varlen_attn`: a view where there is one, or else `longest` tokens of each."""
@@ -189,11 +199,6 @@ class _Cache:
     ) -> Any:
         (batches, rows), keys, values = q.shape[:2], self.keys, self.values
         used = None if self.lengths is None else self.lengths + added
-        if (
-            used is not None and self.pads is not None
-        ):  # Packed, one batch's excess would be the next one's tokens.
-            _check_range("an entry of cache_seqlens", used, self.room + 1)
-            used = used.clamp_max(self.room)
         if self.owners is self.pads is self.table is None and not num_splits:
             return dense(
                 q, keys[:batches], values[:batches], seqused_k=used, return_lse=return_lse, **keywords
@@ -204,11 +209,9 @@ class _Cache:
         starts = None
         longest = self.room
         if self.pads is not None:  # Packed keys may start anywhere.
-            if is_readable(used) and ((self.pads < 0) | (self.pads > used)).any():
-                raise InvalidArgumentError("each cache_leftpad must lie between 0 and its cache_seqlens")
-            table, used = None, used - self.pads
+            table, used = None, self._used_after(self.pads, used)
             longest = max([1, *used.tolist()]) if is_readable(used) else longest
-            keys, values, starts = self._packed(self.pads, longest)
+            keys, values, starts = self._packed(self.pads.clamp(0, self.room), longest)
         results = varlen_attn(
             q.flatten(0, 1), keys, values, steps * rows, starts, rows, longest,
             seqused_k=used, block_table=table, num_splits=num_splits, return_lse=return_lse, **keywords,
