@@ -4,7 +4,8 @@ import pytest
 import torch
 
 import sdpa_dispatch as sd
-from sdpa_dispatch.cli.accuracy import InconclusiveError, Yardstick, evaluate, share_of_bound
+from sdpa_dispatch.cli.accuracy import InconclusiveError, Yardstick, delta_error, evaluate, share_of_bound
+from support import reference
 
 attention = sd.scaled_dot_product_attention
 
@@ -63,3 +64,23 @@ def test_zeros_pass_where_they_are_right():
     zeros = torch.zeros(50, 64)
     for exact in (zeros, zeros + 1e-17):
         assert share_of_bound("dquery", zeros, exact, zeros + 1e-9, torch.float32) <= 1
+
+
+def test_exact_arithmetic_on_a_rounded_output_needs_the_allowance_for_delta():
+    """So does any kernel that keeps only its output, however well it computes."""
+    query, key, value, grad_out = (
+        (torch.randn(1, 1, 150, 64) * factor).half().double() for factor in (30, 30, 1, 1)
+    )
+
+    def query_grad(dtype, grad_out, grad_lse):
+        leaf = query.clone().requires_grad_()
+        out, lse = reference.attention(leaf, key, value, dtype=dtype)
+        return torch.autograd.grad((out * grad_out).sum() + (lse * grad_lse).sum(), leaf)[0]
+
+    out = reference.attention(query, key, value)[0]
+    rounded = query_grad(torch.float64, grad_out, ((out - out.half()) * grad_out).sum(3))
+    yardsticks = query_grad(torch.float64, grad_out, 0), query_grad(torch.float16, grad_out, 0), torch.float16
+    through_delta = query_grad(torch.float64, 0, delta_error(out, grad_out, torch.float16))
+    assert share_of_bound("dquery", rounded, *yardsticks) > 1
+    assert share_of_bound("dquery", rounded, *yardsticks, through_delta=through_delta) <= 1
+    assert share_of_bound("dquery", torch.zeros_like(rounded), *yardsticks, through_delta=through_delta) > 1

@@ -5,6 +5,8 @@ import pytest
 import torch
 
 import sdpa_dispatch as sd
+from sdpa_dispatch.cli.accuracy import evaluate
+from support import reference
 from support.conformance import (
     EXACT,
     HAS_GPU,
@@ -101,8 +103,24 @@ def test_saturated_rows_have_no_query_gradient(backend):
     """Their output is one value, so delta and that weight's gradient are the same sum."""
     arguments = operands(1, 1, 150, 150, 64)
     arguments |= {name: arguments[name] * 30 for name in ("query", "key")}
-    got = conform(backend, torch.bfloat16, arguments)["dquery"]
-    assert (got.float().norm(dim=3) < 1e-20).sum() > 75
+    arguments = prepared(arguments, backend, torch.bfloat16)
+    with sd.sdpa_kernel(backend):
+        got = evaluate(
+            sd.scaled_dot_product_attention, arguments | {"query": arguments["query"].requires_grad_()}
+        )
+    wide = {name: each.detach().double().requires_grad_() for name, each in arguments.items()}
+    is_saturated = evaluate(reference.attention, wide)["dquery"].norm(dim=3) < 1e-20
+    assert is_saturated.sum() > 75
+    assert got["dquery"][is_saturated].abs().max() < 1e-18
+
+
+@pytest.mark.parametrize("usual", [False, True], ids=["float16", "usual dtype"])
+@pytest.mark.parametrize("backend", EXACT)
+def test_rows_that_one_key_dominates(backend, usual):
+    factor, dtype = (10, usual_dtype(backend)) if usual else (30, torch.float16)
+    arguments = operands(1, 1, 150, 150, 64)
+    arguments |= {name: arguments[name] * factor for name in ("query", "key")}
+    conform(backend, dtype, arguments, allows_for_delta=True)
 
 
 @pytest.mark.parametrize("keywords", [{}, {"return_lse": True}, {"dropout_p": 0.3}], ids=str)

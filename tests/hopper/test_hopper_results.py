@@ -212,7 +212,13 @@ def test_a_sink_beside_rows_with_no_key(backend, sink):
 def test_huge_logits(backend, factor, gradients):
     arguments = operands(1, 1, 150, 150, 64)
     arguments |= {name: arguments[name] * factor for name in ("query", "key")}
-    conform(backend, torch.float16 if gradients else torch.bfloat16, arguments, gradients)
+    conform(
+        backend,
+        torch.float16 if gradients else torch.bfloat16,
+        arguments,
+        gradients,
+        allows_for_delta=bool(gradients),
+    )
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)

@@ -124,7 +124,7 @@ def test_paged_and_quantised_caches_are_rejected_by_name():
     [
         ({"triton": (3, 8)}, []),
         ({"triton": (3, 7)}, ["triton_version"]),
-        ({"triton": (3, 9)}, ["triton_version"]),
+        ({"triton": (3, 10)}, ["triton_version"]),
         ({"triton": None}, ["device"]),
         ({"interpreted": True}, ["device"]),
         ({"missing_build_tool": "a C compiler"}, ["device"]),

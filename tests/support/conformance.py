@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import sdpa_dispatch as sd
-from sdpa_dispatch.cli.accuracy import share_of_bound
+from sdpa_dispatch.cli.accuracy import delta_error, share_of_bound
 from sdpa_dispatch.core.dropout import draw_seed, is_kept
 from sdpa_dispatch.runtime.plans import Plan
 from sdpa_dispatch.selection.names import BACKENDS
@@ -94,10 +94,10 @@ def results(attend, arguments, gradients, upstream):
     return {name: tensor.detach() for name, tensor in found.items()}
 
 
-def assert_close(name, got, exact, plain, dtype, rows=1):
+def assert_close(name, got, exact, plain, dtype, rows=1, through_delta=None):
     """Holds a result to the one bound. `name` is "out", "lse" or a gradient's."""
     assert got.shape == exact.shape, name
-    share = share_of_bound(name, got, exact, plain, dtype, rows)
+    share = share_of_bound(name, got, exact, plain, dtype, rows, through_delta)
     assert share <= 1, f"{name} has {share:.3g} times the error allowed"
 
 
@@ -144,10 +144,11 @@ def warm_from_the_second_call():
     return mock.patch.object(Plan, "has_run", True)
 
 
-def conform(backend, dtype, arguments, gradients=None, grad_out=None, may_reject=()):
+def conform(backend, dtype, arguments, gradients=None, grad_out=None, may_reject=(), allows_for_delta=False):
     """Makes the call twice, and not under `record`, so that the second takes the way of a user's repeated call.
 
-    `backend` may be None for the default choice. Returns what the second computed.
+    `backend` may be None for the default choice. Returns what the second computed. Only a test of rows that one
+    key dominates needs the part of the bound that `allows_for_delta`, and the others are stricter without it.
     """
     arguments = prepared(arguments, backend, dtype)
     if gradients is None:
@@ -178,7 +179,7 @@ def conform(backend, dtype, arguments, gradients=None, grad_out=None, may_reject
         got = results(sd.scaled_dot_product_attention, arguments, gradients, upstream)
     assert got["out"].dtype == first["out"].dtype == dtype
 
-    def defined_in(precision):
+    def defined_in(precision, upstream=upstream, **changes):
         def attend(return_lse=False, mask_mod=None, **others):
             modify = mask_mod and functools.partial(hidden_by, mask_mod)
             out, lse = reference.attention(**others, kept=kept, modify=modify, dtype=precision)
@@ -190,11 +191,21 @@ def conform(backend, dtype, arguments, gradients=None, grad_out=None, may_reject
             return argument.double() if name in gradients and precision == torch.float64 else argument
 
         return results(
-            attend, {name: widened(name, each) for name, each in arguments.items()}, gradients, upstream
+            attend,
+            {name: widened(name, each) for name, each in arguments.items()} | changes,
+            gradients,
+            upstream,
         )
 
     exact, plain = defined_in(torch.float64), defined_in(dtype)
+    through_delta = {}
+    if allows_for_delta:
+        out = exact["out"]
+        errors = {"out": torch.zeros_like(out), "lse": delta_error(out, upstreams["out"], dtype)}
+        through_delta = defined_in(torch.float64, lambda name, like: errors[name], return_lse=True)
+        del through_delta["out"], through_delta["lse"]
+    rows = got["out"].shape[:-1].numel()
     for name, found in (*first.items(), *got.items()):
         coarser = found.dtype if found.dtype.itemsize < dtype.itemsize else dtype
-        assert_close(name, found, exact[name], plain[name], coarser, got["out"].shape[:-1].numel())
+        assert_close(name, found, exact[name], plain[name], coarser, rows, through_delta.get(name))
     return got

@@ -28,13 +28,20 @@ class InconclusiveError(ArithmeticError):
 
 
 def share_of_bound(
-    name: str, got: Tensor, exact: Tensor, plain: Tensor, dtype: torch.dtype, rows: int = 1
+    name: str,
+    got: Tensor,
+    exact: Tensor,
+    plain: Tensor,
+    dtype: torch.dtype,
+    rows: int = 1,
+    through_delta: Tensor | None = None,
 ) -> float:
     """The error of `got` over what is allowed, so that up to 1 passes. Raises if a pass would mean nothing.
 
     `exact` is the result in float64, and `plain` the reference's in `dtype`. Each row's error counts relative to
     that row's size, or to the typical row's if that is larger. A gradient that is smaller than the call's
-    number of `rows`, such as a shared bias's, adds up their roundings.
+    number of `rows`, such as a shared bias's, adds up their roundings. `through_delta` is what `delta_error` does
+    to a gradient.
     """
     got, exact, plain = (each.detach().to(exact.device).double() for each in (got, exact, plain))
     is_finite = exact.isfinite()
@@ -59,6 +66,8 @@ def share_of_bound(
     of_zeros, of_plain = by_row(exact), by_row((plain - exact).nan_to_num(0, 0, 0)) / sizes
     usual = _worst_ordinary(of_plain[(of_zeros > 0) | (of_plain > 0)])
     allowed = roundings + _TIMES_PLAIN * sizes * of_plain.clamp_min(usual)
+    if through_delta is not None:
+        allowed += by_row(through_delta)
     share = float((by_row(got - exact) / allowed).nan_to_num(math.inf, math.inf).max())
     # Zeros are rightly passed where the result is itself within the roundings of zero.
     if share <= 1 and (of_zeros <= allowed).all() and not (of_zeros <= roundings).all():
@@ -69,6 +78,18 @@ def share_of_bound(
     return share
 
 
+def delta_error(out: Tensor, grad_out: Tensor, dtype: torch.dtype) -> Tensor:
+    """How far each row's `dot(out, grad_out)` may be off, for a kernel that keeps only the output in `dtype`.
+
+    Such an error acts on the gradients exactly as a gradient of the log-sum-exp does, which is how it is applied.
+    """
+    return (
+        _ROUNDINGS[dtype]
+        * torch.finfo(dtype).eps
+        * (out.detach() * grad_out).nan_to_num(0, 0, 0).norm(dim=-1)
+    )
+
+
 def _worst_ordinary(errors: Tensor) -> float:
     """One row's error is partly luck, so each row may have that of the worst, outliers aside."""
     if not len(errors):
@@ -77,18 +98,19 @@ def _worst_ordinary(errors: Tensor) -> float:
     return float(errors[errors <= _OUTLIER * quartile].max())
 
 
-def evaluate(attend: Callable[..., Any], arguments: dict[str, Any]) -> Results:
+def evaluate(
+    attend: Callable[..., Any], arguments: dict[str, Any], upstream: Tensor | None = None
+) -> Results:
     """The output, and the gradient of each argument that requires one."""
     leaves = {
         name: each for name, each in arguments.items() if isinstance(each, Tensor) and each.requires_grad
     }
     out = attend(**arguments)
     out = out[0] if isinstance(out, tuple) else out
-    gradients = (
-        torch.autograd.grad(out, list(leaves.values()), _upstream(out), materialize_grads=True)
-        if leaves
-        else ()
-    )
+    gradients: tuple[Tensor, ...] = ()
+    if leaves:
+        upstream = _upstream(out) if upstream is None else upstream
+        gradients = torch.autograd.grad(out, list(leaves.values()), upstream, materialize_grads=True)
     return {"out": out.detach(), **{f"d{name}": each for name, each in zip(leaves, gradients, strict=True)}}
 
 
@@ -104,13 +126,20 @@ class Yardstick:
     def __init__(self, arguments: dict[str, Any]) -> None:
         self._dtype = arguments["query"].dtype
         self._exact, self._plain = (_by_reference(arguments, dtype) for dtype in (torch.float64, self._dtype))
+        self._through_delta: Results = {}
+        if self._exact.keys() - {"out", "dvalue"}:
+            out = self._exact["out"]
+            grad_lse = delta_error(out, _upstream(out), self._dtype)
+            self._through_delta = _by_reference(arguments, torch.float64, grad_lse)
+            del self._through_delta["out"]
 
     def share_of_bound(self, got: Results) -> float:
         """The worst of the output and the gradients. A wrong one counts before one that cannot be judged."""
         rows, shares, doubt = self._exact["out"].shape[:-1].numel(), [0.0], None
         for name, each in self._exact.items():
             try:
-                shares.append(share_of_bound(name, got[name], each, self._plain[name], self._dtype, rows))
+                plain, through_delta = self._plain[name], self._through_delta.get(name)
+                shares.append(share_of_bound(name, got[name], each, plain, self._dtype, rows, through_delta))
             except InconclusiveError as error:
                 doubt = error
         if doubt and max(shares) <= 1:
@@ -118,8 +147,9 @@ class Yardstick:
         return max(shares)
 
 
-def _by_reference(arguments: dict[str, Any], dtype: torch.dtype) -> Results:
-    query = arguments["query"]
+def _by_reference(arguments: dict[str, Any], dtype: torch.dtype, grad_lse: Tensor | None = None) -> Results:
+    """With `grad_lse`, of the log-sum-exp in place of the output."""
+    query, which = arguments["query"], int(grad_lse is not None)
 
     def converted(each: Any) -> Any:
         each = each.dequantize(query.dtype) if isinstance(each, QuantizedTensor) else each
@@ -131,20 +161,19 @@ def _by_reference(arguments: dict[str, Any], dtype: torch.dtype) -> Results:
     def attend(return_lse: bool = False, **given: Any) -> Tensor:
         is_large = query.shape[:-1].numel() * given["key"].shape[-2] > _MOST_SCORES_AT_ONCE
         if not (is_large and query.dim() > 2 and query.shape[-3] > 1):
-            return reference.attention(**given, dtype=dtype)[0]
+            return reference.attention(**given, dtype=dtype)[which]
         heads = range(query.shape[-3])
-        return torch.cat(
-            [checkpoint(_one_head, head, dtype, given, use_reentrant=False) for head in heads], -3
-        )
+        parts = [checkpoint(_one_head, head, dtype, given, use_reentrant=False)[which] for head in heads]
+        return torch.cat(parts, which - 3)
 
-    return evaluate(attend, {name: converted(each) for name, each in arguments.items()})
+    return evaluate(attend, {name: converted(each) for name, each in arguments.items()}, grad_lse)
 
 
-def _one_head(head: int, dtype: torch.dtype, arguments: dict[str, Any]) -> Tensor:
+def _one_head(head: int, dtype: torch.dtype, arguments: dict[str, Any]) -> tuple[Tensor, Tensor]:
     heads, own = arguments["query"].shape[-3], dict(arguments)
     own["enable_gqa"] = False
     axes = dict.fromkeys(("query", "key", "value", "attn_mask"), -3) | {"alibi_slopes": -1, "sinks": -1}
     for name, axis in axes.items():
         if (tensor := arguments.get(name)) is not None and tensor.dim() >= -axis:
             own[name] = tensor.narrow(axis, head * tensor.shape[axis] // heads, 1)
-    return reference.attention(**own, dtype=dtype)[0]
+    return reference.attention(**own, dtype=dtype)
