@@ -169,7 +169,7 @@ def outer_axes(query: Tensor) -> tuple[int, int, int]:
 
 
 def _has_batches_inside(query: Tensor, batch_stride: int, stride: int) -> bool:
-    """Where a size depends on data and leaves that open, they count as outside."""
+    """They count as outside in a decode step, and where a size that depends on data leaves it open."""
     is_inside = (batch_stride > 0) & (batch_stride < stride)
     if is_inside is False:
         return False
@@ -177,7 +177,7 @@ def _has_batches_inside(query: Tensor, batch_stride: int, stride: int) -> bool:
         from torch.fx.experimental.symbolic_shapes import guard_or_false
 
         is_inside = guard_or_false(is_inside)
-    return is_inside and query.shape[0] != 1
+    return is_inside and query.shape[0] != 1 and query.shape[2] != 1
 
 
 def empty_output(query: Tensor, value_dim: int) -> Tensor:

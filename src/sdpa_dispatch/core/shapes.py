@@ -77,6 +77,8 @@ def memory_order(tensor: Tensor) -> list[int]:
 
 def in_query_layout(out: Tensor, query: Tensor) -> Tensor:
     """A query that is a permuted (B, L, H, E) or (L, B, H, E) gets such an output, which its caller can view."""
+    if query.dim() == 4 and outer_axes(query) == (0, 1, 2):  # Most calls, and some take only microseconds.
+        return out
     order = memory_order(query)
     if order == sorted(order):
         return out
