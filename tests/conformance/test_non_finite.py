@@ -90,7 +90,7 @@ def assert_is_as_defined(got, arguments):
 @pytest.fixture(params=[True, False], ids=["readable", "as in a CUDA graph"])
 def keys_are_readable(request, monkeypatch):
     if not request.param:
-        monkeypatch.setattr("sdpa_dispatch.core.metadata.is_capturing", lambda device: True)
+        monkeypatch.setattr("sdpa_dispatch.core.readable.is_capturing", lambda device: True)
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from torch import Tensor
 from sdpa_dispatch_kernels.call import Call
 
 from ..core.backend import Output, Runner
-from ..core.metadata import has_values
+from ..core.readable import has_values
 from ..core.shapes import in_query_layout
 from .math import each_query_head
 

@@ -1,6 +1,6 @@
 """Checks on the values of lengths, offsets, page numbers and key indices.
 
-They run where reading is free, which is on the CPU. On other devices kernels clamp what they read.
+They run where reading is free, which is on the CPU. For other devices see `device_metadata.py`.
 """
 
 import itertools
@@ -12,38 +12,15 @@ from torch import Tensor
 
 from sdpa_dispatch_kernels.call import Call
 
-from .._compat import count_dispatch_modes, is_jit_tracing, is_transformed
 from ..errors import InvalidArgumentError
 
 
-def is_readable(tensor: Any) -> bool:
-    """Whether its values can be looked at with no wait for a device."""
-    return has_values(tensor) and tensor.is_cpu
-
-
-def has_values(tensor: Any) -> bool:
-    """Whether its values can be looked at. No graph that is being traced or captured may depend on them."""
-    if torch.compiler.is_compiling() or type(tensor) not in (Tensor, torch.nn.Parameter) or tensor.is_meta:
-        return False
-    is_traced = is_jit_tracing() or is_transformed() or (count_dispatch_modes() and _is_in_make_fx())
-    return not (is_traced or is_capturing(tensor.device))
-
-
-def is_capturing(device: torch.device) -> bool:
-    """Whether a CUDA graph, or its like on an XPU, is being captured."""
-    if device.type == "cuda":
-        return torch.cuda.is_current_stream_capturing()
-    return device.type == "xpu" and torch.xpu.is_current_stream_capturing()
-
-
-def _is_in_make_fx() -> bool:
-    from torch.fx.experimental.proxy_tensor import get_proxy_mode
-
-    return get_proxy_mode() is not None
+def has_metadata(call: Call) -> bool:
+    return call.seqused_k is not None or call.packing is not None or call.key_indices is not None
 
 
 def has_checked_metadata(call: Call) -> bool:
-    return call.query.is_cpu and not call.seqused_k is call.packing is call.key_indices is None
+    return call.query.is_cpu and has_metadata(call)
 
 
 def check_metadata(call: Call) -> None:
@@ -185,8 +162,13 @@ def _lies_within(entries: Tensor, start: int, stop: int) -> bool:
     return start <= least and most < stop
 
 
+def pages_outside(table: Tensor, start: Tensor, stop: Tensor, pages: int, page_size: int) -> Tensor:
+    """The entries that lie outside the pool, of those that hold keys `start` to `stop` of their sequence."""
+    return seen_pages(table, start, stop, page_size) & ((table < 0) | (table >= pages))
+
+
 def _check_pages(table: Tensor, start: Tensor, stop: Tensor, pages: int, page_size: int) -> None:
-    outside = seen_pages(table, start, stop, page_size) & ((table < 0) | (table >= pages))
+    outside = pages_outside(table, start, stop, pages, page_size)
     if outside.any():
         row, column = outside.nonzero()[0].tolist()
         raise InvalidArgumentError(

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..core.metadata import is_readable
+from ..core.readable import is_readable
 from ..errors import InvalidArgumentError
 from ..varlen import varlen_attn
 from .kvcache import flash_attn_with_kvcache

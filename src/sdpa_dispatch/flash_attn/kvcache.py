@@ -8,7 +8,7 @@ from torch.compiler import is_compiling
 
 from ..adapters.autocast import autocast_dtype
 from ..core.arguments import as_window
-from ..core.metadata import is_readable
+from ..core.readable import is_readable
 from ..errors import InvalidArgumentError
 from ..varlen import varlen_attn
 from .layout import Window, as_keywords, check_rank, dense

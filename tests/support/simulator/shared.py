@@ -67,7 +67,7 @@ class Shared:
     def permute(self, order):
         return Shared(self.dtype, self.numbers.transpose(order), self._stages)
 
-    def _reinterpret(self, dtype, shape, layout):
+    def reinterpret(self, dtype, shape, layout):
         return Shared(dtype, self.numbers.reshape(shape), self._stages)
 
     def load(self, layout):
@@ -167,7 +167,7 @@ class Product:
             if isinstance(operand, Shared):
                 self.accesses |= operand.stage.start_read(is_async=True)
             operands.append(operand.numbers if isinstance(operand, Shared) else np.asarray(operand))
-        self.result = tile(operands[0] @ operands[1] + (accumulator if use_acc else 0))
+        self.result = tile(tile(np.matmul(*operands, dtype=np.float64)) + (accumulator if use_acc else 0))
         current().running.products.append(self)
 
 

@@ -12,7 +12,7 @@ from sdpa_dispatch_kernels.call import Call, Options
 from ..._compat import example_size, holds
 from ...core.backend import Memory, Output, Runner, fused_saved_bytes
 from ...core.devices import TORCH_VERSION
-from ...core.metadata import is_readable
+from ...core.readable import is_readable
 from ...core.spec import Spec, TensorSpec
 from ..autograd.captured import by_definition
 from ..autograd.reverse import safe_to_save
