@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import sdpa_dispatch as sd
-from support.conformance import RUNNABLE, conform, operands, prepared, results, usual_dtype
+from support.conformance import EXACT, RUNNABLE, conform, operands, prepared, results, usual_dtype
 
 SINKS = {
     "by head": lambda sink: torch.tensor([sink, 0.5]),
@@ -34,7 +34,7 @@ def test_an_infinite_sink_acts_as_a_huge_one(backend, kind, keywords):
     assert not got["out"][:, 0].any()
 
 
-@pytest.mark.parametrize("backend", ["math", "cpu", "tiled"])
+@pytest.mark.parametrize("backend", EXACT)
 def test_an_infinite_sink_is_within_the_bound(backend):
     arguments = {**operands(rows=40, keys=45), "sinks": torch.tensor([0.0, torch.inf]), "return_lse": True}
     conform(backend, usual_dtype(backend), {**arguments, "is_causal": True})

@@ -9,6 +9,7 @@ from sdpa_dispatch.adapters import used_keys
 from sdpa_dispatch.flash_attn import flash_attn_with_kvcache
 from sdpa_dispatch.varlen import _packed_call
 from support import reference
+from support.conformance import RUNNABLE, checked, device_of, usual_dtype
 
 BATCHES, ROOM, HEADS, DIM = 3, 4096, 2, 16
 LENGTHS, PADS = torch.tensor([40, 7, 23]), torch.tensor([3, 7, 0])
@@ -50,6 +51,35 @@ def test_a_left_padded_cache(layouts, owners, is_cast):
         own = q[batch], *(each[owner, PADS[batch] : LENGTHS[batch]] for each in (keys, values))
         expected, _ = reference.attention(*(each.to(out.dtype).transpose(0, 1) for each in own))
         torch.testing.assert_close(out[batch], expected.transpose(0, 1).to(out.dtype))
+
+
+@pytest.mark.parametrize("length_axis", [0, 2], ids=["length first", "heads first"])
+@pytest.mark.parametrize("backend", [each for each in RUNNABLE if each != "cudnn"])
+def test_every_backend_reads_a_left_padded_cache_that_is_transposed(backend, length_axis):
+    def stored(length):
+        tokens = torch.randn(BATCHES, length, HEADS, DIM).to(device_of(backend), usual_dtype(backend))
+        return tokens.transpose(1, length_axis).contiguous().transpose(1, length_axis)
+
+    q, keys, values = stored(2), stored(40), stored(40)
+    given = {"cache_seqlens": LENGTHS.to(q.device), "cache_leftpad": PADS.to(q.device), "causal": True}
+    with sd.sdpa_kernel("math"):
+        expected = flash_attn_with_kvcache(q, keys.contiguous(), values.contiguous(), **given)
+    with sd.sdpa_kernel(backend), checked(backend):
+        torch.testing.assert_close(
+            flash_attn_with_kvcache(q, keys, values, **given), expected, atol=2e-3, rtol=2e-3
+        )
+
+
+def test_a_graph_reads_a_left_padded_cache_and_refuses_a_length_past_it():
+    q, keys = torch.randn(BATCHES, 1, HEADS, DIM), torch.randn(BATCHES, HEADS, 40, DIM).transpose(1, 2)
+    torch.compiler.reset()
+    compiled = torch.compile(flash_attn_with_kvcache, fullgraph=True, backend="aot_eager")
+    given = {"cache_seqlens": LENGTHS, "cache_leftpad": PADS}
+    torch.testing.assert_close(
+        compiled(q, keys, keys, **given), flash_attn_with_kvcache(q, keys, keys, **given)
+    )
+    with pytest.raises(sd.InvalidArgumentError, match="is -1"):
+        compiled(q, keys, keys, cache_seqlens=LENGTHS + 1, cache_leftpad=PADS)
 
 
 def paged(q, keys, values, **keywords):

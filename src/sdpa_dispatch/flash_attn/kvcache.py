@@ -152,6 +152,15 @@ class _Cache:
         _check_range("a new token's page in block_table", pages, len(self.keys))
         return positions, (pages, positions % self.keys.shape[1])
 
+    def _tokens_after(self, pads: Tensor, used: Tensor) -> Tensor:
+        """Packed, what one batch has too much would be the tokens of the next."""
+        if not is_readable(used):  # A negative length is refused in a graph, and gives NaN on a device.
+            return (used - pads).masked_fill((pads < 0) | (used > self.room), -1)
+        _check_range("an entry of cache_seqlens", used, self.room + 1)
+        if ((pads < 0) | (pads > used)).any():
+            raise InvalidArgumentError("each cache_leftpad must lie between 0 and its cache_seqlens")
+        return used - pads
+
     def _packed(self, pads: Tensor, longest: int) -> tuple[Tensor, Tensor, Tensor]:
         """Keys, values and offsets for `varlen_attn`: a view where there is one, or else `longest` tokens of each."""
         caches, steps = (self.keys, self.values), torch.arange(self.batches + 1, device=pads.device)
@@ -189,11 +198,6 @@ class _Cache:
     ) -> Any:
         (batches, rows), keys, values = q.shape[:2], self.keys, self.values
         used = None if self.lengths is None else self.lengths + added
-        if (
-            used is not None and self.pads is not None
-        ):  # Packed, one batch's excess would be the next one's tokens.
-            _check_range("an entry of cache_seqlens", used, self.room + 1)
-            used = used.clamp_max(self.room)
         if self.owners is self.pads is self.table is None and not num_splits:
             return dense(
                 q, keys[:batches], values[:batches], seqused_k=used, return_lse=return_lse, **keywords
@@ -204,9 +208,7 @@ class _Cache:
         starts = None
         longest = self.room
         if self.pads is not None:  # Packed keys may start anywhere.
-            if is_readable(used) and ((self.pads < 0) | (self.pads > used)).any():
-                raise InvalidArgumentError("each cache_leftpad must lie between 0 and its cache_seqlens")
-            table, used = None, used - self.pads
+            table, used = None, self._tokens_after(self.pads, used)
             longest = max([1, *used.tolist()]) if is_readable(used) else longest
             keys, values, starts = self._packed(self.pads, longest)
         results = varlen_attn(
