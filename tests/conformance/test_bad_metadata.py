@@ -8,6 +8,7 @@ import torch
 
 import sdpa_dispatch as sd
 from sdpa_dispatch.core import device_metadata
+from sdpa_dispatch.flash_attn import flash_attn_with_kvcache, kvcache
 from sdpa_dispatch.runtime import plans
 from support.conformance import HAS_GPU, checked, device_of
 from support.hopper import HAS_HOPPER
@@ -32,6 +33,7 @@ def as_on_a_device():
     with contextlib.ExitStack() as stack:
         for module in () if HAS_GPU else (plans, device_metadata):
             stack.enter_context(mock.patch.object(module, "has_checked_metadata", lambda call: False))
+        stack.enter_context(mock.patch.object(kvcache, "is_readable", lambda tensor: False))
         plans.clear()
         yield
     plans.clear()
@@ -121,3 +123,16 @@ def test_a_key_index_outside_the_keys(backend, index):
     bad = attend(backend, sd.scaled_dot_product_attention, query, key, key, key_indices=indices)
     assert bad[:, :, 2].isnan().all()
     assert_marked(backend, bad, good, (..., slice(2), slice(None)))
+
+
+@pytest.mark.parametrize(("length", "pad"), [(10, 2), (5, -1), (5, 6)])
+def test_a_left_padded_cache_that_is_overrun(length, pad):
+    query, cache = halves("flash", (2, 1, 2, 16), (2, 8, 2, 16))
+    bad, good = (
+        attend(
+            "flash", flash_attn_with_kvcache, query, cache, cache, cache_seqlens=[x, 5], cache_leftpad=[y, 3]
+        )
+        for x, y in ((length, pad), (8, 2))
+    )
+    assert bad[0].isnan().all()
+    assert_marked("flash", bad, good, 1)

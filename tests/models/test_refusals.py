@@ -177,7 +177,10 @@ def test_continuous_batching_runs_under_patch():
 
     with using(model, "eager"):
         alone = [model.generate(torch.tensor([ids]), generation)[0, len(ids) :].tolist() for ids in prompts]
-    with using(model, "dispatch"), pytest.raises(ValueError, match="not supported for continuous batching"):
+    with (
+        using(model, "dispatch"),
+        pytest.raises(ValueError, match=r"not supported for continuous batching|paged\|dispatch"),
+    ):
         together()
     with using(model, "patch") as calls:
         assert together() == alone

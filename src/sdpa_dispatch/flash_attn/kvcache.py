@@ -150,16 +150,17 @@ class _Cache:
         _check_range("a new token's place in the cache", positions, self.room)
         pages = self._pages().gather(1, positions // self.keys.shape[1])
         _check_range("a new token's page in block_table", pages, len(self.keys))
+        # A negative page would count from the end, into another request's tokens. One past the end asserts.
+        pages = pages if is_readable(pages) else pages.masked_fill(pages < 0, len(self.keys))
         return positions, (pages, positions % self.keys.shape[1])
 
-    def _tokens_after(self, pads: Tensor, used: Tensor) -> Tensor:
-        """Packed, what one batch has too much would be the tokens of the next."""
-        if not is_readable(used):  # A negative length is refused in a graph, and gives NaN on a device.
-            return (used - pads).masked_fill((pads < 0) | (used > self.room), -1)
-        _check_range("an entry of cache_seqlens", used, self.room + 1)
-        if ((pads < 0) | (pads > used)).any():
+    def _used_after(self, pads: Tensor, ends: Tensor) -> Tensor:
+        """Packed, one batch's excess would be the next one's tokens. Where nothing can raise, -1 gives NaN."""
+        _check_range("an entry of cache_seqlens", ends, self.room + 1)
+        is_bad = (pads < 0) | (pads > ends) | (ends > self.room)
+        if is_readable(is_bad) and is_bad.any():
             raise InvalidArgumentError("each cache_leftpad must lie between 0 and its cache_seqlens")
-        return used - pads
+        return (ends - pads).masked_fill(is_bad if self.owners is None else is_bad | (self.owners < 0), -1)
 
     def _packed(self, pads: Tensor, longest: int) -> tuple[Tensor, Tensor, Tensor]:
         """Keys, values and offsets for `varlen_attn`: a view where there is one, or else `longest` tokens of each."""
@@ -208,9 +209,9 @@ class _Cache:
         starts = None
         longest = self.room
         if self.pads is not None:  # Packed keys may start anywhere.
-            table, used = None, self._tokens_after(self.pads, used)
+            table, used = None, self._used_after(self.pads, used)
             longest = max([1, *used.tolist()]) if is_readable(used) else longest
-            keys, values, starts = self._packed(self.pads, longest)
+            keys, values, starts = self._packed(self.pads.clamp(0, self.room), longest)
         results = varlen_attn(
             q.flatten(0, 1), keys, values, steps * rows, starts, rows, longest,
             seqused_k=used, block_table=table, num_splits=num_splits, return_lse=return_lse, **keywords,

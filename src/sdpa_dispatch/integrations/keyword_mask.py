@@ -14,7 +14,7 @@ class KeywordMask(Tensor):
     Any tensor operation on it gets the real mask, so a model that edits its mask stays right.
     """
 
-    __torch_function__ = _compat.no_torch_function  # type: ignore[assignment]
+    __torch_function__ = _compat.no_torch_function
 
     anchor: Tensor  # empty; gives the device and dtype, and a tracer at least one tensor to follow
     attn_mask: Tensor | None
@@ -68,7 +68,7 @@ class KeywordMask(Tensor):
             live = live & (self.documents[:, None, :, None] == self.documents[:, None, None, :])
         return torch.where(live.expand(self.shape), self.anchor.new_zeros(()), torch.finfo(self.dtype).min)
 
-    def _moved(self, device: torch.device) -> "KeywordMask":
+    def moved_to(self, device: torch.device) -> "KeywordMask":
         names, context = self.__tensor_flatten__()
         tensors = {name: getattr(self, name).to(device) for name in names}
         moved = self.__tensor_unflatten__(tensors, context, self.shape, None)
@@ -80,14 +80,14 @@ class KeywordMask(Tensor):
         first = args[0] if args else None
         if isinstance(first, cls) and func in (torch.ops.aten.detach.default, torch.ops.aten.alias.default):
             # Checkpointing detaches its inputs.
-            return first._moved(first.device)
+            return first.moved_to(first.device)
         if isinstance(first, cls) and func.overloadpacket.__name__ in ("to", "_to_copy"):
             # A model that is spread over devices sends its mask to each.
             anchor = func(first.anchor, *args[1:], **kwargs or {})
             if anchor is first.anchor:
                 return first
             if anchor.dtype == first.dtype and anchor.device != first.device:
-                return first._moved(anchor.device)
+                return first.moved_to(anchor.device)
         if isinstance(first, cls) and _compat.writes_in_place(func):
             raise RuntimeError(
                 f'{func} would edit in place a mask of attn_implementation="dispatch"; clone it first'

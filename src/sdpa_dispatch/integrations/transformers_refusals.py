@@ -69,7 +69,7 @@ def refuse_lost_documents(mask: KeywordMask, positions: Tensor | None) -> None:
     message = (
         "position_ids restart as if documents were packed, but transformers ignores that when there is a cache "
         "or an attention_mask, so the documents would see each other. Pass use_cache=False and no "
-        "attention_mask, or collate with return_flash_attn_kwargs=True"
+        "attention_mask, or collate with return_flash_attn_kwargs=True, which some models need in any case"
     )
     if is_in_a_graph():
         assert_when_run(~is_lost, message)

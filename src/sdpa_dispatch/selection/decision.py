@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from .._private_names import missing
 from ..core.spec import Spec
 from .names import SDPBackend
 
@@ -58,6 +59,7 @@ class Decision:
             lines += [" " * 23 + note for note in others]
         if self.tuning:
             lines.append(f"  tuning: {self.tuning}")
+        lines += [f"  missing: {reason}" for reason in missing().values()]
         return "\n".join(lines)
 
     __repr__ = __str__
@@ -79,6 +81,7 @@ class Decision:
             "tuning": self.tuning,
             "demotions": {backend.value: why for backend, why in self.demotions},
             "promotion": self.promotion,
+            "missing": list(missing().values()),
         }
 
 
