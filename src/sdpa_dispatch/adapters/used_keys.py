@@ -5,7 +5,8 @@ from torch import Tensor
 
 from sdpa_dispatch_kernels.call import Call, Packing
 
-from ..core.metadata import band_of, check_metadata, is_readable, seen_pages, tightened, visible_keys
+from ..core.metadata import band_of, check_metadata, seen_pages, tightened, visible_keys
+from ..core.readable import is_readable
 from ..core.validate import validate
 
 _SMALL_CACHE = 2**16  # elements. Converting so many takes less time than finding those in use.

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .._compat import has_forward_hooks
-from ..core.metadata import has_values
+from ..core.readable import has_values
 from ..varlen import varlen_attn
 
 

@@ -20,8 +20,8 @@ from ..core.backend import Output, Runner
 from ..core.band import Band
 from ..core.dropout import draw_seed
 from ..core.functions import allowed_by_functions, grid_of, mask_functions
-from ..core.metadata import is_capturing
 from ..core.parts import Batches, Place
+from ..core.readable import is_capturing
 from ..core.shapes import rearranged
 from ..core.spec import Spec
 
