@@ -1,7 +1,6 @@
 """`attn_implementation="dispatch"` against eager attention, on small random models."""
 
 import inspect
-import re
 import runpy
 import sys
 from pathlib import Path
@@ -94,9 +93,11 @@ def test_left_padding_needs_one_row_of_mask():
 def test_packed_documents_do_not_see_each_other(family, with_offsets):
     model, lengths = small_model(family).train(), [11, 1, 14]
     inputs = packed(lengths, with_offsets)
-    # Older releases make some models' masks without the positions.
-    if not with_offsets and not re.search(
-        r'"position_ids": position_ids|_mask\([^)]*position_ids', inspect.getsource(type(model.model))
+    # Older releases make this model's mask without the positions.
+    if (
+        family == "gpt_oss"
+        and not with_offsets
+        and '"position_ids"' not in inspect.getsource(type(model.model))
     ):
         with using(model, "dispatch"), pytest.raises(sd.InvalidArgumentError, match="see each other"):
             model(**inputs, use_cache=False)

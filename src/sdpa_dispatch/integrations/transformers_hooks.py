@@ -24,7 +24,8 @@ def install(register: Callable[[], None]) -> None:
 
     def reduce_with_registration(config: Any, protocol: Any) -> Any:
         make, arguments, *state = reduced = reduce(config, protocol)
-        if config._attn_implementation != "dispatch":
+        # The implementation is kept under a private name, so it is found by its value.
+        if not any(isinstance(each, str) and each == "dispatch" for each in vars(config).values()):
             return reduced
         return _made_after, (register, make, arguments), *state
 
