@@ -70,7 +70,7 @@ def entrants(call):
     others += [(Variant(overlap=each), each, variants.Overlap()) for each in variants.OTHER_OVERLAPS]
     for variant, changed, default in others:
         (field,) = (name for name in default._fields if getattr(changed, name) != getattr(default, name))
-        if call.train == (field in ("query_grad", "key_grad", "backward_turns")):
+        if call.train == (field in ("query_grad", "key_grad", "backward_pingpong")):
             choice = getattr(changed, field)
             found[f"{field} {'x'.join(map(str, choice)) if variant.tiles else choice}"] = variant
     return found

@@ -13,11 +13,11 @@ class Options(NamedTuple):
     scale: float | None = None  # None is `head dim ** -0.5`
     enable_gqa: bool = False
     return_lse: bool = False
-    right: int | None = None  # keys that a row sees after its position: 0 is causal, None is all of them
-    left: int | None = None  # and before it
+    right: int | None = None  # keys visible after a row's position: 0 is causal, None is unlimited
+    left: int | None = None  # keys visible before it
     bottom_right: bool = False
     softcap: float | None = None
-    num_splits: int | None = None  # the most shares to cut keys into; with 1, no result depends on the batch
+    num_splits: int | None = None  # an upper limit on split-KV; with 1, no result depends on the batch
 
     @property
     def is_causal(self) -> bool:
@@ -25,9 +25,10 @@ class Options(NamedTuple):
 
 
 class Packing(NamedTuple):
-    """Sequences laid end to end. Query is then (1, H, Tq, E), and key and value (1, Hkv, Tk, E) unless paged.
+    """Variable-length sequences, concatenated. Query is (1, H, Tq, E), and key and value (1, Hkv, Tk, E) unless
+    paged.
 
-    There is no mask. A token of no sequence gets zeros, and an lse of -inf.
+    There is no mask. A token outside every sequence gets zeros, and an lse of -inf.
     """
 
     cu_seq_q: Tensor  # (B + 1,) integers: where each sequence starts, then where the last one ends
@@ -67,7 +68,7 @@ class Call(NamedTuple):
     block_table: Tensor | None = None
     # Dropout's two int32 words, on the device. A third, in a slice of a larger call, is added to `batch * H + head`.
     seed: Tensor | None = None
-    # (B or 1, 1 or Hkv, L, K) integers, any strides: the keys that each row sees. -1 is a filler.
+    # (B or 1, 1 or Hkv, L, K) integers, any strides: the keys that each row sees. -1 is padding.
     key_indices: Tensor | None = None
     # FlexAttention's, as `sdpa_dispatch.core.functions` holds them. No Triton kernel takes these.
     score_mod: Any = None
@@ -134,13 +135,13 @@ class Passes(Protocol):
 
 
 def dropout_terms(dropout_p: float) -> tuple[int, float]:
-    """The least int32 hash that dropout keeps, and the factor on what is kept."""
-    keep_from = min(round(dropout_p * 2**32) - 2**31, 2**31 - 1)
-    return keep_from, 0.0 if dropout_p == 1 else 1 / (1 - dropout_p)
+    """The threshold that an int32 hash must reach to be kept, and the scale of the kept elements."""
+    threshold = min(round(dropout_p * 2**32) - 2**31, 2**31 - 1)
+    return threshold, 0.0 if dropout_p == 1 else 1 / (1 - dropout_p)
 
 
 def stats_from_lse(lse: Tensor) -> Tensor:
-    """For a kernel that keeps no maximum. The log-sum-exp stands for it, which leaves a sum of 1."""
+    """`Result.stats` for a kernel that saves no row maximum: the lse serves as one, which makes the sum 1."""
     stats = lse.new_zeros((*lse.shape, 2))
     torch.nan_to_num(lse.detach(), nan=torch.nan, posinf=torch.inf, neginf=0.0, out=stats[..., 0])
     return stats
@@ -169,7 +170,7 @@ def outer_axes(query: Tensor) -> tuple[int, int, int]:
 
 
 def _has_batches_inside(query: Tensor, batch_stride: int, stride: int) -> bool:
-    """They count as outside in a decode step, and where a size that depends on data leaves it open."""
+    """Whether the batch stride is below `stride`. False in decode, and for a symbolic size that cannot be decided."""
     is_inside = (batch_stride > 0) & (batch_stride < stride)
     if is_inside is False:
         return False

@@ -27,18 +27,18 @@ class Gpu(NamedTuple):
     tiles: Tiles | None = None  # measured on this GPU; they replace the table's entry
 
 
-# Calls with at most this many query rows pack a KV head's query heads into one tile, and may split keys.
+# A call with at most this many query rows is decode: it packs GQA heads into one tile, and may split KV.
 FEW_ROWS = 32
 MAX_SPLITS = 64
 MAX_BOUNDING_PROGRAMS = 256
-# The most rows, keys, packed tokens, pages, batches or heads. Addresses can take 64 bits, but positions, their
-# sums and the cutting of shares always take 32.
+# The limit on rows, keys, packed tokens, pages, batches and heads. Addresses may be 64-bit, but positions, their
+# sums and split ranges are always 32-bit.
 LONGEST = 2**28
-# The pass over a mask adds a launch, of the order of 10 microseconds. By published throughput, a program needs
-# about that long for 512 keys, so a smaller mask has too little to hide.
-FEWEST_SCANNED_SCORES = 512 * 512
+# Scanning a mask adds a launch, of the order of 10 microseconds. By published throughput, a program needs
+# about that long for 512 keys, so a smaller mask cannot skip enough to repay it.
+MIN_SCANNED_SCORES = 512 * 512
 _MIN_KEYS_PER_SPLIT = 512
-# Others decode fp8 from its bits: "consumer" includes sm_86, which has no such type.
+# These convert fp8 in hardware. The others decode its bits: "consumer" includes sm_86, which has no fp8.
 CONVERTS_FP8 = ("hopper", "blackwell")
 
 Table = dict[str, dict[int, Tiles]]
@@ -142,8 +142,8 @@ EFFICIENT_FLOAT32: Table = {
     },
 }
 
-# For one row in each program: here `rows` are query heads. Heads above 256 are for forward only, and those above
-# `MAIN_DIM` take two products.
+# For the kernels with one query row per program, where `rows` counts query heads.
+# Head dims above 256 are forward only, and those above `MAIN_DIM` take two matmuls for QK^T.
 MAIN_DIM = 512
 WIDEST_TRAINED_BY_ROW = 256
 _NARROW_BY_ROW = {
@@ -186,7 +186,7 @@ def lookup(table: Table, family: str, head_dim: int) -> Tiles:
 
 
 def for_few_rows(tile: Tile, rows: int) -> Tile:
-    """Shrinks a forward tile to the `rows` that one KV head's query heads have between them."""
+    """Shrinks a forward tile to the `rows` of a decode step: q_len times the query heads per KV head."""
     fitted = min(tile.rows, 64, max(16, 1 << (rows - 1).bit_length()))
     return Tile(fitted, min(tile.keys, 64), 4 if tile.rows > 32 else tile.warps, tile.stages)
 
@@ -195,26 +195,26 @@ def for_one_row(tile: Tile, heads: int) -> Tile:
     return tile._replace(rows=min(tile.rows, max(16, 1 << (heads - 1).bit_length())))
 
 
-def for_codes(tile: Tile, finely_scaled: bool) -> Tile:
-    """Makes room beside a forward tile for codes, their scales and their dequantised copy."""
-    return tile._replace(keys=min(tile.keys, 64), stages=1 if finely_scaled else tile.stages)
+def for_quantized(tile: Tile, has_fine_scales: bool) -> Tile:
+    """Leaves shared memory for quantised codes, their scales and their dequantised copy."""
+    return tile._replace(keys=min(tile.keys, 64), stages=1 if has_fine_scales else tile.stages)
 
 
-def holds_both_key_grads(tile: Tile, padded_dims: int) -> bool:
-    """Whether dK and dV, `padded_dims` wide between them, leave half of a thread's registers free."""
+def fits_dk_and_dv(tile: Tile, padded_dims: int) -> bool:
+    """Whether the dK and dV accumulators, `padded_dims` wide in total, leave half of the registers free."""
     return tile.keys * padded_dims <= 128 * 32 * tile.warps
 
 
 def for_pages(tile: Tile) -> Tile:
-    """Looking up a page takes a stage of its own for each tile in flight."""
+    """The page lookup needs a pipeline stage of its own for each tile in flight."""
     return tile._replace(stages=2 * tile.stages - 1)
 
 
-def key_splits(programs: int | None, keys: int, tile: Tile, asked: int | None, gpu: Gpu) -> int:
-    """Into how many shares to cut the keys. Unless some number is `asked` for, that is only done in decode, when
-    its `programs` leave multiprocessors idle."""
-    if asked is not None:
-        return min(asked, MAX_SPLITS, ceil_div(keys, tile.keys))
+def key_splits(programs: int | None, keys: int, tile: Tile, requested: int | None, gpu: Gpu) -> int:
+    """The number of KV splits. Unless one is `requested`, only decode splits, and only when its `programs`
+    would leave multiprocessors idle."""
+    if requested is not None:
+        return min(requested, MAX_SPLITS, ceil_div(keys, tile.keys))
     if programs is None or programs >= 0.8 * gpu.multiprocessors:
         return 1
     # Two programs for each multiprocessor keep enough loads in flight. More only add to the merge.
@@ -222,10 +222,10 @@ def key_splits(programs: int | None, keys: int, tile: Tile, asked: int | None, g
 
 
 def mask_scan_pays(queries: int, keys: int) -> bool:
-    """Whether a mask can hide enough work to repay the pass that lists its tiles."""
-    return queries > FEW_ROWS and queries * keys >= FEWEST_SCANNED_SCORES
+    """Whether a mask can skip enough work to repay the scan that builds its block mask."""
+    return queries > FEW_ROWS and queries * keys >= MIN_SCANNED_SCORES
 
 
 def bounding_programs(rows: int) -> int:
-    """How many programs share the search for the largest norm among `rows` queries or keys."""
+    """How many programs search for the largest norm among `rows` queries or keys."""
     return min(ceil_div(rows, 256), MAX_BOUNDING_PROGRAMS)

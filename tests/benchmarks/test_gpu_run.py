@@ -139,7 +139,7 @@ def test_the_race_enters_every_variant():
 
 def test_the_race_times_only_what_passed_its_trial(monkeypatch, tmp_path, capsys):
     def call(self, function, call, variant, device, patience):
-        if not variant.overlap.backward_turns:
+        if not variant.overlap.backward_pingpong:
             raise TrialError("hung for 120 s")
         return function(call, variant, device)
 
@@ -147,7 +147,7 @@ def test_the_race_times_only_what_passed_its_trial(monkeypatch, tmp_path, capsys
     heat, options = "backward, E 64, 8192, causal", ["--rehearse", "--workers", "1", "--seconds", "0.001"]
     assert race.main([heat, *options, "--output", str(tmp_path / "race.json")]) == 1
     entries = json.loads((tmp_path / "race.json").read_text())["heats"][heat]
-    assert entries.pop("backward_turns False") == {"failure": "hung for 120 s"}
+    assert entries.pop("backward_pingpong False") == {"failure": "hung for 120 s"}
     assert "FAILED: hung" in capsys.readouterr().out
     timed = [name for name, entry in entries.items() if "TFLOP/s" in entry]
     assert timed == ["default", "query_grad 128x64x8x4", "key_grad 64x128x8x4", "torch:flash"]

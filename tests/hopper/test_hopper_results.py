@@ -72,7 +72,7 @@ BANDS = [{}, {"is_causal": True, "align": "bottom_right"}, {"window_size": (330,
     ("variant", "band"),
     [(n, band) for n in range(len(VARIANTS)) for band in range(3) if HAS_HOPPER or band != n % 3],
 )
-def test_every_variant_laps_its_rings(backend, variant, band):
+def test_every_variant_wraps_around_its_pipelines(backend, variant, band):
     width, tiles = VARIANTS[variant]
     arguments = prepared(operands(1, 2, 330, 650, width, kv_heads=1) | BANDS[band], backend, torch.float16)
     grad_out = torch.randn_like(arguments["query"]) if width <= variants.WIDEST_BACKWARD else None

@@ -13,56 +13,61 @@ from support.simulator.values import Integer, tile
 PLANTED = {
     "K is released before its product ends": (
         "forward",
-        "    dots = warpgroup_mma_wait(1, deps=[dots])\n    release(rings.k, count + 1)\n",
-        "    release(rings.k, count + 1)\n    dots = warpgroup_mma_wait(1, deps=[dots])\n",
+        "    qk = warpgroup_mma_wait(1, deps=[qk])\n    consumer_release(pipelines.k, count + 1)\n",
+        "    consumer_release(pipelines.k, count + 1)\n    qk = warpgroup_mma_wait(1, deps=[qk])\n",
         "a write to shared memory may overlap",
     ),
-    "one reader too few": ("copies", "count=READERS", "count=1", "a race|a deadlock"),
+    "one consumer too few": ("pipeline", "count=CONSUMERS", "count=1", "a race|a deadlock"),
     "a tile is read without a wait": (
         "query_grad",
-        "    k = take(rings.k, count)\n",
-        "    k = rings.k.tiles.index(count % config.stages)\n",
+        "    k = consumer_wait(pipelines.k, count)\n",
+        "    k = pipelines.k.tiles.index(count % config.stages)\n",
         "a read of shared memory",
     ),
     "a wait for the wrong phase": (
-        "copies",
-        "mbarrier.wait(ring.filled.index(stage), phase_of(ring, count))",
-        "mbarrier.wait(ring.filled.index(stage), 0)",
+        "pipeline",
+        "mbarrier.wait(pipeline.full.index(stage), phase_of(pipeline, count))",
+        "mbarrier.wait(pipeline.full.index(stage), 0)",
         "a read of shared memory|a deadlock",
     ),
     "the output's staging is reused too early": (
         "forward",
-        "    tma.store_wait(0)  # the previous job's\n",
+        "    tma.store_wait(0)  # the previous work tile's\n",
         "",
         "a write to shared memory may overlap",
     ),
     "a product is read too early": (
         "key_grad",
-        "warpgroup_mma_wait(1, deps=[weight_grads])",
-        "warpgroup_mma_wait(2, deps=[weight_grads])",
+        "warpgroup_mma_wait(1, deps=[dp])",
+        "warpgroup_mma_wait(2, deps=[dp])",
         "a product is read while it is in flight",
     ),
-    "bytes that no barrier expects": ("copies", ".nbytes + EXTRA_BYTES", ".nbytes", "a race|a deadlock"),
-    "no fence before a store": ("copies", "    fence_async_shared()\n", "", "a missing fence"),
+    "bytes that no barrier expects": ("pipeline", ".nbytes + EXTRA_BYTES", ".nbytes", "a race|a deadlock"),
+    "no fence before a store": ("pipeline", "    fence_async_shared()\n", "", "a missing fence"),
     "no fence after the barriers are made": ("forward", "    fence_async_shared()\n", "", "a missing fence"),
     "Q is never released": (
         "forward",
-        "if not config.output_replaces_queries:",
+        "if not config.out_reuses_q:",
         "if False:",
         "a deadlock of",
     ),
-    "nobody takes the first turn": ("forward", "    begin_turns(GROUP, config)\n", "", "a deadlock of"),
-    "the last turn is left": ("forward", "    end_turns(GROUP, config)\n", "", "named barrier half full"),
+    "ping-pong is never started": ("forward", "    pingpong_start(WARPGROUP, config)\n", "", "a deadlock of"),
+    "ping-pong is not drained": (
+        "forward",
+        "    pingpong_drain(WARPGROUP, config)\n",
+        "",
+        "named barrier half full",
+    ),
     "a store is not awaited": ("query_grad", "        tma.store_wait(0)\n", "", "in flight"),
     "the middle tile is its own partner": (
-        "jobs",
-        "~(is_second & (turn == tile))",
+        "tile_scheduler",
+        "~(is_second & (index == tile))",
         "True",
         "writes an element twice",
     ),
     "the lse is stored past its end": (
         "forward",
-        "rows < sequence.queries",
+        "rows < sequence.q_len",
         "True",
         "outside a tensor|twice",
     ),
@@ -72,7 +77,7 @@ PLANTED = {
 
 
 def both_passes(kernels, seed):
-    """Causal and packed, with five tiles of rows, which one program takes in three shares."""
+    """Causal and packed, with five tiles of rows, which one program takes in three work items."""
     query, offsets = torch.randn(1, 1, 520, 128).half(), torch.tensor([0, 520])
     call = Call(
         query=query,

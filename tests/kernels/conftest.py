@@ -9,7 +9,7 @@ from support.programs import compiling_process
 @pytest.fixture(scope="module")
 def small_masks_are_listed():
     """Lets masks that the interpreter runs quickly take the block mask's route."""
-    with mock.patch.object(tiles, "FEWEST_SCANNED_SCORES", 128 * 128 + 1):
+    with mock.patch.object(tiles, "MIN_SCANNED_SCORES", 128 * 128 + 1):
         yield
 
 

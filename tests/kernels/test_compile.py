@@ -144,7 +144,7 @@ def test_the_pass_over_a_float_mask_is_one_launch_and_backward_adds_one(compiled
     assert [launch.name for launch in launches[:5]] == [
         "summarize_mask",
         "efficient_forward",
-        "gather_row_terms",
+        "backward_preprocess",
         "summarize_mask",
         "list_tiles",
     ]

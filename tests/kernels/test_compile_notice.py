@@ -32,7 +32,7 @@ def launch_twice(kernel):
 
 def test_the_line_comes_while_the_kernel_is_still_compiling(caplog, monkeypatch):
     has_logged = threading.Event()
-    monkeypatch.setattr(compile_notice, "PATIENCE", 0)
+    monkeypatch.setattr(compile_notice, "NOTICE_DELAY", 0)
     monkeypatch.setattr(caplog.handler, "filters", [lambda record: has_logged.set() or True])
     waits = []
     launch_twice(Kernel(lambda: waits.append(has_logged.wait(60))))
@@ -42,7 +42,7 @@ def test_the_line_comes_while_the_kernel_is_still_compiling(caplog, monkeypatch)
 
 
 def test_a_quick_one_is_silent_and_leaves_no_thread(caplog, monkeypatch):
-    monkeypatch.setattr(compile_notice, "PATIENCE", 600)
+    monkeypatch.setattr(compile_notice, "NOTICE_DELAY", 600)
     threads = set(threading.enumerate())
     launch_twice(Kernel(lambda: None))
     assert not caplog.records and set(threading.enumerate()) <= threads

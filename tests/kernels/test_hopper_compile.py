@@ -27,7 +27,7 @@ CALLS = {
     "everything": HopperCall(0, Options(left=99, right=0, softcap=30.0), is_packed=True),
 }
 SAMPLE = ("128, causal", "128, everything", "64, full", "256, causal")
-FIRST_TURN_BARRIER = 8
+FIRST_PINGPONG_BARRIER = 8
 
 
 def every_case():
@@ -51,8 +51,8 @@ def test_the_machine_code_keeps_the_design(with_compiler, name):
         assert kernel.shared_memory <= variants.SHARED_MEMORY, kernel.name
         assert not kernel.serialises_wgmma, kernel.name
         assert kernel.unsynced_arrivals == 0, kernel.name
-        assert 0 <= max(kernel.own_barriers) < FIRST_TURN_BARRIER, kernel.name
-        assert len(kernel.loops) >= 2 or kernel.name == "hopper_row_terms", kernel.name
+        assert 0 <= max(kernel.own_barriers) < FIRST_PINGPONG_BARRIER, kernel.name
+        assert len(kernel.loops) >= 2 or kernel.name == "hopper_preprocess", kernel.name
         for loop in kernel.loops:
             assert loop.spills == 0, kernel.name
             assert loop.byte_shuffles == 0, kernel.name

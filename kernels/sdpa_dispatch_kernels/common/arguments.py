@@ -13,8 +13,10 @@ make = tuple.__new__
 
 
 class Operand(NamedTuple):
-    """A (slot, head, row, dim) tensor whose last stride is 1. A slot is where a run of rows starts: a batch,
-    a page or, when sequences are packed, any token."""
+    """A (slot, head, row, dim) tensor whose last stride is 1.
+
+    A slot is a batch index, a page number or, for packed sequences, the first token of a sequence.
+    """
 
     ptr: Value
     slot_stride: Value
@@ -32,15 +34,15 @@ class Mask(NamedTuple):
     key_stride: Value
 
 
-class Listing(NamedTuple):
-    """`key_indices`: (batch, KV head, row, place in the row's list), with a stride of 0 wherever it broadcasts."""
+class KeyIndices(NamedTuple):
+    """`key_indices`: (batch, KV head, row, top-k), with a stride of 0 wherever it broadcasts."""
 
     ptr: Value
     batch_stride: Value
     head_stride: Value
     row_stride: Value
-    place_stride: Value
-    places: Value
+    topk_stride: Value
+    topk: Value
 
 
 class Factors(NamedTuple):
@@ -53,25 +55,25 @@ class Factors(NamedTuple):
     group_stride: Value
 
 
-class Coding(NamedTuple):
+class QuantParams(NamedTuple):
     scales: Factors
     zero_points: Value
 
 
-class Format(NamedTuple):
-    """The part of a coding that is fixed when a kernel is compiled."""
+class QuantFormat(NamedTuple):
+    """The part of a quantisation scheme that is fixed at compile time."""
 
     kind: str = ""  # empty for plain floats
-    scale_group: int = 0  # how many channels share one
-    zero_point_group: int = 0  # 0 where there are none
+    scale_group: int = 0  # channels per scale
+    zero_point_group: int = 0  # channels per zero point, or 0 without zero points
 
 
 class Inputs(NamedTuple):
     q: Operand
     k: Operand
     v: Operand
-    k_coding: Value
-    v_coding: Value
+    k_quant: Value
+    v_quant: Value
     cu_seq_q: Value
     cu_seq_k: Value
     block_table: Value
@@ -82,21 +84,23 @@ class Inputs(NamedTuple):
     alibi_batch_stride: Value
     sinks: Value
     seed: Value
-    keep_from: Value  # the least hash that dropout keeps, as a `disguised_word`
-    keep_scale: Value
+    dropout_threshold: Value  # dropout keeps a hash of at least this; see `encode_unspecialized_int32`
+    dropout_scale: Value
     scale: Value
     softcap: Value
-    score_unit: Value  # a score times this is a logit: `scale` where the config defers it, otherwise 1
+    logit_scale: Value  # converts a score to a logit: `scale` where the config defers it, otherwise 1
 
 
 class Sizes(NamedTuple):
+    """Runtime sizes. The host encodes each with `encode_unspecialized`."""
+
     batches: Value
     heads: Value
-    group: Value  # query heads for each KV head
-    queries: Value  # the most that a sequence has
-    keys: Value
-    stored_queries: Value  # for each head: `queries`, or all packed tokens
-    key_slots: Value
+    group_size: Value  # query heads for each KV head
+    q_len: Value  # of the longest sequence
+    kv_len: Value
+    stored_q_len: Value  # the query tensor's rows: `q_len`, or all packed tokens
+    key_slots: Value  # the key tensor's batches, pages or packed tokens
     left: Value
     right: Value
     bottom_right: Value
@@ -104,7 +108,7 @@ class Sizes(NamedTuple):
 
 
 class Config(NamedTuple):
-    """What is fixed when a kernel is compiled."""
+    """Compile-time constants."""
 
     tile_rows: int
     tile_keys: int
@@ -112,27 +116,27 @@ class Config(NamedTuple):
     padded_dim: int
     value_dim: int
     padded_value_dim: int
-    precision: str  # of float32 products
-    stride_unit: int  # divides every operand stride
-    wide: bool  # offsets within one head need 64 bits
+    precision: str  # of float32 matmuls
+    stride_align: int  # divides every operand stride
+    needs_int64: bool  # offsets within one head need 64 bits
     has_left: bool
     has_right: bool
-    defers_scale: bool  # scores stay unscaled until the exponent, which saves a product for each
-    offsets_heads: bool  # the seed has a third word
+    defers_scale: bool  # the scale is folded into the exponent, which saves a multiply per score
+    has_head_offset: bool  # the seed has a third word, which is added to the head index
     mask_per_key: bool  # all rows of a tile have the same mask
-    mask_unit: int  # divides the key count and the mask's outer strides
+    mask_align: int  # divides the key count and the mask's outer strides
     page_size: int
-    k_format: Format
-    v_format: Format
-    packs_heads: bool = False  # a tile's rows run over the query heads of one KV head
-    splits_keys: bool = False
-    lists_tiles: bool = False  # a block mask names the tiles to visit
-    wants_key_grad: bool = True
-    wants_value_grad: bool = True
-    tail_dim: int = 0  # channels of the query and key beyond `dim`, which have a product of their own
+    k_format: QuantFormat
+    v_format: QuantFormat
+    pack_gqa: bool = False  # a tile's rows run over the query heads of one KV head
+    split_kv: bool = False
+    has_block_mask: bool = False  # a block mask names the tiles to visit
+    needs_dk: bool = True
+    needs_dv: bool = True
+    tail_dim: int = 0  # channels of Q and K beyond `dim`, which take a second matmul
     padded_tail_dim: int = 0
-    values_are_keys: bool = False  # so a tile of keys serves as both
-    stores_terms: bool = False  # of dK and dV, instead of adding them up with atomics
+    values_are_keys: bool = False  # V is a view of K, so one loaded tile serves as both
+    stores_partials: bool = False  # store partial dK and dV for torch to sum, instead of atomic adds
 
 
 class Outputs(NamedTuple):
@@ -140,14 +144,14 @@ class Outputs(NamedTuple):
     lse: Value
     stats: Value
     partial_out: Value  # (B, H, L, splits, Ev), not yet normalised
-    partial_stats: Value  # (B, H, L, splits, 2): maximum and sum
+    partial_stats: Value  # (B, H, L, splits, 2): row_max and row_sum
 
 
-class Upstream(NamedTuple):
-    """What backward knows about each query row."""
+class BackwardInputs(NamedTuple):
+    """The per-row inputs of the backward kernels."""
 
     grad_out: Operand
-    row_terms: Value  # (B, H, L, 4)
+    row_stats: Value  # (B, H, L, 4): see `RowStats`
 
 
 class Problem(NamedTuple):
@@ -155,42 +159,45 @@ class Problem(NamedTuple):
 
     inputs: Inputs
     sizes: Sizes
-    upstream: Value
+    backward: Value
 
 
-def disguised(*sizes: int) -> list[int]:
-    """Triton compiles again when an integer becomes 1 or a multiple of 16, and `do_not_specialize` does not
-    reach inside a tuple. Sizes therefore travel as odd numbers above 1."""
+def encode_unspecialized(*sizes: int) -> list[int]:
+    """Encodes sizes as odd numbers above 1, so that Triton does not specialise on them.
+
+    Triton recompiles when an integer becomes 1 or a multiple of 16, and `do_not_specialize` does not reach
+    inside a tuple.
+    """
     return [2 * size + 3 for size in sizes]
 
 
 @triton.jit
-def revealed(size: tl.tensor) -> tl.tensor:
+def decode_unspecialized(size: tl.tensor) -> tl.tensor:
     return (size - 3) >> 1
 
 
-def disguised_word(word: int) -> int:
-    """Likewise for any int32. It travels as an odd number that always needs 64 bits."""
+def encode_unspecialized_int32(word: int) -> int:
+    """The same for any int32, negative ones too: an odd number that always needs 64 bits."""
     return 2 * (word + 2**32) + 1
 
 
 @triton.jit
-def revealed_word(word: tl.tensor) -> tl.tensor:
+def decode_unspecialized_int32(word: tl.tensor) -> tl.tensor:
     return (word >> 1).to(tl.int32)
 
 
 @triton.jit
-def reveal_sizes(sizes: Sizes) -> Sizes:
+def decode_sizes(sizes: Sizes) -> Sizes:
     return Sizes(
-        revealed(sizes.batches),
-        revealed(sizes.heads),
-        revealed(sizes.group),
-        revealed(sizes.queries),
-        revealed(sizes.keys),
-        revealed(sizes.stored_queries),
-        revealed(sizes.key_slots),
-        revealed(sizes.left),
-        revealed(sizes.right),
-        revealed(sizes.bottom_right),
-        revealed(sizes.splits),
+        decode_unspecialized(sizes.batches),
+        decode_unspecialized(sizes.heads),
+        decode_unspecialized(sizes.group_size),
+        decode_unspecialized(sizes.q_len),
+        decode_unspecialized(sizes.kv_len),
+        decode_unspecialized(sizes.stored_q_len),
+        decode_unspecialized(sizes.key_slots),
+        decode_unspecialized(sizes.left),
+        decode_unspecialized(sizes.right),
+        decode_unspecialized(sizes.bottom_right),
+        decode_unspecialized(sizes.splits),
     )

@@ -12,7 +12,7 @@ SECOND_MULTIPLIER = tl.constexpr(0x846CA68B - 2**32)
 
 
 @triton.jit
-def scramble(word: tl.tensor) -> tl.tensor:
+def hash32(word: tl.tensor) -> tl.tensor:
     """A bijection of int32 in which each input bit reaches every output bit."""
     word = tl.mul(word ^ ((word >> 16) & 0xFFFF), FIRST_MULTIPLIER, sanitize_overflow=False)
     word = tl.mul(word ^ ((word >> 15) & 0x1FFFF), SECOND_MULTIPLIER, sanitize_overflow=False)
@@ -20,12 +20,12 @@ def scramble(word: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def head_words(seed: tl.tensor, flat_head: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    return scramble(tl.load(seed) ^ flat_head), scramble(tl.load(seed + 1) ^ flat_head)
+def head_seeds(seed: tl.tensor, flat_head: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    return hash32(tl.load(seed) ^ flat_head), hash32(tl.load(seed + 1) ^ flat_head)
 
 
 @triton.jit
-def is_kept(row_words: tl.tensor, key_words: tl.tensor, keep_from: tl.tensor) -> tl.tensor:
-    # The strong mixing is paid once for each row and key, which leaves six operations for an element.
-    word = tl.mul(scramble(row_words) ^ scramble(key_words), FIRST_MULTIPLIER, sanitize_overflow=False)
-    return tl.mul(word ^ (word >> 15), SECOND_MULTIPLIER, sanitize_overflow=False) >= keep_from
+def is_kept(row_seeds: tl.tensor, key_seeds: tl.tensor, dropout_threshold: tl.tensor) -> tl.tensor:
+    # The full hash runs once per row and once per key, which leaves six operations per element.
+    word = tl.mul(hash32(row_seeds) ^ hash32(key_seeds), FIRST_MULTIPLIER, sanitize_overflow=False)
+    return tl.mul(word ^ (word >> 15), SECOND_MULTIPLIER, sanitize_overflow=False) >= dropout_threshold

@@ -1,4 +1,4 @@
-"""The forward pass of one tile of queries: an online softmax over the tiles of a walk."""
+"""The forward pass for one tile of queries: an online softmax over a range of key tiles."""
 
 from typing import NamedTuple
 
@@ -6,27 +6,29 @@ import triton
 import triton.language as tl
 
 from ..tiles import MAX_SPLITS
-from .arguments import Inputs, Outputs, Problem, Sizes, Value, reveal_sizes
+from .arguments import Inputs, Outputs, Problem, Sizes, Value, decode_sizes
 from .coordinates import QueryTile, locate_sequence
-from .memory import RowPointers, row_number, row_pointers, store_rows
+from .memory import RowPointers, flat_row, row_pointers, store_rows
 from .operands import keys_of_tile, load_keys_and_values, load_queries, load_tail, locate_keys
-from .scores import LN_2, LOG2_E, NEGATIVE_INFINITY, drop, to_scores
-from .tile_ranges import sweep
+from .scores import LN_2, LOG2_E, NEGATIVE_INFINITY, apply_dropout, to_scores
+from .tile_ranges import mainloop
 from .validity import has_valid_metadata, nan_unless
 
 MERGED_SPLITS = tl.constexpr(MAX_SPLITS)
 MERGED_DIMS = tl.constexpr(64)
 
 
-class Softmax(NamedTuple):
-    """For each row: its largest score so far, and the weights and weighted values relative to that."""
+class SoftmaxState(NamedTuple):
+    """The online softmax's state. `row_sum` and the output accumulator `acc` are relative to `row_max`."""
 
-    top: Value
-    total: Value
-    weighted: Value
+    row_max: Value
+    row_sum: Value
+    acc: Value
 
 
-class HeldQueries(NamedTuple):
+class ResidentQueries(NamedTuple):
+    """What stays in registers while a program loops over key tiles."""
+
     tile: QueryTile
     q: Value
     tail: Value
@@ -37,143 +39,150 @@ def attend(
     problem: Problem,
     outputs: Outputs,
     tile: QueryTile,
-    walk: tl.tuple,
+    block_range: tl.tuple,
     tile_of: tl.constexpr,
     config: tl.constexpr,
 ) -> None:
-    q = load_queries(problem, tile.sequence, tile.head.number, tile.rows, config, True)
+    q = load_queries(problem, tile.sequence, tile.head.idx, tile.rows, config, True)
     tail = 0
     if config.tail_dim > 0:
-        starts = row_pointers(problem.inputs.q, tile.sequence.query_slot, tile.head.number, tile.rows, config)
-        tail = load_tail(starts, tile.rows < tile.sequence.queries, config, True)
-    state = start_softmax(problem, tile, config)
-    state = sweep(attend_step, state, HeldQueries(tile, q, tail), walk, tile_of, problem, config)
+        starts = row_pointers(problem.inputs.q, tile.sequence.query_slot, tile.head.idx, tile.rows, config)
+        tail = load_tail(starts, tile.rows < tile.sequence.q_len, config, True)
+    state = init_softmax(problem, tile, config)
+    state = mainloop(
+        attend_step, state, ResidentQueries(tile, q, tail), block_range, tile_of, problem, config
+    )
 
-    top = state.top[:, None]
-    total = state.total[:, None] + nan_unless(has_valid_metadata(problem, tile, config))
-    present = tile.rows < tile.sequence.queries
-    row = row_number(problem, tile.sequence.query_slot, tile.head.number, tile.rows)
-    if config.splits_keys:
-        share = row * problem.sizes.splits + tl.program_id(1)
+    row_max = state.row_max[:, None]
+    row_sum = state.row_sum[:, None] + nan_unless(has_valid_metadata(problem, tile, config))
+    in_bounds = tile.rows < tile.sequence.q_len
+    row = flat_row(problem, tile.sequence.query_slot, tile.head.idx, tile.rows)
+    if config.split_kv:
+        partial_row = row * problem.sizes.splits + tl.program_id(1)
         store_rows(
-            RowPointers(outputs.partial_out, share * config.value_dim),
-            state.weighted,
-            present,
+            RowPointers(outputs.partial_out, partial_row * config.value_dim),
+            state.acc,
+            in_bounds,
             config.value_dim,
         )
-        tl.store(outputs.partial_stats + 2 * share, top, mask=present)
-        tl.store(outputs.partial_stats + 2 * share + 1, total, mask=present)
+        tl.store(outputs.partial_stats + 2 * partial_row, row_max, mask=in_bounds)
+        tl.store(outputs.partial_stats + 2 * partial_row + 1, row_sum, mask=in_bounds)
     else:
-        pointers = row_pointers(outputs.out, tile.sequence.query_slot, tile.head.number, tile.rows, config)
-        store_rows(pointers, state.weighted * normaliser(problem, total), present, config.value_dim)
-        store_statistics(problem, outputs, row, top, total, present)
+        pointers = row_pointers(outputs.out, tile.sequence.query_slot, tile.head.idx, tile.rows, config)
+        store_rows(pointers, state.acc * normaliser(problem, row_sum), in_bounds, config.value_dim)
+        store_statistics(problem, outputs, row, row_max, row_sum, in_bounds)
 
 
 @triton.jit
-def start_softmax(problem: Problem, tile: QueryTile, config: tl.constexpr) -> Softmax:
-    top = tl.full((config.tile_rows,), NEGATIVE_INFINITY, tl.float32)
-    total = tl.zeros((config.tile_rows,), tl.float32)
+def init_softmax(problem: Problem, tile: QueryTile, config: tl.constexpr) -> SoftmaxState:
+    row_max = tl.full((config.tile_rows,), NEGATIVE_INFINITY, tl.float32)
+    row_sum = tl.zeros((config.tile_rows,), tl.float32)
     if problem.inputs.sinks is not None:
-        # A sink is a key with no value, met before all others, and by the first split alone.
-        sinks = tl.load(problem.inputs.sinks + tile.head.number + tl.zeros_like(tile.rows)).to(tl.float32)
-        top = tl.where(tl.program_id(1) == 0, tl.reshape(sinks, (config.tile_rows,)), top)
-        total = tl.where(top == NEGATIVE_INFINITY, 0.0, 1.0)
-    return Softmax(top, total, tl.zeros((config.tile_rows, config.padded_value_dim), tl.float32))
+        # A sink acts as one more key, with a value of zero. Only the first split counts it.
+        sinks = tl.load(problem.inputs.sinks + tile.head.idx + tl.zeros_like(tile.rows)).to(tl.float32)
+        row_max = tl.where(tl.program_id(1) == 0, tl.reshape(sinks, (config.tile_rows,)), row_max)
+        row_sum = tl.where(row_max == NEGATIVE_INFINITY, 0.0, 1.0)
+    return SoftmaxState(row_max, row_sum, tl.zeros((config.tile_rows, config.padded_value_dim), tl.float32))
 
 
 @triton.jit
 def attend_step(
-    state: Softmax,
-    held: HeldQueries,
+    state: SoftmaxState,
+    resident: ResidentQueries,
     key_tile: tl.tensor,
     problem: Problem,
     config: tl.constexpr,
     BOUNDARY: tl.constexpr,
-) -> Softmax:
-    tile = held.tile
+) -> SoftmaxState:
+    tile = resident.tile
     keys = keys_of_tile(problem, tile, key_tile, config)
     k, v = load_keys_and_values(problem, tile.sequence, tile.kv_head, keys[:, None], config, BOUNDARY)
-    dots = tl.dot(held.q, tl.trans(k), input_precision=config.precision)
+    qk = tl.dot(resident.q, tl.trans(k), input_precision=config.precision)
     if config.tail_dim > 0:
-        place = locate_keys(problem, tile.sequence, tile.kv_head, keys[:, None], config, BOUNDARY)
-        starts = row_pointers(problem.inputs.k, place.slot, place.head, place.rows, config)
-        dots = tl.dot(held.tail, tl.trans(load_tail(starts, place.present, config, BOUNDARY)), dots)
-    scores, _ = to_scores(dots, problem, tile.sequence, tile.head, tile.rows, keys[None, :], config, BOUNDARY)
+        kv_rows = locate_keys(problem, tile.sequence, tile.kv_head, keys[:, None], config, BOUNDARY)
+        starts = row_pointers(problem.inputs.k, kv_rows.slot, kv_rows.head, kv_rows.rows, config)
+        qk = tl.dot(resident.tail, tl.trans(load_tail(starts, kv_rows.in_bounds, config, BOUNDARY)), qk)
+    scores, _ = to_scores(qk, problem, tile.sequence, tile.head, tile.rows, keys[None, :], config, BOUNDARY)
 
-    top = tl.maximum(state.top, tl.max(scores, 1))
-    weights = relative_weight(problem, scores, top[:, None])
-    decay = decay_between(problem, state.top, top)
-    total = tl.fma(state.total, decay, tl.sum(weights, 1))
-    weights = drop(weights, problem, tile.head, tile.rows, keys[None, :]).to(v.dtype)
-    weighted = tl.dot(weights, v, state.weighted * decay[:, None], input_precision=config.precision)
-    return Softmax(top, total, weighted)
-
-
-@triton.jit
-def finite_top(top: tl.tensor) -> tl.tensor:
-    """A row that has met no key measures from 0, since -inf minus -inf is NaN."""
-    return tl.where(top == NEGATIVE_INFINITY, 0.0, top)
+    row_max = tl.maximum(state.row_max, tl.max(scores, 1))
+    probs = exp_minus_max(problem, scores, row_max[:, None])
+    rescale = rescale_factor(problem, state.row_max, row_max)
+    row_sum = tl.fma(state.row_sum, rescale, tl.sum(probs, 1))
+    probs = apply_dropout(probs, problem, tile.head, tile.rows, keys[None, :]).to(v.dtype)
+    acc = tl.dot(probs, v, state.acc * rescale[:, None], input_precision=config.precision)
+    return SoftmaxState(row_max, row_sum, acc)
 
 
 @triton.jit
-def relative_weight(problem: Problem, scores: tl.tensor, top: tl.tensor) -> tl.tensor:
-    # Subtracting first gives the top exactly 1 however large it is, and finfo.min * log2(e) would overflow.
-    return tl.exp2((scores - finite_top(top)) * (problem.inputs.score_unit * LOG2_E))
+def safe_row_max(row_max: tl.tensor) -> tl.tensor:
+    """A row with no visible key so far uses 0, since -inf minus -inf is NaN."""
+    return tl.where(row_max == NEGATIVE_INFINITY, 0.0, row_max)
 
 
 @triton.jit
-def decay_between(problem: Problem, old_top: tl.tensor, top: tl.tensor) -> tl.tensor:
-    decay = relative_weight(problem, old_top, top)
+def exp_minus_max(problem: Problem, scores: tl.tensor, row_max: tl.tensor) -> tl.tensor:
+    # Subtract before scaling: the maximum then gives exactly 1, and finfo.min * log2(e) would overflow.
+    return tl.exp2((scores - safe_row_max(row_max)) * (problem.inputs.logit_scale * LOG2_E))
+
+
+@triton.jit
+def rescale_factor(problem: Problem, old_max: tl.tensor, row_max: tl.tensor) -> tl.tensor:
+    rescale = exp_minus_max(problem, old_max, row_max)
     if problem.inputs.sinks is not None:
-        decay = tl.where(old_top == top, 1.0, decay)  # A sink may be +inf.
-    return decay
+        rescale = tl.where(old_max == row_max, 1.0, rescale)  # A sink may be +inf.
+    return rescale
 
 
 @triton.jit
-def normaliser(problem: Problem, total: tl.tensor) -> tl.tensor:
-    return problem.inputs.keep_scale / tl.where(total == 0.0, 1.0, total)
+def normaliser(problem: Problem, row_sum: tl.tensor) -> tl.tensor:
+    return problem.inputs.dropout_scale / tl.where(row_sum == 0.0, 1.0, row_sum)
 
 
 @triton.jit
 def store_statistics(
-    problem: Problem, outputs: Outputs, row: tl.tensor, top: tl.tensor, total: tl.tensor, present: tl.tensor
+    problem: Problem,
+    outputs: Outputs,
+    row: tl.tensor,
+    row_max: tl.tensor,
+    row_sum: tl.tensor,
+    in_bounds: tl.tensor,
 ) -> None:
     if outputs.stats is not None:
-        log_total = tl.log2(tl.where(total == 0.0, 1.0, total))
-        tl.store(outputs.stats + 2 * row, finite_top(top) * problem.inputs.score_unit, mask=present)
-        tl.store(outputs.stats + 2 * row + 1, log_total, mask=present)
-        tl.store(outputs.lse + row, top * problem.inputs.score_unit + log_total * LN_2, mask=present)
+        log_sum = tl.log2(tl.where(row_sum == 0.0, 1.0, row_sum))
+        tl.store(outputs.stats + 2 * row, safe_row_max(row_max) * problem.inputs.logit_scale, mask=in_bounds)
+        tl.store(outputs.stats + 2 * row + 1, log_sum, mask=in_bounds)
+        tl.store(outputs.lse + row, row_max * problem.inputs.logit_scale + log_sum * LN_2, mask=in_bounds)
 
 
 @triton.jit
 def merge_splits(inputs: Inputs, sizes: Sizes, outputs: Outputs, config: tl.constexpr) -> None:
-    """One program joins the splits of one row, for `MERGED_DIMS` of its value dims."""
-    problem = Problem(inputs, reveal_sizes(sizes), None)
-    flat_head, query = tl.program_id(0) // problem.sizes.queries, tl.program_id(0) % problem.sizes.queries
+    """Split-KV's second kernel. A program combines the splits of one row, for `MERGED_DIMS` channels."""
+    problem = Problem(inputs, decode_sizes(sizes), None)
+    flat_head, query = tl.program_id(0) // problem.sizes.q_len, tl.program_id(0) % problem.sizes.q_len
     sequence, head = (
         locate_sequence(problem, flat_head // problem.sizes.heads),
         flat_head % problem.sizes.heads,
     )
-    present = query < sequence.queries
-    row = row_number(problem, sequence.query_slot, head, query)
+    in_bounds = query < sequence.q_len
+    row = flat_row(problem, sequence.query_slot, head, query)
     splits = tl.arange(0, MERGED_SPLITS)
-    used = present & (splits < problem.sizes.splits)
-    shares = row * problem.sizes.splits + splits
+    used = in_bounds & (splits < problem.sizes.splits)
+    partial_rows = row * problem.sizes.splits + splits
     dims = tl.program_id(1) * MERGED_DIMS + tl.arange(0, MERGED_DIMS)
 
-    tops = tl.load(outputs.partial_stats + 2 * shares, mask=used, other=NEGATIVE_INFINITY)
-    totals = tl.load(outputs.partial_stats + 2 * shares + 1, mask=used, other=0.0)
-    parts = tl.load(
-        outputs.partial_out + shares[:, None] * config.value_dim + dims[None, :],
+    split_max = tl.load(outputs.partial_stats + 2 * partial_rows, mask=used, other=NEGATIVE_INFINITY)
+    split_sum = tl.load(outputs.partial_stats + 2 * partial_rows + 1, mask=used, other=0.0)
+    split_acc = tl.load(
+        outputs.partial_out + partial_rows[:, None] * config.value_dim + dims[None, :],
         mask=used[:, None] & (dims[None, :] < config.value_dim),
         other=0.0,
     )
-    top = tl.max(tops, 0)
-    decay = decay_between(problem, tops, top)
-    total = tl.sum(totals * decay, 0)
-    merged = tl.sum(parts * decay[:, None], 0) * normaliser(problem, total)
+    row_max = tl.max(split_max, 0)
+    rescale = rescale_factor(problem, split_max, row_max)
+    row_sum = tl.sum(split_sum * rescale, 0)
+    merged = tl.sum(split_acc * rescale[:, None], 0) * normaliser(problem, row_sum)
 
     out = row_pointers(outputs.out, sequence.query_slot, head, query, config)
     pointers = out.first + out.offsets + dims
-    tl.store(pointers, merged.to(pointers.dtype.element_ty), mask=present & (dims < config.value_dim))
-    store_statistics(problem, outputs, row, top, total, present & (tl.program_id(1) == 0))
+    tl.store(pointers, merged.to(pointers.dtype.element_ty), mask=in_bounds & (dims < config.value_dim))
+    store_statistics(problem, outputs, row, row_max, row_sum, in_bounds & (tl.program_id(1) == 0))

@@ -1,4 +1,4 @@
-"""Mends what keeps the interpreters of Triton 3.6 and 3.9 from running the kernels."""
+"""Patches the bugs that keep the interpreters of Triton 3.6 and 3.9 from running the kernels."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ import triton
 INTERPRETED: bool = triton.knobs.runtime.interpret
 
 
-def mend_scalar_loop_bounds() -> None:
+def patch_scalar_loop_bounds() -> None:
     # That interpreter keeps a scalar as an array of one element, which numpy no longer turns into an int.
     if not (INTERPRETED and triton.__version__.startswith("3.6.")):
         return
@@ -23,7 +23,7 @@ def mend_scalar_loop_bounds() -> None:
     interpreter._patch_lang_tensor = patch_tensor_with_index
 
 
-def mend_scalar_masks() -> None:
+def patch_scalar_masks() -> None:
     # A comparison keeps its operands' type, so a broadcast one becomes integers, which 3.9 refuses as a mask.
     if not INTERPRETED or triton.__version__.startswith(("3.6.", "3.7.", "3.8.")):
         return

@@ -10,17 +10,17 @@ from torch import Tensor
 from ..call import Call, Quantized, dropout_terms
 from ..tiles import CONVERTS_FP8, LONGEST, Gpu, Table, Tile, Tiles, lookup, mask_scan_pays
 from .arguments import (
-    Coding,
     Config,
     Factors,
-    Format,
     Inputs,
-    Listing,
+    KeyIndices,
     Mask,
     Operand,
+    QuantFormat,
+    QuantParams,
     Sizes,
-    disguised,
-    disguised_word,
+    encode_unspecialized,
+    encode_unspecialized_int32,
     make,
 )
 from .compiled import CompiledLaunch, integer_kind, pointer_kind
@@ -50,16 +50,16 @@ class Storage(NamedTuple):
     """How keys or values lie in memory."""
 
     strides: Strides
-    code_format: Format = Format()
+    code_format: QuantFormat = QuantFormat()
     scales: Strides = ()
     zero_points: Strides = ()
 
-    def bind(self, stored: Any) -> tuple[Operand, Coding | None]:
+    def bind(self, stored: Any) -> tuple[Operand, QuantParams | None]:
         if not self.scales:
             return make(Operand, (stored, *self.strides)), None
         codes = stored.data.view(torch.uint8) if self.code_format.kind == "fp8_e4m3_bits" else stored.data
         zero_points = Factors(stored.zero_points, *self.zero_points) if self.zero_points else None
-        return Operand(codes, *self.strides), Coding(Factors(stored.scales, *self.scales), zero_points)
+        return Operand(codes, *self.strides), QuantParams(Factors(stored.scales, *self.scales), zero_points)
 
 
 class Launcher:
@@ -93,21 +93,23 @@ class Launcher:
         self.q_strides = self.operand(query, self.packed)
         self.k_storage, self.v_storage = self._storage(call.key), self._storage(call.value)
         self.mask = None if mask is None else self._layout(mask, False)
-        self.lists_tiles = mask is not None and not self.by_row and mask_scan_pays(self.queries, self.keys)
+        self.has_block_mask = mask is not None and not self.by_row and mask_scan_pays(self.queries, self.keys)
         indices = call.key_indices
-        self.places = self.keys if indices is None else indices.shape[3]  # that a row's walk can have
-        self.listing = (
-            None if indices is None else (*self._layout(indices, False).strides, *disguised(self.places))
+        self.topk = self.keys if indices is None else indices.shape[3]  # that a row's walk can have
+        self.key_indices = (
+            None
+            if indices is None
+            else (*self._layout(indices, False).strides, *encode_unspecialized(self.topk))
         )
         self.slope_stride = slopes.shape[1] if slopes is not None and slopes.dim() == 2 else 0
         self.precision = _precision(query.dtype, settings.gpu)
-        self.offsets_heads = call.seed is not None and call.seed.shape[0] > 2
+        self.has_head_offset = call.seed is not None and call.seed.shape[0] > 2
         self.defers_scale = _defers_scale(call)
         scale, softcap = float(call.scale), self.options.softcap and float(self.options.softcap)
-        keep_from, keep_scale = dropout_terms(self.options.dropout_p)
+        dropout_threshold, dropout_scale = dropout_terms(self.options.dropout_p)
         self.numbers = (
-            disguised_word(keep_from),
-            keep_scale,
+            encode_unspecialized_int32(dropout_threshold),
+            dropout_scale,
             scale,
             softcap,
             scale if self.defers_scale else 1.0,
@@ -119,10 +121,10 @@ class Launcher:
             self.value_dim,
             self.page_size,
             self.precision,
-            self.offsets_heads,
+            self.has_head_offset,
             indices is None,
         )
-        self.kind += (integer_kind(self.slope_stride), self.lists_tiles, self.mask and self.keys % 16 == 0)
+        self.kind += (integer_kind(self.slope_stride), self.has_block_mask, self.mask and self.keys % 16 == 0)
         self.kind += (
             self.options.left is None,
             self.options.right is None,
@@ -140,7 +142,7 @@ class Launcher:
 
     def _layout(self, tensor: Tensor, packed: bool) -> Layout:
         found = layout(tensor.shape, tensor.stride(), packed)
-        self.kind += (found.kind, pointer_kind(tensor))
+        self.kind += (found.specialization, pointer_kind(tensor))
         return found
 
     def _storage(self, stored: Tensor | Quantized) -> Storage:
@@ -150,7 +152,7 @@ class Launcher:
         kind, dim, scales, zero_points = stored.kind, stored.shape[3], stored.scales, stored.zero_points
         if kind == "fp8_e4m3" and self.settings.gpu.family not in CONVERTS_FP8:
             kind = "fp8_e4m3_bits"
-        code_format = Format(
+        code_format = QuantFormat(
             kind, dim // scales.shape[3], 0 if zero_points is None else dim // zero_points.shape[3]
         )
         self.kind.append(code_format)
@@ -168,19 +170,19 @@ class Launcher:
     def inputs(self, call: Call) -> Inputs:
         packing, block_table, seqused_k = call.packing, call.block_table, call.seqused_k
         slopes, sinks, seed = call.alibi_slopes, call.sinks, call.seed
-        k, k_coding = self.k_storage.bind(call.key)
-        v, v_coding = self.v_storage.bind(call.value)
+        k, k_quant = self.k_storage.bind(call.key)
+        v, v_quant = self.v_storage.bind(call.value)
         fields = (
             make(Operand, (call.query, *self.q_strides)),
             k,
             v,
-            k_coding,
-            v_coding,
+            k_quant,
+            v_quant,
             None if packing is None else packing.cu_seq_q.contiguous(),
             None if packing is None or packing.cu_seq_k is None else packing.cu_seq_k.contiguous(),
             None if block_table is None else block_table.contiguous(),
             self.mask and make(Mask, (call.attn_mask, *self.mask.strides)),
-            self.listing and make(Listing, (call.key_indices, *self.listing)),
+            self.key_indices and make(KeyIndices, (call.key_indices, *self.key_indices)),
             None if seqused_k is None else seqused_k.contiguous(),
             None if slopes is None else slopes.contiguous(),
             self.slope_stride,
@@ -197,7 +199,9 @@ class Launcher:
         left, right = min(options.left or 0, widest), min(options.right or 0, widest)
         lengths = self.batches, self.heads, self.heads // self.kv_heads, self.queries, self.keys
         return Sizes(
-            *disguised(*lengths, self.each_row[2], self.key_slots, left, right, options.bottom_right, splits)
+            *encode_unspecialized(
+                *lengths, self.each_row[2], self.key_slots, left, right, options.bottom_right, splits
+            )
         )
 
     def find_plan(self, table: Table, *facts: Hashable) -> Plan:
@@ -216,19 +220,19 @@ class Launcher:
             value_dim=self.value_dim,
             padded_value_dim=max(self.least_padding, 1 << (self.value_dim - 1).bit_length()),
             precision=self.precision,
-            stride_unit=min(8, *(each.unit for each in self.operands)),
-            wide=any(each.wide for each in (*self.operands, mask) if each),
+            stride_align=min(8, *(each.align for each in self.operands)),
+            needs_int64=any(each.needs_int64 for each in (*self.operands, mask) if each),
             has_left=options.left is not None,
             has_right=options.right is not None,
             defers_scale=self.defers_scale,
-            offsets_heads=self.offsets_heads,
+            has_head_offset=self.has_head_offset,
             mask_per_key=mask is not None and mask.strides[2] == 0,
             # Two variants only, or a growing key length would pass through five.
-            mask_unit=16 if mask and mask.unit == 16 and self.keys % 16 == 0 else 1,
+            mask_align=16 if mask and mask.align == 16 and self.keys % 16 == 0 else 1,
             page_size=self.page_size,
             k_format=self.k_storage.code_format,
             v_format=self.v_storage.code_format,
-            lists_tiles=self.lists_tiles,
+            has_block_mask=self.has_block_mask,
         )
         return Plan(config, gpu.tiles or lookup(table, gpu.family, max(self.dim, self.value_dim)), {})
 

@@ -7,15 +7,15 @@ from typing import NamedTuple
 
 from .compiled import integer_kind
 
-# Rows past the end of a tile are addressed, though never touched, so they count towards 32 bits.
+# Addresses are computed for a tile's out-of-bounds rows too, so they count towards the 32-bit limit.
 _TILE_SLACK = 256
 
 
 class Layout(NamedTuple):
     strides: tuple[int, int, int, int]  # of slots, heads, rows and columns
-    unit: int  # divides the three outer strides, and is at most 16
-    wide: bool  # offsets within one head need 64 bits
-    kind: Hashable  # the part that chooses a compiled kernel: a growing cache passes through very few
+    align: int  # divides the three outer strides, and is at most 16
+    needs_int64: bool  # offsets within one head need 64 bits
+    specialization: Hashable  # what selects a compiled kernel; a growing cache passes through very few values
 
 
 @functools.lru_cache(maxsize=1024)
@@ -27,7 +27,7 @@ def layout(shape: tuple[int, ...], strides: tuple[int, ...], packed: bool) -> La
     row = strides[2] if rows > 1 else 0
     column = strides[3] if columns > 1 else 0
     slot = row if packed else strides[0] if slots > 1 else 0
-    unit = math.gcd(16, slot, head, row)
-    wide = max((rows + _TILE_SLACK) * row, (columns + _TILE_SLACK) * column) >= 2**31
+    align = math.gcd(16, slot, head, row)
+    needs_int64 = max((rows + _TILE_SLACK) * row, (columns + _TILE_SLACK) * column) >= 2**31
     strides = slot, head, row, column
-    return Layout(strides, unit, wide, (unit, wide, *map(integer_kind, strides)))
+    return Layout(strides, align, needs_int64, (align, needs_int64, *map(integer_kind, strides)))

@@ -9,18 +9,18 @@ from .arguments import Operand, Problem, Value
 
 
 class RowPointers(NamedTuple):
-    """Where rows start. Adding the channels to `offsets`, not to pointers, holds fewer registers."""
+    """The start of each row. Adding channels to `offsets`, not to pointers, uses fewer registers."""
 
     first: Value  # points at row 0
     offsets: Value
 
 
 @triton.jit
-def offset(index: tl.tensor, stride: tl.tensor, UNIT: tl.constexpr, WIDE: tl.constexpr) -> tl.tensor:
-    if WIDE:
+def offset(index: tl.tensor, stride: tl.tensor, ALIGN: tl.constexpr, INT64: tl.constexpr) -> tl.tensor:
+    if INT64:
         index = tl.cast(index, tl.int64)
-    # Rounding to UNIT changes nothing, but shows the compiler an alignment that allows vector loads.
-    return index * (stride // UNIT * UNIT)
+    # Rounding to ALIGN changes nothing, but shows the compiler an alignment that allows vector loads.
+    return index * (stride // ALIGN * ALIGN)
 
 
 @triton.jit
@@ -30,23 +30,23 @@ def row_pointers(
     """`rows` is a column; `slot` and `head` are scalars or columns."""
     return RowPointers(
         operand.ptr
-        + offset(slot, operand.slot_stride, config.stride_unit, True)
-        + offset(head, operand.head_stride, config.stride_unit, True),
-        offset(rows, operand.row_stride, config.stride_unit, config.wide),
+        + offset(slot, operand.slot_stride, config.stride_align, True)
+        + offset(head, operand.head_stride, config.stride_align, True),
+        offset(rows, operand.row_stride, config.stride_align, config.needs_int64),
     )
 
 
 @triton.jit
 def load_rows(
-    starts: RowPointers, present: tl.tensor, DIM: tl.constexpr, PADDED: tl.constexpr, BOUNDARY: tl.constexpr
+    starts: RowPointers, in_bounds: tl.tensor, DIM: tl.constexpr, PADDED: tl.constexpr, BOUNDARY: tl.constexpr
 ) -> tl.tensor:
-    """A tile padded with zeros. Away from a boundary every row is present."""
+    """A tile padded with zeros. Only a boundary tile checks `in_bounds`."""
     dims = tl.arange(0, PADDED)[None, :]
     pointers = starts.first + (starts.offsets + dims)
     if BOUNDARY and DIM < PADDED:
-        tile = tl.load(pointers, mask=present & (dims < DIM), other=0.0)
+        tile = tl.load(pointers, mask=in_bounds & (dims < DIM), other=0.0)
     elif BOUNDARY:
-        tile = tl.load(pointers, mask=present, other=0.0)
+        tile = tl.load(pointers, mask=in_bounds, other=0.0)
     elif DIM < PADDED:
         tile = tl.load(pointers, mask=dims < DIM, other=0.0)
     else:
@@ -55,19 +55,19 @@ def load_rows(
 
 
 @triton.jit
-def store_rows(starts: RowPointers, tile: tl.tensor, present: tl.tensor, DIM: tl.constexpr) -> None:
+def store_rows(starts: RowPointers, tile: tl.tensor, in_bounds: tl.tensor, DIM: tl.constexpr) -> None:
     dims = tl.arange(0, tile.shape[1])[None, :]
     pointers = starts.first + (starts.offsets + dims)
-    tl.store(pointers, tile.to(pointers.dtype.element_ty), mask=present & (dims < DIM))
+    tl.store(pointers, tile.to(pointers.dtype.element_ty), mask=in_bounds & (dims < DIM))
 
 
 @triton.jit
-def row_number(problem: Problem, slot: tl.tensor, head: tl.tensor, rows: tl.tensor) -> tl.tensor:
-    """Where rows lie in a contiguous (B, H, L) or, when packed, (1, H, tokens) tensor."""
+def flat_row(problem: Problem, slot: tl.tensor, head: tl.tensor, rows: tl.tensor) -> tl.tensor:
+    """The flat index of rows in a contiguous (B, H, L) or, when packed, (1, H, tokens) tensor."""
     if problem.inputs.cu_seq_q is None:
-        first = (tl.cast(slot, tl.int64) * problem.sizes.heads + head) * problem.sizes.stored_queries
+        first = (tl.cast(slot, tl.int64) * problem.sizes.heads + head) * problem.sizes.stored_q_len
     else:
-        first = tl.cast(head, tl.int64) * problem.sizes.stored_queries + slot
+        first = tl.cast(head, tl.int64) * problem.sizes.stored_q_len + slot
     return first + rows
 
 
@@ -80,18 +80,18 @@ def load_mask(
     keys: tl.tensor,
     config: tl.constexpr,
 ) -> tl.tensor:
-    """The mask where `rows` and `keys` cross, in either orientation; 0 beyond its edges."""
+    """The mask tile at `rows` and `keys`, in either orientation, and 0 out of bounds."""
     mask = problem.inputs.mask
     pointers = (
         mask.ptr
-        + offset(batch, mask.batch_stride, config.mask_unit, True)
-        + offset(keys, mask.key_stride, 1, config.wide)
+        + offset(batch, mask.batch_stride, config.mask_align, True)
+        + offset(keys, mask.key_stride, 1, config.needs_int64)
     )
     # A vector load also needs its predicate to be constant over the vector.
-    present = keys < offset(1, problem.sizes.keys, config.mask_unit, False)
-    if not (config.mask_per_key and config.packs_heads):
-        pointers = pointers + offset(head, mask.head_stride, config.mask_unit, True)
+    in_bounds = keys < offset(1, problem.sizes.kv_len, config.mask_align, False)
+    if not (config.mask_per_key and config.pack_gqa):
+        pointers = pointers + offset(head, mask.head_stride, config.mask_align, True)
     if not config.mask_per_key:
-        pointers = pointers + offset(rows, mask.row_stride, config.mask_unit, config.wide)
-        present = present & (rows < problem.sizes.queries)
-    return tl.load(pointers, mask=present, other=0)
+        pointers = pointers + offset(rows, mask.row_stride, config.mask_align, config.needs_int64)
+        in_bounds = in_bounds & (rows < problem.sizes.q_len)
+    return tl.load(pointers, mask=in_bounds, other=0)

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from .arguments import Coding, Operand, Problem, revealed
+from .arguments import Operand, Problem, QuantParams, decode_unspecialized
 from .coordinates import KeyRows, QueryTile, Sequence, clamped
 from .dequantize import load_dequantized
 from .memory import RowPointers, load_rows, offset, row_pointers
@@ -20,40 +20,42 @@ def load_queries(
     BOUNDARY: tl.constexpr,
 ) -> tl.tensor:
     pointers = row_pointers(problem.inputs.q, sequence.query_slot, head, rows, config)
-    return load_rows(pointers, rows < sequence.queries, config.dim, config.padded_dim, BOUNDARY)
+    return load_rows(pointers, rows < sequence.q_len, config.dim, config.padded_dim, BOUNDARY)
 
 
 @triton.jit
-def listed_keys_of(problem: Problem, tile: QueryTile) -> tl.tensor:
+def row_key_indices(problem: Problem, tile: QueryTile) -> tl.tensor:
     """Points at the start of a row's `key_indices`."""
-    listing = problem.inputs.key_indices
+    key_indices = problem.inputs.key_indices
     return (
-        listing.ptr
-        + offset(tile.sequence.batch, listing.batch_stride, 1, True)
-        + offset(tile.kv_head, listing.head_stride, 1, True)
-        + offset(tile.first_row, listing.row_stride, 1, True)
+        key_indices.ptr
+        + offset(tile.sequence.batch, key_indices.batch_stride, 1, True)
+        + offset(tile.kv_head, key_indices.head_stride, 1, True)
+        + offset(tile.first_row, key_indices.row_stride, 1, True)
     )
 
 
 @triton.jit
 def keys_of_tile(problem: Problem, tile: QueryTile, key_tile: tl.tensor, config: tl.constexpr) -> tl.tensor:
-    """With `key_indices`, the next of the row's list. One that does not count becomes a key past the end."""
+    """The key positions of a tile. With `key_indices`, padding and hidden keys become an out-of-bounds one."""
     keys = key_tile * config.tile_keys + tl.arange(0, config.tile_keys)
-    listing = problem.inputs.key_indices
-    if listing is not None:
-        entries = listed_keys_of(problem, tile) + offset(keys, listing.place_stride, 1, True)
-        keys = clamped(tl.load(entries, keys < revealed(listing.places), -1), -1, tile.sequence.keys)
-        counts = (keys >= 0) & in_band(problem, tile.sequence, tile.first_row, keys, config)
-        keys = tl.where(counts, keys, tile.sequence.keys)
+    key_indices = problem.inputs.key_indices
+    if key_indices is not None:
+        entries = row_key_indices(problem, tile) + offset(keys, key_indices.topk_stride, 1, True)
+        keys = clamped(
+            tl.load(entries, keys < decode_unspecialized(key_indices.topk), -1), -1, tile.sequence.kv_len
+        )
+        is_valid = (keys >= 0) & in_band(problem, tile.sequence, tile.first_row, keys, config)
+        keys = tl.where(is_valid, keys, tile.sequence.kv_len)
     return keys
 
 
 @triton.jit
 def load_tail(
-    starts: RowPointers, present: tl.tensor, config: tl.constexpr, BOUNDARY: tl.constexpr
+    starts: RowPointers, in_bounds: tl.tensor, config: tl.constexpr, BOUNDARY: tl.constexpr
 ) -> tl.tensor:
     starts = RowPointers(starts.first + config.dim, starts.offsets)
-    return load_rows(starts, present, config.tail_dim, config.padded_tail_dim, BOUNDARY)
+    return load_rows(starts, in_bounds, config.tail_dim, config.padded_tail_dim, BOUNDARY)
 
 
 @triton.jit
@@ -65,23 +67,25 @@ def locate_keys(
     config: tl.constexpr,
     BOUNDARY: tl.constexpr,
 ) -> KeyRows:
-    """Keys that are not in use are not read: an unwritten cache may hold NaN."""
-    present = keys < sequence.keys
+    """Where these keys are stored. Keys beyond `seqused_k` are masked out: an unwritten cache may hold NaN."""
+    in_bounds = keys < sequence.kv_len
     inputs = problem.inputs
     if inputs.block_table is None:
-        place = KeyRows(sequence.key_slot, kv_head, keys, present)
+        kv_rows = KeyRows(sequence.key_slot, kv_head, keys, in_bounds)
     else:
-        # Nor are those that no row sees, whose pages may have been freed. A full tile has none.
+        # So are keys outside every row's window, whose pages may have been freed. A full tile has none.
         if BOUNDARY and config.has_left:
-            present = present & (keys >= sequence.shift - problem.sizes.left)
+            in_bounds = in_bounds & (keys >= sequence.q_offset - problem.sizes.left)
         if BOUNDARY and config.has_right:
-            present = present & (keys < sequence.queries + sequence.shift + problem.sizes.right)
-        entries = inputs.block_table + offset(sequence.batch, problem.sizes.keys // config.page_size, 1, True)
-        pages = tl.load(entries + keys // config.page_size, mask=present, other=0)
-        place = KeyRows(
-            clamped(pages, 0, problem.sizes.key_slots - 1), kv_head, keys % config.page_size, present
+            in_bounds = in_bounds & (keys < sequence.q_len + sequence.q_offset + problem.sizes.right)
+        entries = inputs.block_table + offset(
+            sequence.batch, problem.sizes.kv_len // config.page_size, 1, True
         )
-    return place
+        pages = tl.load(entries + keys // config.page_size, mask=in_bounds, other=0)
+        kv_rows = KeyRows(
+            clamped(pages, 0, problem.sizes.key_slots - 1), kv_head, keys % config.page_size, in_bounds
+        )
+    return kv_rows
 
 
 @triton.jit
@@ -93,18 +97,18 @@ def load_keys_and_values(
     config: tl.constexpr,
     BOUNDARY: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    inputs, place = problem.inputs, locate_keys(problem, sequence, kv_head, keys, config, BOUNDARY)
+    inputs, kv_rows = problem.inputs, locate_keys(problem, sequence, kv_head, keys, config, BOUNDARY)
     k = load_cached(
-        inputs.k, inputs.k_coding, config.k_format, place, config, config.dim, config.padded_dim, BOUNDARY
+        inputs.k, inputs.k_quant, config.k_format, kv_rows, config, config.dim, config.padded_dim, BOUNDARY
     )
     if config.values_are_keys:
         v = k
     else:
         v = load_cached(
             inputs.v,
-            inputs.v_coding,
+            inputs.v_quant,
             config.v_format,
-            place,
+            kv_rows,
             config,
             config.value_dim,
             config.padded_value_dim,
@@ -116,18 +120,18 @@ def load_keys_and_values(
 @triton.jit
 def load_cached(
     operand: Operand,
-    coding: Coding,
+    quant: QuantParams,
     FORMAT: tl.constexpr,
-    place: KeyRows,
+    kv_rows: KeyRows,
     config: tl.constexpr,
     DIM: tl.constexpr,
     PADDED: tl.constexpr,
     BOUNDARY: tl.constexpr,
 ) -> tl.tensor:
-    pointers = row_pointers(operand, place.slot, place.head, place.rows, config)
-    # Triton 3.6 cannot ask whether a tuple is None when a field of it is.
+    pointers = row_pointers(operand, kv_rows.slot, kv_rows.head, kv_rows.rows, config)
+    # Not `quant is None`, which Triton 3.6 cannot compile for a tuple that contains None.
     if FORMAT.kind == "":
-        tile = load_rows(pointers, place.present, DIM, PADDED, BOUNDARY)
+        tile = load_rows(pointers, kv_rows.in_bounds, DIM, PADDED, BOUNDARY)
     else:
-        tile = load_dequantized(pointers, coding, FORMAT, place, DIM, PADDED, BOUNDARY)
+        tile = load_dequantized(pointers, quant, FORMAT, kv_rows, DIM, PADDED, BOUNDARY)
     return tile

@@ -11,14 +11,14 @@ from ..tiles import (
     Table,
     Tile,
     ceil_div,
-    for_codes,
+    fits_dk_and_dv,
     for_few_rows,
     for_pages,
-    holds_both_key_grads,
+    for_quantized,
     key_splits,
 )
-from .arguments import Inputs, Operand, Outputs, Upstream, make
-from .backward import gather_row_terms
+from .arguments import BackwardInputs, Inputs, Operand, Outputs, make
+from .backward import backward_preprocess
 from .forward import MERGED_DIMS, merge_splits
 from .launcher import Launcher, Plan, Settings, Storage, Strides
 from .layout import layout
@@ -47,11 +47,11 @@ def _buffer(launcher: Launcher, like: Tensor, dim: int) -> _Buffer:
     strides = tuple(steps)
     found = layout(shape, strides, launcher.packed)
     launcher.operands.append(found)
-    launcher.kind.append(found.kind)
+    launcher.kind.append(found.specialization)
     return _Buffer(shape, strides, found.strides[:3], launcher.packed)
 
 
-def _finely_scaled(storage: Storage, dim: int) -> bool:
+def _has_fine_scales(storage: Storage, dim: int) -> bool:
     """Whether a tile's scales or zero points could outweigh its codes."""
     _, scale_group, zero_point_group = storage.code_format
     return any(
@@ -66,24 +66,24 @@ class ForwardPass(Launcher):
         self.out, self.keep_stats = _buffer(self, call.query, self.value_dim), keep_stats
         num_splits, heads, self.rows = call.options.num_splits, self.heads, self.queries
         # A tile chosen by the longest packed sequence would make one's rounding depend on the others.
-        self.packs_heads = self.queries <= FEW_ROWS and not (self.packed and num_splits == 1)
+        self.pack_gqa = self.queries <= FEW_ROWS and not (self.packed and num_splits == 1)
         if self.by_row:
-            self.packs_heads, heads, self.rows = (
+            self.pack_gqa, heads, self.rows = (
                 True,
                 self.kv_heads * self.queries,
                 self.heads // self.kv_heads,
             )
-        elif self.packs_heads:
+        elif self.pack_gqa:
             heads, self.rows = self.kv_heads, self.queries * self.heads // self.kv_heads
-        few_rows = (self.rows - 1).bit_length() if self.packs_heads else None
+        few_rows = (self.rows - 1).bit_length() if self.pack_gqa else None
         tile = self.find_plan(table, "forward", keep_stats, few_rows).tiles.forward
 
         programs = self.batches * heads * ceil_div(self.rows, tile.rows)
         self.splits = key_splits(
-            programs if self.packs_heads else None, self.places, tile, num_splits, settings.gpu
+            programs if self.pack_gqa else None, self.topk, tile, num_splits, settings.gpu
         )
         self.sizes, self.grid = self.make_sizes(self.splits), (programs, self.splits, 1)
-        self.attend = self.kernel(function, tile, splits_keys=self.splits > 1)
+        self.attend = self.kernel(function, tile, split_kv=self.splits > 1)
         if self.splits > 1:
             self.merge = self.kernel(merge_splits, _SMALL_KERNEL)
             self.merge_grid = (
@@ -96,13 +96,15 @@ class ForwardPass(Launcher):
         config, tiles, kernels = super().make_plan(table)
         tile, keys, values = tiles.forward, self.k_storage, self.v_storage
         if keys.scales or values.scales:
-            tile = for_codes(tile, _finely_scaled(keys, self.dim) or _finely_scaled(values, self.value_dim))
-        if self.packs_heads:
+            tile = for_quantized(
+                tile, _has_fine_scales(keys, self.dim) or _has_fine_scales(values, self.value_dim)
+            )
+        if self.pack_gqa:
             tile = for_few_rows(tile, self.rows)
             if self.page_size:
                 tile = for_pages(tile)
             mask_per_key = self.mask is not None and self.mask.strides[1:3] == (0, 0)
-            config = config._replace(packs_heads=True, mask_per_key=mask_per_key)
+            config = config._replace(pack_gqa=True, mask_per_key=mask_per_key)
         return Plan(config, tiles._replace(forward=tile), kernels)
 
     def further_arguments(self, device: int, inputs: Inputs) -> tuple[Any, ...]:
@@ -158,16 +160,16 @@ class BackwardPass(Launcher):
         self.sizes = self.make_sizes()
         gather_tile = _SMALL_KERNEL._replace(rows=min(_SMALL_KERNEL.rows, query_tile.rows))
         self.gather, self.gather_grid = (
-            self.kernel(gather_row_terms, gather_tile),
+            self.kernel(backward_preprocess, gather_tile),
             self._row_grid(gather_tile),
         )
         self.query_grad, self.query_grid = self.kernel(query_grad, query_tile), self._row_grid(query_tile)
         self.key_grid = self.batches * self.kv_heads * ceil_div(self.keys, key_tile.keys), 1, 1
         launches = [(wanted.key, wanted.value)]
-        if not holds_both_key_grads(key_tile, config.padded_dim + config.padded_value_dim):
+        if not fits_dk_and_dv(key_tile, config.padded_dim + config.padded_value_dim):
             launches = [(wanted.key, False), (False, wanted.value)]
         self.key_grads = [
-            (self.kernel(key_grad, key_tile, wants_key_grad=key, wants_value_grad=value), key, value)
+            (self.kernel(key_grad, key_tile, needs_dk=key, needs_dv=value), key, value)
             for key, value in launches
             if key or value
         ]
@@ -180,11 +182,11 @@ class BackwardPass(Launcher):
 
     def start(self, call: Call, result: Any, grad_out: Tensor, grad_lse: Tensor | None) -> tuple[Any, ...]:
         """Gathers each row's terms, and returns the first three arguments of every kernel."""
-        row_terms = grad_out.new_empty(*self.each_row, 4, dtype=torch.float32)
+        row_stats = grad_out.new_empty(*self.each_row, 4, dtype=torch.float32)
         arguments = (
             self.inputs(call),
             self.sizes,
-            make(Upstream, (make(Operand, (grad_out, *self.grad_out_strides)), row_terms)),
+            make(BackwardInputs, (make(Operand, (grad_out, *self.grad_out_strides)), row_stats)),
         )
         saved = make(Operand, (result.out, *self.out_strides)), result.stats.contiguous()
         grad_lse = None if grad_lse is None else grad_lse.contiguous()

@@ -1,4 +1,4 @@
-"""From dot products to scores, and dropout on what follows.
+"""From QK^T to scores: scale, soft cap, ALiBi and masking. Also applies dropout.
 
 `rows` and `keys` are a column and a row, or a row and a column, so one function serves a tile and its
 transpose.
@@ -7,7 +7,7 @@ transpose.
 import triton
 import triton.language as tl
 
-from .arguments import Problem, revealed_word
+from .arguments import Problem, decode_unspecialized_int32
 from .coordinates import Head, Sequence
 from .dropout import is_kept
 from .memory import load_mask
@@ -33,18 +33,18 @@ def in_band(
     problem: Problem, sequence: Sequence, rows: tl.tensor, keys: tl.tensor, config: tl.constexpr
 ) -> tl.tensor:
     # Joining the two upper bounds for each row leaves one comparison for each element.
-    last = sequence.keys - 1
+    last = sequence.kv_len - 1
     if config.has_right:
-        last = tl.minimum(last, rows + (sequence.shift + problem.sizes.right))
-    live = keys <= last
+        last = tl.minimum(last, rows + (sequence.q_offset + problem.sizes.right))
+    visible = keys <= last
     if config.has_left:
-        live = live & (keys >= rows + (sequence.shift - problem.sizes.left))
-    return live
+        visible = visible & (keys >= rows + (sequence.q_offset - problem.sizes.left))
+    return visible
 
 
 @triton.jit
 def to_scores(
-    dots: tl.tensor,
+    qk: tl.tensor,
     problem: Problem,
     sequence: Sequence,
     head: Head,
@@ -53,37 +53,39 @@ def to_scores(
     config: tl.constexpr,
     BOUNDARY: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Scores, -inf where a key takes no part, and the soft cap's derivative."""
+    """The scores, with -inf for hidden keys, and the soft cap's derivative."""
     inputs = problem.inputs
-    scores = dots
-    cap_derivative = 1.0
+    scores = qk
+    softcap_grad = 1.0
     if inputs.softcap is not None:
-        squashed = tanh(dots * (inputs.scale / inputs.softcap))
-        scores = squashed * inputs.softcap
-        cap_derivative = tl.fma(-squashed, squashed, 1.0)
+        capped = tanh(qk * (inputs.scale / inputs.softcap))
+        scores = capped * inputs.softcap
+        softcap_grad = tl.fma(-capped, capped, 1.0)
     elif not config.defers_scale:
-        scores = dots * inputs.scale
+        scores = qk * inputs.scale
     if inputs.alibi_slopes is not None:
-        distance = (rows + sequence.shift).to(tl.float32) - keys.to(tl.float32)
+        distance = (rows + sequence.q_offset).to(tl.float32) - keys.to(tl.float32)
         scores = tl.fma(tl.abs(distance), -head.slope, scores)
     if BOUNDARY:
-        live = in_band(problem, sequence, rows, keys, config)
+        visible = in_band(problem, sequence, rows, keys, config)
         if inputs.mask is not None:
-            mask = load_mask(problem, sequence.batch, head.number, rows, keys, config)
+            mask = load_mask(problem, sequence.batch, head.idx, rows, keys, config)
             if mask.dtype.is_floating():
                 bias = mask.to(tl.float32)
                 scores += bias
-                live = live & (bias != NEGATIVE_INFINITY)
+                visible = visible & (bias != NEGATIVE_INFINITY)
             else:
-                live = live & (mask != 0)
-        scores = tl.where(live, scores, NEGATIVE_INFINITY)
-    return scores, cap_derivative
+                visible = visible & (mask != 0)
+        scores = tl.where(visible, scores, NEGATIVE_INFINITY)
+    return scores, softcap_grad
 
 
 @triton.jit
-def drop(tile: tl.tensor, problem: Problem, head: Head, rows: tl.tensor, keys: tl.tensor) -> tl.tensor:
-    """Zeroes the dropped elements. Callers apply `keep_scale` in float32, where it cannot overflow."""
+def apply_dropout(
+    tile: tl.tensor, problem: Problem, head: Head, rows: tl.tensor, keys: tl.tensor
+) -> tl.tensor:
+    """Zeroes the dropped elements. Callers apply `dropout_scale` in float32, where it cannot overflow."""
     if problem.inputs.seed is not None:
-        keep_from = revealed_word(problem.inputs.keep_from)
-        tile = tl.where(is_kept(head.row_word ^ rows, head.key_word ^ keys, keep_from), tile, 0.0)
+        dropout_threshold = decode_unspecialized_int32(problem.inputs.dropout_threshold)
+        tile = tl.where(is_kept(head.row_seed ^ rows, head.key_seed ^ keys, dropout_threshold), tile, 0.0)
     return tile

@@ -1,7 +1,7 @@
-"""The order in which a program visits tiles.
+"""The range of tiles that a program visits, and the main loop over them.
 
-A walk is a tuple with the counts `full` and `boundary`, and a function that names its tiles. Full tiles
-need no masking, which would cost them 15 to 20%, so they have a loop of their own.
+A block range is a tuple with the counts `full` and `boundary`, and comes with a function that maps a loop index
+to a tile. Full tiles need no masking, which would cost them 15 to 20%, so they have a loop of their own.
 """
 
 from typing import NamedTuple
@@ -23,51 +23,52 @@ class BandRange(NamedTuple):
 
 
 @triton.jit
-def sweep(
+def mainloop(
     step: tl.constexpr,
     state: "tl.tensor | tl.tuple",
-    held: tl.tuple,
-    walk: tl.tuple,
+    resident: tl.tuple,
+    block_range: tl.tuple,
     tile_of: tl.constexpr,
     problem: Problem,
     config: tl.constexpr,
 ) -> "tl.tensor | tl.tuple":
-    """Folds `step` over the walk. `held` is what the program keeps for all of it."""
-    full_from, full_to = own_share(walk.full, problem, config)
-    for turn in range(full_from, full_to):
-        state = step(state, held, tile_of(walk, turn, False), problem, config, False)
-    boundary_from, boundary_to = own_share(walk.boundary, problem, config)
-    for turn in range(boundary_from, boundary_to):
-        state = step(state, held, tile_of(walk, turn, True), problem, config, True)
+    """Runs `state = step(state, resident, tile, ...)` over the full tiles, and then over the boundary tiles."""
+    full_from, full_to = split_range(block_range.full, problem, config)
+    for index in range(full_from, full_to):
+        state = step(state, resident, tile_of(block_range, index, False), problem, config, False)
+    boundary_from, boundary_to = split_range(block_range.boundary, problem, config)
+    for index in range(boundary_from, boundary_to):
+        state = step(state, resident, tile_of(block_range, index, True), problem, config, True)
     return state
 
 
 @triton.jit
-def own_share(turns: tl.tensor, problem: Problem, config: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    # Shares are cut on the device, so they stay even as `seqused_k` grows under a captured graph.
+def split_range(num_tiles: tl.tensor, problem: Problem, config: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The part of `num_tiles` tiles that belongs to this program's KV split."""
+    # Computed on the device, so that splits stay even as `seqused_k` grows under a captured graph.
     begin = 0
-    end = turns
-    if config.splits_keys:
-        begin = turns * tl.program_id(1) // problem.sizes.splits
-        end = turns * (tl.program_id(1) + 1) // problem.sizes.splits
+    end = num_tiles
+    if config.split_kv:
+        begin = num_tiles * tl.program_id(1) // problem.sizes.splits
+        end = num_tiles * (tl.program_id(1) + 1) // problem.sizes.splits
     return begin, end
 
 
 @triton.jit
-def band_tile(walk: BandRange, turn: tl.tensor, BOUNDARY: tl.constexpr) -> tl.tensor:
+def band_tile(block_range: BandRange, index: tl.tensor, BOUNDARY: tl.constexpr) -> tl.tensor:
     if BOUNDARY:
-        tile = walk.first + turn
-        tile = tl.where(tile < walk.first_full, tile, tile + walk.full)
+        tile = block_range.first + index
+        tile = tl.where(tile < block_range.first_full, tile, tile + block_range.full)
     else:
-        tile = walk.first_full + turn
+        tile = block_range.first_full + index
     return tile
 
 
 @triton.jit
 def band_range(
     problem: Problem,
-    nearest: tl.tensor,
-    farthest: tl.tensor,
+    first_position: tl.tensor,
+    last_position: tl.tensor,
     before: tl.tensor,
     after: tl.tensor,
     length: tl.tensor,
@@ -75,18 +76,21 @@ def band_range(
     HAS_AFTER: tl.constexpr,
     TILE: tl.constexpr,
 ) -> BandRange:
-    """Tiles of [0, length) met by positions `nearest` to `farthest`, each reaching `before` and `after`."""
+    """The tiles of [0, length) seen from a run of positions, each through a window of `before` and `after`.
+
+    `any_*` bounds what some position sees, and `all_*` what all of them see.
+    """
     any_from = 0
     all_from = 0
     any_to = length
     all_to = length
     # Clamped before dividing, because division truncates towards zero.
     if HAS_BEFORE:
-        any_from = tl.maximum(nearest - before, 0)
-        all_from = tl.maximum(farthest - before, 0)
+        any_from = tl.maximum(first_position - before, 0)
+        all_from = tl.maximum(last_position - before, 0)
     if HAS_AFTER:
-        any_to = tl.minimum(tl.maximum(farthest + after + 1, 0), length)
-        all_to = tl.minimum(tl.maximum(nearest + after + 1, 0), length)
+        any_to = tl.minimum(tl.maximum(last_position + after + 1, 0), length)
+        all_to = tl.minimum(tl.maximum(first_position + after + 1, 0), length)
     first = any_from // TILE
     tiles = tl.where(any_from < any_to, tl.cdiv(any_to, TILE) - first, 0)
     first_full = tl.cdiv(all_from, TILE)
@@ -101,11 +105,11 @@ def keys_in_band(problem: Problem, tile: QueryTile, config: tl.constexpr) -> Ban
     sequence = tile.sequence
     return band_range(
         problem,
-        tile.first_row + sequence.shift,
-        tile.last_row + sequence.shift,
+        tile.first_row + sequence.q_offset,
+        tile.last_row + sequence.q_offset,
         problem.sizes.left,
         problem.sizes.right,
-        tl.where(tile.first_row < sequence.queries, sequence.keys, 0),
+        tl.where(tile.first_row < sequence.q_len, sequence.kv_len, 0),
         config.has_left,
         config.has_right,
         config.tile_keys,
@@ -116,14 +120,14 @@ def keys_in_band(problem: Problem, tile: QueryTile, config: tl.constexpr) -> Ban
 def rows_in_band(
     problem: Problem, sequence: Sequence, first_key: tl.tensor, config: tl.constexpr
 ) -> BandRange:
-    # Seen from a key the band is mirrored: rows that look left lie after it.
+    # For a key the window is mirrored: a row that looks left comes after it.
     return band_range(
         problem,
-        first_key - sequence.shift,
-        tl.minimum(first_key + config.tile_keys, sequence.keys) - 1 - sequence.shift,
+        first_key - sequence.q_offset,
+        tl.minimum(first_key + config.tile_keys, sequence.kv_len) - 1 - sequence.q_offset,
         problem.sizes.right,
         problem.sizes.left,
-        tl.where(first_key < sequence.keys, sequence.queries, 0),
+        tl.where(first_key < sequence.kv_len, sequence.q_len, 0),
         config.has_right,
         config.has_left,
         config.tile_rows,

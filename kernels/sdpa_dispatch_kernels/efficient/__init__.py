@@ -1,1 +1,1 @@
-"""Attention under any mask tensor, visiting only the tiles that the mask leaves live."""
+"""Attention under any mask tensor, which skips the tiles that the mask hides."""

@@ -1,5 +1,5 @@
-"""The efficient kernels. Each program walks the tiles that the block mask lists for it. With no lists it
-walks the whole band, and reads the mask, if there is one, in every tile."""
+"""The efficient kernels. Each program visits the tiles that the block mask lists for it. Without a block mask
+it visits the whole band, and reads the mask, if there is one, in every tile."""
 
 from typing import NamedTuple
 
@@ -7,42 +7,42 @@ import triton
 import triton.language as tl
 
 from ..common.arguments import (
+    BackwardInputs,
     Inputs,
     Operand,
     Outputs,
     Problem,
     Sizes,
-    Upstream,
     Value,
-    reveal_sizes,
-    revealed,
+    decode_sizes,
+    decode_unspecialized,
 )
 from ..common.backward import (
-    add_key_grads,
-    gather_query_grad,
-    hold_rows,
-    own_key_tile,
+    accumulate_dk_dv,
+    compute_dq,
+    load_resident_rows,
+    program_key_tile,
     score_grads,
-    store_key_grads,
-    zero_key_grads,
+    store_dk_dv,
+    zero_dk_dv,
 )
-from ..common.coordinates import QueryTile, own_query_tile, query_tile_at
+from ..common.coordinates import QueryTile, program_query_tile, query_tile_at
 from ..common.forward import attend
 from ..common.tile_ranges import band_tile, keys_in_band, rows_in_band
 from .block_mask import (
-    ListedRange,
+    BlockMaskRange,
     MaskSummary,
+    block_mask_range,
+    block_mask_tile,
     classify,
-    listed_range,
-    listed_tile,
-    slice_number,
-    widest_closable_gap,
+    max_score_gap,
+    slice_index,
 )
 from .score_bound import INFINITY
 
 
 class MaskGrad(NamedTuple):
-    """A contiguous gradient. Its batches and heads are disguised; a size of 1 is summed over."""
+    """A contiguous gradient. `batches` and `heads` are `encode_unspecialized`, and a size of 1 is summed over."""
 
     ptr: Value
     batches: Value
@@ -50,12 +50,12 @@ class MaskGrad(NamedTuple):
 
 
 @triton.jit
-def listed_keys(
+def keys_in_block_mask(
     problem: Problem, summary: MaskSummary, lists: tl.tensor, tile: QueryTile, config: tl.constexpr
-) -> ListedRange:
-    own, spread = tile.first_row // config.tile_rows, widest_closable_gap(problem, summary, config)
-    return listed_range(
-        problem, summary, lists, tile.sequence.batch, tile.head.number, own, spread, config, False
+) -> BlockMaskRange:
+    list_index, score_gap = tile.first_row // config.tile_rows, max_score_gap(problem, summary, config)
+    return block_mask_range(
+        problem, summary, lists, tile.sequence.batch, tile.head.idx, list_index, score_gap, config, False
     )
 
 
@@ -68,13 +68,18 @@ def efficient_forward(
     lists: tl.tensor,
     config: tl.constexpr,
 ) -> None:
-    problem = Problem(inputs, reveal_sizes(sizes), None)
-    tile = own_query_tile(problem, config)
+    problem = Problem(inputs, decode_sizes(sizes), None)
+    tile = program_query_tile(problem, config)
     if lists is None:
         attend(problem, outputs, tile, keys_in_band(problem, tile, config), band_tile, config)
     else:
         attend(
-            problem, outputs, tile, listed_keys(problem, summary, lists, tile, config), listed_tile, config
+            problem,
+            outputs,
+            tile,
+            keys_in_block_mask(problem, summary, lists, tile, config),
+            block_mask_tile,
+            config,
         )
 
 
@@ -82,54 +87,56 @@ def efficient_forward(
 def efficient_query_grad(
     inputs: Inputs,
     sizes: Sizes,
-    upstream: Upstream,
-    grad_q: Operand,
+    backward: BackwardInputs,
+    dq: Operand,
     summary: MaskSummary,
     lists: tl.tensor,
     config: tl.constexpr,
 ) -> None:
-    problem = Problem(inputs, reveal_sizes(sizes), upstream)
-    tile = own_query_tile(problem, config)
+    problem = Problem(inputs, decode_sizes(sizes), backward)
+    tile = program_query_tile(problem, config)
     if lists is None:
-        gather_query_grad(problem, grad_q, tile, keys_in_band(problem, tile, config), band_tile, config)
+        compute_dq(problem, dq, tile, keys_in_band(problem, tile, config), band_tile, config)
     else:
-        walk = listed_keys(problem, summary, lists, tile, config)
-        gather_query_grad(problem, grad_q, tile, walk, listed_tile, config)
+        block_range = keys_in_block_mask(problem, summary, lists, tile, config)
+        compute_dq(problem, dq, tile, block_range, block_mask_tile, config)
 
 
 @triton.jit
 def efficient_key_grad(
     inputs: Inputs,
     sizes: Sizes,
-    upstream: Upstream,
-    grad_k: Operand,
-    grad_v: Operand,
+    backward: BackwardInputs,
+    dk: Operand,
+    dv: Operand,
     summary: MaskSummary,
     lists: tl.tensor,
     config: tl.constexpr,
 ) -> None:
-    problem = Problem(inputs, reveal_sizes(sizes), upstream)
-    tile = own_key_tile(problem, config)
-    spread = widest_closable_gap(problem, summary, config)
-    grads = zero_key_grads(config)
-    # What the compiler would hoist out of this loop stays in registers throughout, and spills.
-    for member in tl.range(problem.sizes.group, disable_licm=True):
-        head = tile.kv_head * problem.sizes.group + member
+    problem = Problem(inputs, decode_sizes(sizes), backward)
+    tile = program_key_tile(problem, config)
+    score_gap = max_score_gap(problem, summary, config)
+    grads = zero_dk_dv(config)
+    # Without `disable_licm`, hoisted values stay in registers for the whole loop, and spill.
+    for head_in_group in tl.range(problem.sizes.group_size, disable_licm=True):
+        head = tile.kv_head * problem.sizes.group_size + head_in_group
         if lists is None:
             band = rows_in_band(problem, tile.sequence, tile.first_key, config)
-            grads = add_key_grads(grads, problem, tile, head, band, band_tile, config)
+            grads = accumulate_dk_dv(grads, problem, tile, head, band, band_tile, config)
         else:
-            own = tile.first_key // config.tile_keys
-            walk = listed_range(problem, summary, lists, tile.sequence.batch, head, own, spread, config, True)
-            grads = add_key_grads(grads, problem, tile, head, walk, listed_tile, config)
-    store_key_grads(problem, grad_k, grad_v, tile, grads, config)
+            list_index = tile.first_key // config.tile_keys
+            block_range = block_mask_range(
+                problem, summary, lists, tile.sequence.batch, head, list_index, score_gap, config, True
+            )
+            grads = accumulate_dk_dv(grads, problem, tile, head, block_range, block_mask_tile, config)
+    store_dk_dv(problem, dk, dv, tile, grads, config)
 
 
 @triton.jit
 def efficient_mask_grad(
     inputs: Inputs,
     sizes: Sizes,
-    upstream: Upstream,
+    backward: BackwardInputs,
     grad: MaskGrad,
     summary: MaskSummary,
     config: tl.constexpr,
@@ -137,60 +144,64 @@ def efficient_mask_grad(
     CELL_KEYS: tl.constexpr,
     SUMS_ROWS: tl.constexpr,
 ) -> None:
-    """One program owns a tile of the gradient and adds, in a fixed order, the tiles that share it."""
-    problem = Problem(inputs, reveal_sizes(sizes), upstream)
-    queries, key_count = problem.sizes.queries, problem.sizes.keys
-    own_batches, own_heads = revealed(grad.batches), revealed(grad.heads)
-    own_rows = tl.where(SUMS_ROWS, 1, queries)
-    row_tiles, key_tiles = tl.cdiv(own_rows, config.tile_rows), tl.cdiv(key_count, config.tile_keys)
+    """A program owns one tile of the mask's gradient, and sums in a fixed order the dS tiles that broadcast to it."""
+    problem = Problem(inputs, decode_sizes(sizes), backward)
+    queries, key_count = problem.sizes.q_len, problem.sizes.kv_len
+    grad_batches, grad_heads = decode_unspecialized(grad.batches), decode_unspecialized(grad.heads)
+    grad_rows = tl.where(SUMS_ROWS, 1, queries)
+    row_tiles, key_tiles = tl.cdiv(grad_rows, config.tile_rows), tl.cdiv(key_count, config.tile_keys)
     key_tile = tl.program_id(0) % key_tiles
-    own_row_tile = tl.program_id(0) // key_tiles % row_tiles
-    part = tl.program_id(0) // key_tiles // row_tiles
+    grad_row_tile = tl.program_id(0) // key_tiles % row_tiles
+    mask_slice = tl.program_id(0) // key_tiles // row_tiles
 
-    # Along each axis the gradient has either every index or just 0, so adding the two indices names the tile.
-    head_turns = problem.sizes.heads // own_heads
-    row_turns = tl.cdiv(queries, config.tile_rows) // row_tiles
-    spread = widest_closable_gap(problem, summary, config)
-    total = tl.zeros((config.tile_rows, config.tile_keys), tl.float32)
-    for turn in range(problem.sizes.batches // own_batches * head_turns * row_turns):
-        row_tile = own_row_tile + turn % row_turns
-        head = part % own_heads + turn // row_turns % head_turns
-        batch = part // own_heads + turn // row_turns // head_turns
-        if is_live(problem, summary, batch, head, row_tile, key_tile, spread, config, CELL_ROWS, CELL_KEYS):
-            held = hold_rows(problem, query_tile_at(problem, batch, head, row_tile, config), config)
-            total += score_grads(held, key_tile, problem, config, True)[0]
+    # Along each axis either the gradient's index or the summed index is 0, so their sum locates the dS tile.
+    summed_heads = problem.sizes.heads // grad_heads
+    summed_row_tiles = tl.cdiv(queries, config.tile_rows) // row_tiles
+    score_gap = max_score_gap(problem, summary, config)
+    acc = tl.zeros((config.tile_rows, config.tile_keys), tl.float32)
+    for index in range(problem.sizes.batches // grad_batches * summed_heads * summed_row_tiles):
+        row_tile = grad_row_tile + index % summed_row_tiles
+        head = mask_slice % grad_heads + index // summed_row_tiles % summed_heads
+        batch = mask_slice // grad_heads + index // summed_row_tiles // summed_heads
+        if is_tile_needed(
+            problem, summary, batch, head, row_tile, key_tile, score_gap, config, CELL_ROWS, CELL_KEYS
+        ):
+            resident = load_resident_rows(
+                problem, query_tile_at(problem, batch, head, row_tile, config), config
+            )
+            acc += score_grads(resident, key_tile, problem, config, True)[0]
 
-    rows = own_row_tile * config.tile_rows + tl.arange(0, config.tile_rows)[:, None]
+    rows = grad_row_tile * config.tile_rows + tl.arange(0, config.tile_rows)[:, None]
     keys = key_tile * config.tile_keys + tl.arange(0, config.tile_keys)[None, :]
     if SUMS_ROWS:
-        total = tl.broadcast_to(tl.sum(total, 0)[None, :], total.shape)
-    pointers = grad.ptr + (tl.cast(part, tl.int64) * own_rows + rows) * key_count + keys
-    tl.store(pointers, total.to(grad.ptr.dtype.element_ty), mask=(rows < own_rows) & (keys < key_count))
+        acc = tl.broadcast_to(tl.sum(acc, 0)[None, :], acc.shape)
+    pointers = grad.ptr + (tl.cast(mask_slice, tl.int64) * grad_rows + rows) * key_count + keys
+    tl.store(pointers, acc.to(grad.ptr.dtype.element_ty), mask=(rows < grad_rows) & (keys < key_count))
 
 
 @triton.jit
-def is_live(
+def is_tile_needed(
     problem: Problem,
     summary: MaskSummary,
     batch: tl.tensor,
     head: tl.tensor,
     row_tile: tl.tensor,
     key_tile: tl.tensor,
-    spread: tl.tensor,
+    score_gap: tl.tensor,
     config: tl.constexpr,
     CELL_ROWS: tl.constexpr,
     CELL_KEYS: tl.constexpr,
 ) -> tl.tensor:
-    live = True
-    if config.lists_tiles:
-        one = tl.zeros((1,), tl.int32)
-        part = slice_number(summary, batch, head)
+    needed = True
+    if config.has_block_mask:
+        zero = tl.zeros((1,), tl.int32)
+        mask_slice = slice_index(summary, batch, head)
         gaps, _ = classify(
             problem,
             summary,
-            part,
-            row_tile + one,
-            key_tile + one,
+            mask_slice,
+            row_tile + zero,
+            key_tile + zero,
             config.tile_rows,
             config.tile_keys,
             CELL_ROWS,
@@ -198,5 +209,5 @@ def is_live(
         )
         gap = tl.min(gaps, 0)
         # Negated, so that a bound that is NaN skips only what is empty.
-        live = (gap != INFINITY) & ~(spread < gap)
-    return live
+        needed = (gap != INFINITY) & ~(score_gap < gap)
+    return needed

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from ..call import Call, Gradients, Passes, Result, Wanted
-from ..common.arguments import Inputs, disguised
-from ..common.backward import RowTerms
+from ..common.arguments import Inputs, encode_unspecialized
+from ..common.backward import RowStats
 from ..common.launcher import Settings
 from ..common.passes import BackwardPass, ForwardPass
 from ..common.prepared import PreparedPasses
@@ -42,7 +42,7 @@ class _MaskedForward(ForwardPass):
         super().__init__(
             efficient_table(call.query.element_size()), efficient_forward, settings, call, keep_stats
         )
-        self.scan = MaskScan(self, call, self.plan.tiles.forward) if self.lists_tiles else None
+        self.scan = MaskScan(self, call, self.plan.tiles.forward) if self.has_block_mask else None
 
     def further_arguments(self, device: int, inputs: Inputs) -> tuple[Any, ...]:
         return (None, None) if self.scan is None else self.scan.for_forward(device, inputs)
@@ -60,7 +60,7 @@ class _MaskedBackward(BackwardPass):
     ) -> None:
         kernels = efficient_table(call.query.element_size()), efficient_query_grad, efficient_key_grad
         super().__init__(*kernels, settings, call, result, grad_out, grad_lse, wanted)
-        self.scan = MaskScan(self, call, *self.plan.tiles[1:]) if self.lists_tiles else None
+        self.scan = MaskScan(self, call, *self.plan.tiles[1:]) if self.has_block_mask else None
         self.wants_mask_grad = wanted.attn_mask
 
     def run(self, call: Call, result: Result, grad_out: Tensor, grad_lse: Tensor | None) -> Gradients:
@@ -72,7 +72,7 @@ class _MaskedBackward(BackwardPass):
         if mask is None or not self.wants_mask_grad:
             return gradients
         if mask.shape[3] == 1:
-            grad = _row_bias_grad(call, result, RowTerms(*arguments[2].row_terms.unbind(3)), grad_lse)
+            grad = _row_bias_grad(call, result, RowStats(*arguments[2].row_stats.unbind(3)), grad_lse)
         else:
             grad = self._mask_grad(mask, arguments, summary)
         return gradients._replace(attn_mask=grad.sum_to_size(mask.shape).to(mask.dtype))
@@ -80,7 +80,7 @@ class _MaskedBackward(BackwardPass):
     def _mask_grad(self, mask: Tensor, arguments: tuple[Any, ...], summary: MaskSummary | None) -> Tensor:
         rows, keys = mask.shape[2:]
         if rows == 1:
-            # So small a gradient would give the kernel few programs. One for each head is still linear.
+            # So small a gradient would give the kernel few programs. One row per head is still linear memory.
             grad = mask.new_empty((self.batches, self.heads, rows, keys), dtype=torch.float32)
         else:
             grad = mask.new_empty(mask.shape)
@@ -90,19 +90,27 @@ class _MaskedBackward(BackwardPass):
             efficient_mask_grad, tile, CELL_ROWS=cell.rows, CELL_KEYS=cell.keys, SUMS_ROWS=rows == 1
         )
         grid = grad.shape[0] * grad.shape[1] * ceil_div(rows, tile.rows) * ceil_div(keys, tile.keys), 1, 1
-        kernel(mask.get_device(), grid, *arguments, MaskGrad(grad, *disguised(*grad.shape[:2])), summary)
+        kernel(
+            mask.get_device(),
+            grid,
+            *arguments,
+            MaskGrad(grad, *encode_unspecialized(*grad.shape[:2])),
+            summary,
+        )
         return grad
 
 
-def _row_bias_grad(call: Call, result: Result, terms: RowTerms, grad_lse: Tensor | None) -> Tensor:
-    """What is added to a whole row moves only its lse and its sink's share. Summing the gradients of the
-    row's scores would give the same, plus rounding errors that do not cancel."""
+def _row_bias_grad(call: Call, result: Result, row_stats: RowStats, grad_lse: Tensor | None) -> Tensor:
+    """A bias on a whole row changes only its lse and its sink's probability. Summing the row's dS would give
+    the same, plus rounding errors that do not cancel."""
     assert result.lse is not None
     grad = torch.zeros_like(result.lse) if grad_lse is None else grad_lse
     if call.sinks is not None:
         # Not from the lse, which loses the sum beside a maximum such as finfo.min.
-        share = torch.exp(call.sinks[:, None] - terms.top + terms.minus_log_total * math.log(2))
-        share = share.masked_fill(call.sinks[:, None] == math.inf, 1)
-        of_lone_key = terms.minus_delta * (1 - share)
-        grad = torch.where(terms.keep_scale == 0, of_lone_key, grad - terms.minus_delta * share)
+        sink_prob = torch.exp(call.sinks[:, None] - row_stats.row_max + row_stats.minus_log_sum * math.log(2))
+        sink_prob = sink_prob.masked_fill(call.sinks[:, None] == math.inf, 1)
+        lone_key_grad = row_stats.minus_delta * (1 - sink_prob)
+        grad = torch.where(
+            row_stats.dropout_scale == 0, lone_key_grad, grad - row_stats.minus_delta * sink_prob
+        )
     return grad.masked_fill(result.lse == -torch.inf, 0).unsqueeze(3)

@@ -1,10 +1,11 @@
-"""Host side of the pass over a mask. Nothing here waits for the device or outlives a pass."""
+"""Host side of the mask scan, which builds the block mask. It never synchronises, and keeps nothing between
+passes."""
 
 import torch
 from torch import Tensor
 
 from ..call import Call
-from ..common.arguments import Inputs, disguised
+from ..common.arguments import Inputs, encode_unspecialized
 from ..common.passes import BackwardPass, ForwardPass
 from ..tiles import Tile, bounding_programs, ceil_div
 from .block_mask import LIST_HEADER, MaskSummary, list_tiles, summarize_mask
@@ -24,9 +25,12 @@ class MaskScan:
         rows = queries if row_stride or config.has_left or config.has_right else 1
         self._bounding_programs = 0
         if call.attn_mask.is_floating_point():
-            normed = launcher.batches * max(launcher.heads * queries, launcher.kv_heads * keys)
-            self._bounding_programs = bounding_programs(normed)
-        self._sizes, self._counts = launcher.sizes, disguised(batches, heads, rows, self._bounding_programs)
+            norm_rows = launcher.batches * max(launcher.heads * queries, launcher.kv_heads * keys)
+            self._bounding_programs = bounding_programs(norm_rows)
+        self._sizes, self._counts = (
+            launcher.sizes,
+            encode_unspecialized(batches, heads, rows, self._bounding_programs),
+        )
 
         cell = Tile(*map(min, by_rows, by_keys or by_rows))
         self.cell, slices, header = cell._replace(warps=4, stages=1), batches * heads, LIST_HEADER.value

@@ -1,1 +1,1 @@
-"""Half-precision attention whose live keys form a band: dense, causal or windowed."""
+"""Half-precision attention without a mask tensor: dense, causal or sliding-window."""

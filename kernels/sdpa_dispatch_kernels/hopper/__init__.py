@@ -1,1 +1,1 @@
-"""Half-precision attention for sm_90, in Gluon: one warp loads by TMA while warpgroups multiply."""
+"""Half-precision attention for sm_90, in Gluon: a producer warp loads by TMA while consumer warpgroups compute."""

@@ -1,7 +1,7 @@
-"""What TMA can address, and the shape and strides that show it a (B, H, rows, dim) tensor.
+"""Which (B, H, rows, dim) tensors TMA can address, and the shape and strides of their descriptors.
 
-TMA clips a tile only at the edge of its descriptor. Past a shorter sequence it would load NaN, which a weight of 0
-does not cancel, and store into the next sequence. A ragged view moves that edge to the end of any sequence, as
+TMA clips a tile only at the edge of its descriptor. Past a shorter sequence it would load NaN, which P = 0 does not
+cancel, and store into the next sequence. A ragged view moves that edge to the end of any sequence, as
 `triton.tools.ragged_tma` does. It has `RAGGED_ROWS` rows, and a tile's row is counted back from the last of them.
 A second axis, with the same stride, moves forward to where the sequence ends. A third takes the `RAGGED_ROWS` off
 again, by wrapping around 64 bits.
@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 ALIGNMENT = 8  # elements, which is 16 bytes
 RAGGED_ROWS = 2**30
-_LONGEST_AXIS = 0x7FFF0000
+_MAX_AXIS = 0x7FFF0000
 _WRAPPING_STRIDE = 2**64 // RAGGED_ROWS
 
 
@@ -49,7 +49,7 @@ def ragged_view(shape: Sequence[int], strides: Sequence[int]) -> View | None:
     if rest or batches * batch_step + rows >= RAGGED_ROWS - 2:
         return None
     return View(
-        [_LONGEST_AXIS, _LONGEST_AXIS, heads, RAGGED_ROWS, dim],
+        [_MAX_AXIS, _MAX_AXIS, heads, RAGGED_ROWS, dim],
         [_WRAPPING_STRIDE - row_stride, row_stride, head_stride, row_stride, 1],
         batch_step,
     )

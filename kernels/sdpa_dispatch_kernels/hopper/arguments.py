@@ -1,4 +1,4 @@
-"""The named tuples that the launcher fills and device code reads. Sizes travel as flash's do."""
+"""The named tuples that the launcher fills and device code reads. `Sizes` is shared with flash."""
 
 from typing import NamedTuple
 
@@ -6,8 +6,8 @@ from ..common.arguments import Sizes, Value
 
 
 class Steps(NamedTuple):
-    """What a slot and a head are multiplied by to give their coordinates: 0 where a tensor is broadcast.
-    Disguised like sizes."""
+    """Multipliers from a slot and a head to their TMA coordinates, 0 where a tensor is broadcast. Both are
+    `encode_unspecialized`."""
 
     slot: Value
     head: Value
@@ -23,9 +23,9 @@ class Inputs(NamedTuple):
     key_steps: Steps
     value_steps: Steps
     scale: Value
-    dot_unit: Value  # a dot product times this is a score, or what the soft cap squashes into one
-    score_unit: Value  # a score times this is a logit in base 2
-    mask: Value = None  # there never is one, but the tile ranges ask
+    qk_scale: Value  # converts QK^T to a score, or to the argument of the soft cap's tanh
+    logit_scale: Value  # converts a score to a base-2 logit
+    mask: Value = None  # always None, but the shared `band_range` reads it
 
 
 class Problem(NamedTuple):
@@ -36,19 +36,19 @@ class Problem(NamedTuple):
 
 
 class Config(NamedTuple):
-    """What is fixed when a kernel is compiled."""
+    """Compile-time constants."""
 
     tile_rows: int
     tile_keys: int
-    groups: int  # warpgroups that multiply
+    warpgroups: int  # consumers
     stages: int
     width: int
     is_bfloat16: bool
     has_left: bool
     has_right: bool
     has_softcap: bool
-    defers_scale: bool  # dot products serve as scores, which saves a product for each
-    takes_turns: bool
+    defers_scale: bool  # the scale is folded into the exponent, which saves a multiply per score
+    pingpong: bool
     late_rescale: bool = False
-    pairs_tiles: bool = False  # a long tile of rows and a short one make one share of work
-    output_replaces_queries: bool = False  # in shared memory
+    pairs_tiles: bool = False  # a work item is a long query tile and a short one
+    out_reuses_q: bool = False  # the output is staged in Q's shared memory

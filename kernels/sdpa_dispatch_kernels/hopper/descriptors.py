@@ -51,5 +51,5 @@ def without_repeats(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def terms_in_tiles(terms: Tensor, rows: int) -> Any:
-    return TensorDescriptor(terms, [terms.numel()], [1], [rows], _TERMS_LAYOUT)
+def terms_in_tiles(row_stats: Tensor, rows: int) -> Any:
+    return TensorDescriptor(row_stats, [row_stats.numel()], [1], [rows], _TERMS_LAYOUT)

@@ -1,5 +1,5 @@
-"""The forward pass. Each warpgroup owns 64 rows, and computes one tile's softmax while the tensor cores multiply
-the previous tile's weights with V."""
+"""The forward pass. Each consumer warpgroup owns 64 rows, and computes one tile's softmax while the tensor
+cores compute the previous tile's PV."""
 
 from typing import NamedTuple
 
@@ -13,39 +13,55 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from ..common.arguments import Sizes, Value, reveal_sizes
-from ..common.memory import row_number
+from ..common.arguments import Sizes, Value, decode_sizes
+from ..common.memory import flat_row
 from ..common.scores import LN_2, LOG2_E, NEGATIVE_INFINITY
 from ..common.tile_ranges import BandRange, band_tile, keys_in_band
 from ..common.validity import has_valid_lengths, nan_unless
 from .arguments import Inputs, Problem
-from .band import keys_seen
-from .copies import Ring, allocate_tiles, fill, make_ring, pin_arithmetic, release, start_store, take
-from .jobs import RowJob, forward_job, forward_job_count, key_and_value_rows, query_rows, tile_at
-from .products import (
-    FIRST,
-    GROUP_ROWS,
-    SECOND,
-    THIRD,
-    await_turn,
-    begin_turns,
-    end_turns,
-    pack_pairs,
-    pass_turn,
-    product_layout,
-    row_numbers,
-    scale_rows,
-    start_dots,
-    unpack_operand,
-    zero_product,
+from .band import band_mask
+from .pipeline import (
+    Pipeline,
+    allocate_tiles,
+    consumer_release,
+    consumer_wait,
+    issue_store,
+    make_pipeline,
+    pin_arithmetic,
+    producer_load,
 )
 from .scores import to_scores
+from .tile_scheduler import (
+    QueryWorkTile,
+    count_forward_work,
+    forward_work_tile,
+    key_and_value_rows,
+    query_rows,
+    tile_at,
+)
+from .wgmma import (
+    FIRST,
+    SECOND,
+    THIRD,
+    WARPGROUP_ROWS,
+    issue_mma_nt,
+    mma_layout,
+    pack_pairs,
+    pingpong_arrive,
+    pingpong_drain,
+    pingpong_start,
+    pingpong_wait,
+    row_numbers,
+    scale_rows,
+    unpack_operand,
+    zero_acc,
+)
 
 
-class Rings(NamedTuple):
-    q: Ring  # a stage for each warpgroup
-    k: Ring
-    v: Ring
+class Pipelines(NamedTuple):
+    q: Pipeline  # a stage for each warpgroup
+    k: Pipeline
+    v: Pipeline
 
 
 class Outputs(NamedTuple):
@@ -55,236 +71,240 @@ class Outputs(NamedTuple):
     stats: Value
 
 
-class Softmax(NamedTuple):
-    """For each row: its largest score so far, and the sum of its weights relative to that."""
+class SoftmaxState(NamedTuple):
+    """The online softmax's state for each row."""
 
-    top: Value
-    total: Value
-    decay: Value  # what the last tile did to the weights before it
-
-
-class Progress(NamedTuple):
-    softmax: Softmax
-    weights: Value  # of the last tile, packed, and not yet multiplied with V
-    weighted: Value
-    count: Value  # that tile's number in the rings
+    row_max: Value
+    row_sum: Value
+    rescale: Value  # the factor that the latest tile applies to the accumulator
 
 
-@gluon.jit
-def forward_walk(problem: Problem, job: RowJob, config: gl.constexpr) -> BandRange:
-    """The pipeline starts on a boundary tile, so each job gets one, even if its rows see no key."""
-    walk = keys_in_band(problem, job, config)
-    full = gl.where(walk.boundary == 0, gl.maximum(walk.full - 1, 0), walk.full)
-    return BandRange(full, gl.maximum(walk.boundary, 1), walk.first, walk.first_full)
+class LoopState(NamedTuple):
+    softmax: SoftmaxState
+    probs: Value  # P of the latest tile, packed, and not yet multiplied with V
+    acc: Value
+    count: Value  # that tile's number in the pipelines
 
 
 @gluon.jit
-def load(
+def forward_block_range(problem: Problem, work: QueryWorkTile, config: gl.constexpr) -> BandRange:
+    """The prologue always masks, so every work tile gets a boundary tile, even if its rows see no key."""
+    block_range = keys_in_band(problem, work, config)
+    full = gl.where(block_range.boundary == 0, gl.maximum(block_range.full - 1, 0), block_range.full)
+    return BandRange(full, gl.maximum(block_range.boundary, 1), block_range.first, block_range.first_full)
+
+
+@gluon.jit
+def producer(
     q: tma.tensor_descriptor,
     k: tma.tensor_descriptor,
     v: tma.tensor_descriptor,
-    rings: Rings,
+    pipelines: Pipelines,
     problem: Problem,
     config: gl.constexpr,
 ) -> None:
-    """K runs one tile ahead of V, as the warpgroups use them."""
-    jobs_done = 0
+    """K runs one tile ahead of V, in the order that the consumers need them."""
+    work_done = 0
     count = 0
-    for number in range(forward_job_count(problem, config)):
-        job = forward_job(number, problem, config)
-        if job.first_row < job.sequence.queries:
-            walk = forward_walk(problem, job, config)
-            keys, values = key_and_value_rows(problem, job.sequence, job.head // problem.sizes.group)
-            first_key = tile_at(walk, 0) * config.tile_keys
-            fill(rings.k, count, k, keys, first_key)
-            for group in gl.static_range(config.groups):
-                first_row = job.first_row + group * GROUP_ROWS
-                fill(
-                    rings.q,
-                    jobs_done * config.groups + group,
+    for work_index in range(count_forward_work(problem, config)):
+        work = forward_work_tile(work_index, problem, config)
+        if work.first_row < work.sequence.q_len:
+            block_range = forward_block_range(problem, work, config)
+            keys, values = key_and_value_rows(problem, work.sequence, work.head // problem.sizes.group_size)
+            first_key = tile_at(block_range, 0) * config.tile_keys
+            producer_load(pipelines.k, count, k, keys, first_key)
+            for warpgroup in gl.static_range(config.warpgroups):
+                first_row = work.first_row + warpgroup * WARPGROUP_ROWS
+                producer_load(
+                    pipelines.q,
+                    work_done * config.warpgroups + warpgroup,
                     q,
-                    query_rows(job.sequence, job.head),
+                    query_rows(work.sequence, work.head),
                     first_row,
                 )
-            for turn in range(1, walk.boundary + walk.full):
-                next_key = tile_at(walk, turn) * config.tile_keys
-                fill(rings.k, count + 1, k, keys, next_key)
-                fill(rings.v, count, v, values, first_key)
+            for index in range(1, block_range.boundary + block_range.full):
+                next_key = tile_at(block_range, index) * config.tile_keys
+                producer_load(pipelines.k, count + 1, k, keys, next_key)
+                producer_load(pipelines.v, count, v, values, first_key)
                 first_key = next_key
                 count += 1
-            fill(rings.v, count, v, values, first_key)
+            producer_load(pipelines.v, count, v, values, first_key)
             count += 1
-            jobs_done += 1
+            work_done += 1
 
 
 @gluon.jit
 def softmax_step(
-    before: Softmax,
-    dots: gl.tensor,
-    job: RowJob,
+    previous: SoftmaxState,
+    qk: gl.tensor,
+    work: QueryWorkTile,
     tile: gl.tensor,
     problem: Problem,
-    GROUP: gl.constexpr,
+    WARPGROUP: gl.constexpr,
     config: gl.constexpr,
     BOUNDARY: gl.constexpr,
-) -> tuple[Softmax, gl.tensor]:
-    scores = to_scores(dots, problem, config)
+) -> tuple[SoftmaxState, gl.tensor]:
+    scores = to_scores(qk, problem, config)
     if BOUNDARY:
-        seen = keys_seen(problem, job.sequence, job.first_row + GROUP * GROUP_ROWS, tile, config)
-        scores = gl.where(seen, scores, NEGATIVE_INFINITY)
-    top = gl.maximum(before.top, gl.max(scores, 1))
-    origin, unit = finite_top(top), problem.inputs.score_unit
-    # One fused multiply-add would be quicker, but only this gives the top a weight of exactly 1 at any size.
-    weights = gl.exp2((scores - origin[:, None]) * unit)
-    decay = gl.exp2((before.top - origin) * unit)
-    return Softmax(top, gl.fma(before.total, decay, gl.sum(weights, 1)), decay), weights
+        visible = band_mask(problem, work.sequence, work.first_row + WARPGROUP * WARPGROUP_ROWS, tile, config)
+        scores = gl.where(visible, scores, NEGATIVE_INFINITY)
+    row_max = gl.maximum(previous.row_max, gl.max(scores, 1))
+    safe_max, logit_scale = safe_row_max(row_max), problem.inputs.logit_scale
+    # One FMA would be faster, but only subtracting first gives the maximum exactly 1 at any magnitude.
+    probs = gl.exp2((scores - safe_max[:, None]) * logit_scale)
+    rescale = gl.exp2((previous.row_max - safe_max) * logit_scale)
+    return SoftmaxState(row_max, gl.fma(previous.row_sum, rescale, gl.sum(probs, 1)), rescale), probs
 
 
 @gluon.jit
-def finite_top(top: gl.tensor) -> gl.tensor:
-    return gl.where(top == NEGATIVE_INFINITY, 0.0, top)
+def safe_row_max(row_max: gl.tensor) -> gl.tensor:
+    return gl.where(row_max == NEGATIVE_INFINITY, 0.0, row_max)
 
 
 @gluon.jit
-def first_step(
+def prologue(
     q: gl.shared_memory_descriptor,
     count: gl.tensor,
-    rings: Rings,
-    job: RowJob,
+    pipelines: Pipelines,
+    work: QueryWorkTile,
     tile: gl.tensor,
     problem: Problem,
-    GROUP: gl.constexpr,
+    WARPGROUP: gl.constexpr,
     config: gl.constexpr,
-) -> Progress:
-    dots = warpgroup_mma_wait(0, deps=[start_dots(q, take(rings.k, count))])
-    release(rings.k, count)
-    zeros = gl.zeros([GROUP_ROWS], gl.float32, gl.SliceLayout(1, product_layout(config.tile_keys)))
-    nothing = Softmax(zeros + NEGATIVE_INFINITY, zeros, zeros)
-    softmax, weights = softmax_step(nothing, dots, job, tile, problem, GROUP, config, True)
-    return Progress(softmax, pack_pairs(weights, q.dtype), zero_product(config.width), count)
+) -> LoopState:
+    qk = warpgroup_mma_wait(0, deps=[issue_mma_nt(q, consumer_wait(pipelines.k, count))])
+    consumer_release(pipelines.k, count)
+    zeros = gl.zeros([WARPGROUP_ROWS], gl.float32, gl.SliceLayout(1, mma_layout(config.tile_keys)))
+    initial = SoftmaxState(zeros + NEGATIVE_INFINITY, zeros, zeros)
+    softmax, probs = softmax_step(initial, qk, work, tile, problem, WARPGROUP, config, True)
+    return LoopState(softmax, pack_pairs(probs, q.dtype), zero_acc(config.width), count)
 
 
 @gluon.jit
-def start_weighing(
-    progress: Progress, rounded: gl.tensor, rings: Rings, config: gl.constexpr
+def issue_pv_mma(
+    state: LoopState, p_operand: gl.tensor, pipelines: Pipelines, config: gl.constexpr
 ) -> warpgroup_mma_accumulator:
-    weighted = progress.weighted
+    acc = state.acc
     if config.late_rescale:
-        weighted = scale_rows(weighted, progress.softmax.decay)
-    return warpgroup_mma(rounded, take(rings.v, progress.count), weighted, is_async=True)
+        acc = scale_rows(acc, state.softmax.rescale)
+    return warpgroup_mma(p_operand, consumer_wait(pipelines.v, state.count), acc, is_async=True)
 
 
 @gluon.jit
-def next_step(
-    progress: Progress,
+def mainloop_step(
+    state: LoopState,
     q: gl.shared_memory_descriptor,
-    rings: Rings,
-    job: RowJob,
+    pipelines: Pipelines,
+    work: QueryWorkTile,
     tile: gl.tensor,
     problem: Problem,
-    GROUP: gl.constexpr,
+    WARPGROUP: gl.constexpr,
     config: gl.constexpr,
     BOUNDARY: gl.constexpr,
-) -> Progress:
-    count = progress.count
-    rounded = unpack_operand(progress.weights, rings.v.tiles, config.width)
-    k = take(rings.k, count + 1)
-    await_turn(GROUP, config)
-    dots = start_dots(q, k)
-    weighted = start_weighing(progress, rounded, rings, config)
-    pass_turn(GROUP, config)
+) -> LoopState:
+    count = state.count
+    p_operand = unpack_operand(state.probs, pipelines.v.tiles, config.width)
+    k = consumer_wait(pipelines.k, count + 1)
+    pingpong_wait(WARPGROUP, config)
+    qk = issue_mma_nt(q, k)
+    acc = issue_pv_mma(state, p_operand, pipelines, config)
+    pingpong_arrive(WARPGROUP, config)
 
-    dots = warpgroup_mma_wait(1, deps=[dots])
-    release(rings.k, count + 1)
-    softmax, weights = softmax_step(progress.softmax, dots, job, tile, problem, GROUP, config, BOUNDARY)
-    pin_arithmetic(rings.v, count)
+    qk = warpgroup_mma_wait(1, deps=[qk])
+    consumer_release(pipelines.k, count + 1)
+    softmax, probs = softmax_step(state.softmax, qk, work, tile, problem, WARPGROUP, config, BOUNDARY)
+    pin_arithmetic(pipelines.v, count)
 
-    weighted, _ = warpgroup_mma_wait(0, deps=[weighted, rounded])
-    release(rings.v, count)
+    acc, _ = warpgroup_mma_wait(0, deps=[acc, p_operand])
+    consumer_release(pipelines.v, count)
     if not config.late_rescale:
-        weighted = scale_rows(weighted, softmax.decay)
-    return Progress(softmax, pack_pairs(weights, q.dtype), weighted, count + 1)
+        acc = scale_rows(acc, softmax.rescale)
+    return LoopState(softmax, pack_pairs(probs, q.dtype), acc, count + 1)
 
 
 @gluon.jit
-def normalise(
-    softmax: Softmax, outputs: Outputs, job: RowJob, rows: gl.tensor, problem: Problem
+def finalize_softmax(
+    softmax: SoftmaxState, outputs: Outputs, work: QueryWorkTile, rows: gl.tensor, problem: Problem
 ) -> gl.tensor:
-    """Stores each row's lse and stats, and returns the factor on its weighted values."""
-    sequence, unit = job.sequence, problem.inputs.score_unit
-    top = softmax.top * unit * LN_2
-    total = softmax.total + nan_unless(has_valid_lengths(problem, sequence))
+    """Stores each row's lse and stats, and returns the factor on its accumulator."""
+    sequence, logit_scale = work.sequence, problem.inputs.logit_scale
+    row_max = softmax.row_max * logit_scale * LN_2
+    row_sum = softmax.row_sum + nan_unless(has_valid_lengths(problem, sequence))
     if problem.inputs.sinks is None:
-        lse = gl.fma(softmax.top, unit, gl.log2(total)) * LN_2
-        total = gl.where(total == 0.0, 1.0, total)
-        factor = 1.0 / total
+        lse = gl.fma(softmax.row_max, logit_scale, gl.log2(row_sum)) * LN_2
+        row_sum = gl.where(row_sum == 0.0, 1.0, row_sum)
+        out_scale = 1.0 / row_sum
     else:
-        # A sink is a key with no value. It joins in base e, where finfo.min does not overflow, and may be infinite.
-        sink = gl.load(problem.inputs.sinks + job.head).to(gl.float32)
-        top_of_keys, top = top, gl.maximum(top, sink)
-        decay = gl.exp2((top_of_keys - finite_top(top)) * LOG2_E)
-        total = gl.fma(total, decay, gl.where(sink == top, 1.0, gl.exp2((sink - top) * LOG2_E)))
-        lse = gl.fma(gl.log2(total), LN_2, top)
-        factor = decay / total
+        # A sink acts as a key with a zero value. It may be infinite, and in base 2 finfo.min would overflow.
+        sink = gl.load(problem.inputs.sinks + work.head).to(gl.float32)
+        keys_max, row_max = row_max, gl.maximum(row_max, sink)
+        rescale = gl.exp2((keys_max - safe_row_max(row_max)) * LOG2_E)
+        row_sum = gl.fma(row_sum, rescale, gl.where(sink == row_max, 1.0, gl.exp2((sink - row_max) * LOG2_E)))
+        lse = gl.fma(gl.log2(row_sum), LN_2, row_max)
+        out_scale = rescale / row_sum
     if outputs.lse is not None:
-        row, present = row_number(problem, sequence.query_slot, job.head, rows), rows < sequence.queries
-        gl.store(outputs.lse + row, lse, present)
-        gl.store(outputs.stats + 2 * row, finite_top(top), present)
-        gl.store(outputs.stats + 2 * row + 1, gl.log2(total), present)
-    return factor
+        row, in_bounds = flat_row(problem, sequence.query_slot, work.head, rows), rows < sequence.q_len
+        gl.store(outputs.lse + row, lse, in_bounds)
+        gl.store(outputs.stats + 2 * row, safe_row_max(row_max), in_bounds)
+        gl.store(outputs.stats + 2 * row + 1, gl.log2(row_sum), in_bounds)
+    return out_scale
 
 
 @gluon.jit
-def last_step(
-    progress: Progress,
-    rings: Rings,
+def epilogue(
+    state: LoopState,
+    pipelines: Pipelines,
     outputs: Outputs,
-    job: RowJob,
+    work: QueryWorkTile,
     problem: Problem,
-    GROUP: gl.constexpr,
+    WARPGROUP: gl.constexpr,
     config: gl.constexpr,
 ) -> None:
-    rounded = unpack_operand(progress.weights, rings.v.tiles, config.width)
-    weighted = start_weighing(progress, rounded, rings, config)
-    sequence, first_row = job.sequence, job.first_row + GROUP * GROUP_ROWS
-    factor = normalise(progress.softmax, outputs, job, row_numbers(first_row, config.tile_keys), problem)
-    tma.store_wait(0)  # the previous job's
-    weighted, _ = warpgroup_mma_wait(0, deps=[weighted, rounded])
-    release(rings.v, progress.count)
-    staging = outputs.staging.index(GROUP)
-    start_store(scale_rows(weighted, factor), staging, outputs.out, query_rows(sequence, job.head), first_row)
+    p_operand = unpack_operand(state.probs, pipelines.v.tiles, config.width)
+    acc = issue_pv_mma(state, p_operand, pipelines, config)
+    sequence, first_row = work.sequence, work.first_row + WARPGROUP * WARPGROUP_ROWS
+    out_scale = finalize_softmax(
+        state.softmax, outputs, work, row_numbers(first_row, config.tile_keys), problem
+    )
+    tma.store_wait(0)  # the previous work tile's
+    acc, _ = warpgroup_mma_wait(0, deps=[acc, p_operand])
+    consumer_release(pipelines.v, state.count)
+    staging = outputs.staging.index(WARPGROUP)
+    issue_store(scale_rows(acc, out_scale), staging, outputs.out, query_rows(sequence, work.head), first_row)
 
 
 @gluon.jit
-def attend(
-    rings: Rings, outputs: Outputs, problem: Problem, GROUP: gl.constexpr, config: gl.constexpr
+def consumer(
+    pipelines: Pipelines, outputs: Outputs, problem: Problem, WARPGROUP: gl.constexpr, config: gl.constexpr
 ) -> None:
-    begin_turns(GROUP, config)
-    jobs_done = 0
+    pingpong_start(WARPGROUP, config)
+    work_done = 0
     count = 0
-    for number in range(forward_job_count(problem, config)):
-        job = forward_job(number, problem, config)
-        if job.first_row < job.sequence.queries:
-            walk = forward_walk(problem, job, config)
-            q = take(rings.q, jobs_done * config.groups + GROUP)
-            progress = first_step(q, count, rings, job, band_tile(walk, 0, True), problem, GROUP, config)
+    for work_index in range(count_forward_work(problem, config)):
+        work = forward_work_tile(work_index, problem, config)
+        if work.first_row < work.sequence.q_len:
+            block_range = forward_block_range(problem, work, config)
+            q = consumer_wait(pipelines.q, work_done * config.warpgroups + WARPGROUP)
+            state = prologue(
+                q, count, pipelines, work, band_tile(block_range, 0, True), problem, WARPGROUP, config
+            )
             if config.has_left or config.has_right:
-                for turn in range(1, walk.boundary):
-                    tile = band_tile(walk, turn, True)
-                    progress = next_step(progress, q, rings, job, tile, problem, GROUP, config, True)
-            for turn in range(walk.full):
-                tile = band_tile(walk, turn, False)
-                progress = next_step(progress, q, rings, job, tile, problem, GROUP, config, False)
-            if not config.output_replaces_queries:
-                release(rings.q, GROUP)
-            last_step(progress, rings, outputs, job, problem, GROUP, config)
-            if config.output_replaces_queries:
+                for index in range(1, block_range.boundary):
+                    tile = band_tile(block_range, index, True)
+                    state = mainloop_step(state, q, pipelines, work, tile, problem, WARPGROUP, config, True)
+            for index in range(block_range.full):
+                tile = band_tile(block_range, index, False)
+                state = mainloop_step(state, q, pipelines, work, tile, problem, WARPGROUP, config, False)
+            if not config.out_reuses_q:
+                consumer_release(pipelines.q, WARPGROUP)
+            epilogue(state, pipelines, outputs, work, problem, WARPGROUP, config)
+            if config.out_reuses_q:
                 tma.store_wait(0)
-                release(rings.q, GROUP)
-            count = progress.count + 1
-            jobs_done += 1
+                consumer_release(pipelines.q, WARPGROUP)
+            count = state.count + 1
+            work_done += 1
     tma.store_wait(0)
-    end_turns(GROUP, config)
+    pingpong_drain(WARPGROUP, config)
 
 
 @gluon.jit
@@ -299,24 +319,24 @@ def hopper_forward(
     sizes: Sizes,
     config: gl.constexpr,
 ) -> None:
-    problem = Problem(inputs, reveal_sizes(sizes))
-    rings = Rings(
-        make_ring(q, config.groups, 1),
-        make_ring(k, config.stages, config.groups),
-        make_ring(v, config.stages, config.groups),
+    problem = Problem(inputs, decode_sizes(sizes))
+    pipelines = Pipelines(
+        make_pipeline(q, config.warpgroups, 1),
+        make_pipeline(k, config.stages, config.warpgroups),
+        make_pipeline(v, config.stages, config.warpgroups),
     )
     fence_async_shared()
-    if config.output_replaces_queries:
-        outputs = Outputs(out, rings.q.tiles, lse, stats)
+    if config.out_reuses_q:
+        outputs = Outputs(out, pipelines.q.tiles, lse, stats)
     else:
-        outputs = Outputs(out, allocate_tiles(out, config.groups), lse, stats)
+        outputs = Outputs(out, allocate_tiles(out, config.warpgroups), lse, stats)
     # The lists give the warps and the registers of each partition but the first, which gets what is left.
-    if config.groups == 2:
+    if config.warpgroups == 2:
         gl.warp_specialize(
             [
-                (attend, (rings, outputs, problem, FIRST, config)),
-                (attend, (rings, outputs, problem, SECOND, config)),
-                (load, (q, k, v, rings, problem, config)),
+                (consumer, (pipelines, outputs, problem, FIRST, config)),
+                (consumer, (pipelines, outputs, problem, SECOND, config)),
+                (producer, (q, k, v, pipelines, problem, config)),
             ],
             [4, 1],
             [232, 40],
@@ -324,10 +344,10 @@ def hopper_forward(
     else:
         gl.warp_specialize(
             [
-                (attend, (rings, outputs, problem, FIRST, config)),
-                (attend, (rings, outputs, problem, SECOND, config)),
-                (attend, (rings, outputs, problem, THIRD, config)),
-                (load, (q, k, v, rings, problem, config)),
+                (consumer, (pipelines, outputs, problem, FIRST, config)),
+                (consumer, (pipelines, outputs, problem, SECOND, config)),
+                (consumer, (pipelines, outputs, problem, THIRD, config)),
+                (producer, (q, k, v, pipelines, problem, config)),
             ],
             [4, 4, 1],
             [160, 160, 32],

@@ -1,6 +1,6 @@
-"""The backward pass for dK and dV. Each warpgroup owns 64 keys, and is the only one to write them.
+"""The backward pass for dK and dV. Each consumer warpgroup owns 64 keys, and is the only one to write them.
 
-Scores are computed transposed, keys by rows, so that they feed the next products from registers.
+Scores are computed transposed, keys by rows, so that they feed the next matmuls from registers.
 """
 
 from typing import NamedTuple
@@ -14,165 +14,206 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from ..common.arguments import Sizes, Value, reveal_sizes
+from ..common.arguments import Sizes, Value, decode_sizes
 from ..common.scores import NEGATIVE_INFINITY
 from ..common.tile_ranges import band_tile, rows_in_band
 from .arguments import Inputs, Problem
-from .band import rows_seeing
-from .copies import Ring, Rows, async_load, fill, make_ring, release, stage_of, start_store, take
-from .jobs import KeyJob, key_and_value_rows, own_key_job, query_rows, tile_at
-from .products import (
-    FIRST,
-    GROUP_ROWS,
-    SECOND,
-    as_operand,
-    await_turn,
-    begin_turns,
-    end_turns,
-    pass_turn,
-    product_layout,
-    row_numbers,
-    start_dots,
-    zero_product,
+from .band import transposed_band_mask
+from .pipeline import (
+    Pipeline,
+    Rows,
+    async_load,
+    consumer_release,
+    consumer_wait,
+    issue_store,
+    make_pipeline,
+    producer_load,
+    stage_of,
 )
-from .row_terms import DELTA, FACTOR, LSE, TERM_ROWS, TERMS, first_term, lse_offset
-from .scores import log_weights, through_softcap, to_scores
+from .preprocess import DELTA, DP_SCALE, LSE, NUM_STATS, TERM_ROWS, lse_offset, row_stats_offset
+from .scores import log_probs, times_softcap_grad, to_scores
+from .tile_scheduler import KeyWorkTile, key_and_value_rows, program_key_work, query_rows, tile_at
+from .wgmma import (
+    FIRST,
+    SECOND,
+    WARPGROUP_ROWS,
+    as_operand,
+    issue_mma_nt,
+    mma_layout,
+    pingpong_arrive,
+    pingpong_drain,
+    pingpong_start,
+    pingpong_wait,
+    row_numbers,
+    zero_acc,
+)
 
 
-class Sources(NamedTuple):
+class Descriptors(NamedTuple):
     q: Value
     k: Value
     v: Value
     grad_out: Value
-    terms: Value
+    row_stats: Value
 
 
-class Rings(NamedTuple):
-    k: Ring  # a stage for each warpgroup
-    v: Ring  # likewise
-    q: Ring
-    grad_out: Ring
-    terms: Value  # they come and go with Q, on its barriers
+class Pipelines(NamedTuple):
+    k: Pipeline  # a stage for each warpgroup
+    v: Pipeline  # likewise
+    q: Pipeline
+    grad_out: Pipeline
+    row_stats: Value  # loaded with Q, on Q's barriers
 
 
-class Progress(NamedTuple):
-    grad_k: Value
-    grad_v: Value
-    count: Value  # the next tile's number in the rings
+class LoopState(NamedTuple):
+    dk: Value
+    dv: Value
+    count: Value  # the next tile's number in the pipelines
 
 
 @gluon.jit
-def load(sources: Sources, rings: Rings, problem: Problem, config: gl.constexpr) -> None:
-    USED: gl.constexpr = TERMS - (problem.inputs.sinks is None)
-    job = own_key_job(problem, config.tile_keys)
-    sequence = job.sequence
-    if job.first_key < sequence.stored_keys:
-        keys, values = key_and_value_rows(problem, sequence, job.kv_head)
-        for group in gl.static_range(config.groups):
-            fill(rings.k, group, sources.k, keys, job.first_key + group * GROUP_ROWS)
-            fill(rings.v, group, sources.v, values, job.first_key + group * GROUP_ROWS)
-        walk = rows_in_band(problem, sequence, job.first_key, config)
+def producer(descriptors: Descriptors, pipelines: Pipelines, problem: Problem, config: gl.constexpr) -> None:
+    USED: gl.constexpr = NUM_STATS - (problem.inputs.sinks is None)
+    work = program_key_work(problem, config.tile_keys)
+    sequence = work.sequence
+    if work.first_key < sequence.stored_kv_len:
+        keys, values = key_and_value_rows(problem, sequence, work.kv_head)
+        for warpgroup in gl.static_range(config.warpgroups):
+            producer_load(
+                pipelines.k, warpgroup, descriptors.k, keys, work.first_key + warpgroup * WARPGROUP_ROWS
+            )
+            producer_load(
+                pipelines.v, warpgroup, descriptors.v, values, work.first_key + warpgroup * WARPGROUP_ROWS
+            )
+        block_range = rows_in_band(problem, sequence, work.first_key, config)
         count = 0
-        for head in range(job.kv_head * problem.sizes.group, (job.kv_head + 1) * problem.sizes.group):
-            rows, terms = query_rows(sequence, head), first_term(problem, sequence, head)
-            for turn in range(walk.boundary + walk.full):
-                first_row = tile_at(walk, turn) * config.tile_rows
-                fill(rings.q, count, sources.q, rows, first_row, USED * sources.terms.block_type.nbytes)
-                stage, lse = stage_of(rings.q, count), terms + lse_offset(first_row)
-                for term in gl.static_range(USED):
-                    target = rings.terms.index(stage * TERMS + term)
-                    async_load(sources.terms, [lse + term * TERM_ROWS], rings.q.filled.index(stage), target)
-                fill(rings.grad_out, count, sources.grad_out, rows, first_row)
+        for head in range(
+            work.kv_head * problem.sizes.group_size, (work.kv_head + 1) * problem.sizes.group_size
+        ):
+            rows, row_stats = query_rows(sequence, head), row_stats_offset(problem, sequence, head)
+            for index in range(block_range.boundary + block_range.full):
+                first_row = tile_at(block_range, index) * config.tile_rows
+                producer_load(
+                    pipelines.q,
+                    count,
+                    descriptors.q,
+                    rows,
+                    first_row,
+                    USED * descriptors.row_stats.block_type.nbytes,
+                )
+                stage, lse = stage_of(pipelines.q, count), row_stats + lse_offset(first_row)
+                for stat in gl.static_range(USED):
+                    target = pipelines.row_stats.index(stage * NUM_STATS + stat)
+                    async_load(
+                        descriptors.row_stats,
+                        [lse + stat * TERM_ROWS],
+                        pipelines.q.full.index(stage),
+                        target,
+                    )
+                producer_load(pipelines.grad_out, count, descriptors.grad_out, rows, first_row)
                 count += 1
 
 
 @gluon.jit
-def row_term(rings: Rings, count: gl.tensor, TERM: gl.constexpr, config: gl.constexpr) -> gl.tensor:
-    ALONG_ROWS: gl.constexpr = gl.SliceLayout(0, product_layout(config.tile_rows))
-    return rings.terms.index(stage_of(rings.q, count) * TERMS + TERM).load(ALONG_ROWS)[None, :]
+def load_row_stat(
+    pipelines: Pipelines, count: gl.tensor, STAT: gl.constexpr, config: gl.constexpr
+) -> gl.tensor:
+    ALONG_ROWS: gl.constexpr = gl.SliceLayout(0, mma_layout(config.tile_rows))
+    return pipelines.row_stats.index(stage_of(pipelines.q, count) * NUM_STATS + STAT).load(ALONG_ROWS)[
+        None, :
+    ]
 
 
 @gluon.jit
 def step(
-    progress: Progress,
-    job: KeyJob,
-    rings: Rings,
+    state: LoopState,
+    work: KeyWorkTile,
+    pipelines: Pipelines,
     tile: gl.tensor,
     problem: Problem,
-    GROUP: gl.constexpr,
+    WARPGROUP: gl.constexpr,
     config: gl.constexpr,
     BOUNDARY: gl.constexpr,
-) -> Progress:
-    count = progress.count
-    # This is GROUP. As a constant, it would have sixteen addresses worked out before the loop, and spilled.
-    own = GROUP + (count >> 31)
-    q = take(rings.q, count)
-    await_turn(GROUP, config)
-    dots = start_dots(rings.k.tiles.index(own), q)
-    grad_out = take(rings.grad_out, count)
-    weight_grads = start_dots(rings.v.tiles.index(own), grad_out)
-    pass_turn(GROUP, config)
+) -> LoopState:
+    count = state.count
+    # Equal to WARPGROUP, but opaque. From a constant, sixteen addresses would be hoisted out of the loop and spill.
+    kv_stage = WARPGROUP + (count >> 31)
+    q = consumer_wait(pipelines.q, count)
+    pingpong_wait(WARPGROUP, config)
+    qk = issue_mma_nt(pipelines.k.tiles.index(kv_stage), q)
+    grad_out = consumer_wait(pipelines.grad_out, count)
+    dp = issue_mma_nt(pipelines.v.tiles.index(kv_stage), grad_out)
+    pingpong_arrive(WARPGROUP, config)
 
-    scores = to_scores(warpgroup_mma_wait(1, deps=[dots]), problem, config)
-    exponents = log_weights(scores, row_term(rings, count, LSE, config), problem)
+    scores = to_scores(warpgroup_mma_wait(1, deps=[qk]), problem, config)
+    exponents = log_probs(scores, load_row_stat(pipelines, count, LSE, config), problem)
     if BOUNDARY:
-        seen = rows_seeing(problem, job.sequence, job.first_key + GROUP * GROUP_ROWS, tile, config)
-        exponents = gl.where(seen, exponents, NEGATIVE_INFINITY)
-    weights = gl.exp2(exponents)
-    rounded_weights = as_operand(weights, q.dtype, config.width)
-    weights = through_softcap(weights, scores, config)
-    grad_v = warpgroup_mma(rounded_weights, grad_out, progress.grad_v, is_async=True)
+        visible = transposed_band_mask(
+            problem, work.sequence, work.first_key + WARPGROUP * WARPGROUP_ROWS, tile, config
+        )
+        exponents = gl.where(visible, exponents, NEGATIVE_INFINITY)
+    probs = gl.exp2(exponents)
+    p_operand = as_operand(probs, q.dtype, config.width)
+    probs = times_softcap_grad(probs, scores, config)
+    dv = warpgroup_mma(p_operand, grad_out, state.dv, is_async=True)
 
-    weight_grads = warpgroup_mma_wait(1, deps=[weight_grads])
+    dp = warpgroup_mma_wait(1, deps=[dp])
     if problem.inputs.sinks is not None:
-        weight_grads *= row_term(rings, count, FACTOR, config)
-    centred = weight_grads - row_term(rings, count, DELTA, config)
-    dot_grads = as_operand(weights * centred, q.dtype, config.width)
-    grad_k = warpgroup_mma(dot_grads, q, progress.grad_k, is_async=True)
-    grad_v, _ = warpgroup_mma_wait(1, deps=[grad_v, rounded_weights])
-    release(rings.grad_out, count)
-    grad_k, _ = warpgroup_mma_wait(0, deps=[grad_k, dot_grads])
-    release(rings.q, count)
-    return Progress(grad_k, grad_v, count + 1)
+        dp *= load_row_stat(pipelines, count, DP_SCALE, config)
+    dp_minus_delta = dp - load_row_stat(pipelines, count, DELTA, config)
+    ds = as_operand(probs * dp_minus_delta, q.dtype, config.width)
+    dk = warpgroup_mma(ds, q, state.dk, is_async=True)
+    dv, _ = warpgroup_mma_wait(1, deps=[dv, p_operand])
+    consumer_release(pipelines.grad_out, count)
+    dk, _ = warpgroup_mma_wait(0, deps=[dk, ds])
+    consumer_release(pipelines.q, count)
+    return LoopState(dk, dv, count + 1)
 
 
 @gluon.jit
-def gather(
-    rings: Rings,
-    grad_k: tma.tensor_descriptor,
-    grad_v: tma.tensor_descriptor,
+def consumer(
+    pipelines: Pipelines,
+    dk: tma.tensor_descriptor,
+    dv: tma.tensor_descriptor,
     problem: Problem,
-    GROUP: gl.constexpr,
+    WARPGROUP: gl.constexpr,
     config: gl.constexpr,
 ) -> None:
-    job = own_key_job(problem, config.tile_keys)
-    sequence = job.sequence
-    if job.first_key < sequence.stored_keys:
-        begin_turns(GROUP, config)
-        k, v = take(rings.k, GROUP), take(rings.v, GROUP)
-        walk = rows_in_band(problem, sequence, job.first_key, config)
-        progress = Progress(zero_product(config.width), zero_product(config.width), gl.to_tensor(0))
-        for _member in range(problem.sizes.group):
+    work = program_key_work(problem, config.tile_keys)
+    sequence = work.sequence
+    if work.first_key < sequence.stored_kv_len:
+        pingpong_start(WARPGROUP, config)
+        k, v = consumer_wait(pipelines.k, WARPGROUP), consumer_wait(pipelines.v, WARPGROUP)
+        block_range = rows_in_band(problem, sequence, work.first_key, config)
+        state = LoopState(zero_acc(config.width), zero_acc(config.width), gl.to_tensor(0))
+        for _head_in_group in range(problem.sizes.group_size):
             if config.has_left or config.has_right:
-                for turn in range(walk.boundary):
-                    progress = step(
-                        progress, job, rings, band_tile(walk, turn, True), problem, GROUP, config, True
+                for index in range(block_range.boundary):
+                    state = step(
+                        state,
+                        work,
+                        pipelines,
+                        band_tile(block_range, index, True),
+                        problem,
+                        WARPGROUP,
+                        config,
+                        True,
                     )
-                unmasked = walk.full
+                unmasked = block_range.full
             else:
-                # The only boundary is the end of the rows, and their lse gives those past it no weight.
-                unmasked = walk.boundary + walk.full
-            for _turn in range(unmasked):
-                progress = step(progress, job, rings, 0, problem, GROUP, config, False)
+                # The only boundary is the end of the rows, and the lse of rows past it gives them P = 0.
+                unmasked = block_range.boundary + block_range.full
+            for _index in range(unmasked):
+                state = step(state, work, pipelines, 0, problem, WARPGROUP, config, False)
 
-        # No tile masks keys that are out of use. Each has polluted its own row only, cleared here.
-        first_key = job.first_key + GROUP * GROUP_ROWS
-        used = row_numbers(first_key, config.width)[:, None] < sequence.keys
-        rows = Rows(sequence.key_slot, job.kv_head, sequence.stored_keys)
-        start_store(gl.where(used, progress.grad_k * problem.inputs.scale, 0.0), k, grad_k, rows, first_key)
-        start_store(gl.where(used, progress.grad_v, 0.0), v, grad_v, rows, first_key)
+        # No tile masks keys beyond `seqused_k`. Each such key corrupts only its own row, zeroed here.
+        first_key = work.first_key + WARPGROUP * WARPGROUP_ROWS
+        used = row_numbers(first_key, config.width)[:, None] < sequence.kv_len
+        rows = Rows(sequence.key_slot, work.kv_head, sequence.stored_kv_len)
+        issue_store(gl.where(used, state.dk * problem.inputs.scale, 0.0), k, dk, rows, first_key)
+        issue_store(gl.where(used, state.dv, 0.0), v, dv, rows, first_key)
         tma.store_wait(0)
-        end_turns(GROUP, config)
+        pingpong_drain(WARPGROUP, config)
 
 
 @gluon.jit
@@ -181,27 +222,29 @@ def hopper_key_grad(
     k: tma.tensor_descriptor,
     v: tma.tensor_descriptor,
     grad_out: tma.tensor_descriptor,
-    terms: tma.tensor_descriptor,
-    grad_k: tma.tensor_descriptor,
-    grad_v: tma.tensor_descriptor,
+    row_stats: tma.tensor_descriptor,
+    dk: tma.tensor_descriptor,
+    dv: tma.tensor_descriptor,
     inputs: Inputs,
     sizes: Sizes,
     config: gl.constexpr,
 ) -> None:
-    problem = Problem(inputs, reveal_sizes(sizes))
-    rings = Rings(
-        make_ring(k, config.groups, 1),
-        make_ring(v, config.groups, 1),
-        make_ring(q, config.stages, config.groups),
-        make_ring(grad_out, config.stages, config.groups),
-        gl.allocate_shared_memory(gl.float32, [config.stages * TERMS, config.tile_rows], terms.layout),
+    problem = Problem(inputs, decode_sizes(sizes))
+    pipelines = Pipelines(
+        make_pipeline(k, config.warpgroups, 1),
+        make_pipeline(v, config.warpgroups, 1),
+        make_pipeline(q, config.stages, config.warpgroups),
+        make_pipeline(grad_out, config.stages, config.warpgroups),
+        gl.allocate_shared_memory(
+            gl.float32, [config.stages * NUM_STATS, config.tile_rows], row_stats.layout
+        ),
     )
     fence_async_shared()
     gl.warp_specialize(
         [
-            (gather, (rings, grad_k, grad_v, problem, FIRST, config)),
-            (gather, (rings, grad_k, grad_v, problem, SECOND, config)),
-            (load, (Sources(q, k, v, grad_out, terms), rings, problem, config)),
+            (consumer, (pipelines, dk, dv, problem, FIRST, config)),
+            (consumer, (pipelines, dk, dv, problem, SECOND, config)),
+            (producer, (Descriptors(q, k, v, grad_out, row_stats), pipelines, problem, config)),
         ],
         [4, 1],
         [240, 24],

@@ -9,20 +9,20 @@ from torch import Tensor
 from triton.experimental.gluon import language as gl
 
 from ..call import Call, Gradients, Options, Passes, Result, Wanted, empty_output
-from ..common.arguments import Sizes, disguised
+from ..common.arguments import Sizes, encode_unspecialized
 from ..common.compiled import CompiledLaunch, pointer_kind
 from ..tiles import LONGEST, Gpu, Tile
 from .arguments import Config, Inputs, Steps
 from .descriptors import Addressed, terms_in_tiles, to_read, to_write, without_repeats
 from .forward import hopper_forward
 from .key_grad import hopper_key_grad
+from .preprocess import hopper_preprocess
 from .query_grad import hopper_query_grad
-from .row_terms import hopper_row_terms
 from .variants import (
-    GROUP_ROWS,
     MOST_ROW_TILES,
+    NUM_STATS,
     TERM_ROWS,
-    TERMS,
+    WARPGROUP_ROWS,
     WIDEST_BACKWARD,
     Overlap,
     has_room_for_output,
@@ -82,7 +82,7 @@ class _Arguments:
         # A wider window changes nothing, and could overflow 32 bits.
         left, right = (min(side or 0, queries + keys) for side in (options.left, options.right))
         lengths = (self.batches, self.heads, self.heads // self.kv_heads, queries, keys, self.rows, key_slots)
-        self.sizes = Sizes(*disguised(*lengths, left, right, options.bottom_right, 1))
+        self.sizes = Sizes(*encode_unspecialized(*lengths, left, right, options.bottom_right, 1))
 
         scale, cap = float(call.scale), options.softcap or 1.0
         tensors = [_contiguous(each) for each in (cu_seq_q, cu_seq_k, call.seqused_k, call.sinks)]
@@ -93,10 +93,10 @@ class _Arguments:
     def _steps(self, operand: Addressed) -> Steps:
         batches, heads, _, _ = operand.tensor.shape
         slot_step = 1 if self.packed else operand.view.batch_step * (batches > 1)
-        return Steps(*disguised(slot_step, heads > 1))
+        return Steps(*encode_unspecialized(slot_step, heads > 1))
 
-    def places(self, tokens: int, tile: int) -> int:
-        """As `jobs.place_count`."""
+    def tile_ids(self, tokens: int, tile: int) -> int:
+        """As `jobs.count_tile_ids`."""
         return tokens // tile + self.batches if self.packed else self.batches * -(-tokens // tile)
 
     def output(self, like: Tensor, dim: int) -> Tensor:
@@ -123,22 +123,22 @@ class _HopperPasses:
                 lse.fill_(-torch.inf)
                 stats.zero_()
 
-        config = self._config(tile, shared, self._overlap.forward_turns)._replace(
+        config = self._config(tile, shared, self._overlap.forward_pingpong)._replace(
             late_rescale=self._overlap.late_rescale,
             # Where the work grows steadily from row to row.
             pairs_tiles=call.options.left is None and call.options.right is not None,
-            output_replaces_queries=not has_room_for_output(tile, width),
+            out_reuses_q=not has_room_for_output(tile, width),
         )
-        shares = shared.heads * shared.places(shared.rows, tile.rows * (1 + config.pairs_tiles))
+        shares = shared.heads * shared.tile_ids(shared.rows, tile.rows * (1 + config.pairs_tiles))
         self._launch(
             hopper_forward,
             config,
             min(shares, self._gpu.multiprocessors),
             shared,
-            shared.q.in_tiles(GROUP_ROWS, width),
+            shared.q.in_tiles(WARPGROUP_ROWS, width),
             shared.k.in_tiles(tile.keys, width),
             shared.v.in_tiles(tile.keys, width),
-            to_write(out, shared.packed).in_tiles(GROUP_ROWS, width),
+            to_write(out, shared.packed).in_tiles(WARPGROUP_ROWS, width),
             lse,
             stats,
         )
@@ -148,73 +148,73 @@ class _HopperPasses:
         self, call: Call, result: Result, grad_out: Tensor, grad_lse: Tensor | None, wanted: Wanted
     ) -> Gradients:
         shared = _Arguments(call)
-        width, packed, turns = shared.width, shared.packed, self._overlap.backward_turns
+        width, packed, turns = shared.width, shared.packed, self._overlap.backward_pingpong
         if width > WIDEST_BACKWARD:
             raise ValueError(f"hopper's backward pass takes head dims up to {WIDEST_BACKWARD}")
         tiles = tiles_for(width, self._gpu.tiles)
-        upstream = to_read(grad_out, packed)
+        backward = to_read(grad_out, packed)
 
-        row_tiles = shared.heads * shared.places(shared.rows, TERM_ROWS)
+        row_tiles = shared.heads * shared.tile_ids(shared.rows, TERM_ROWS)
         if row_tiles >= MOST_ROW_TILES:
             raise ValueError(f"hopper's backward pass takes under {MOST_ROW_TILES} tiles, got {row_tiles}")
-        terms = grad_out.new_empty(row_tiles * TERMS * TERM_ROWS, dtype=torch.float32)
+        row_stats = grad_out.new_empty(row_tiles * NUM_STATS * TERM_ROWS, dtype=torch.float32)
         self._launch(
-            hopper_row_terms,
+            hopper_preprocess,
             None,
             row_tiles,
             shared,
             to_read(result.out, packed).in_tiles(TERM_ROWS, width),
-            upstream.in_tiles(TERM_ROWS, width),
+            backward.in_tiles(TERM_ROWS, width),
             _contiguous(result.lse),
             _contiguous(result.stats),
             _contiguous(grad_lse),
-            terms,
+            row_stats,
         )
 
-        grad_q = grad_k = grad_v = None
+        dq = dk = dv = None
         if wanted.query:
-            tile, grad_q = tiles.query_grad, shared.output(call.query, call.query.shape[3])
+            tile, dq = tiles.query_grad, shared.output(call.query, call.query.shape[3])
             self._launch(
                 hopper_query_grad,
                 self._config(tile, shared, turns),
                 row_tiles,
                 shared,
-                shared.q.in_tiles(GROUP_ROWS, width),
+                shared.q.in_tiles(WARPGROUP_ROWS, width),
                 shared.k.in_tiles(tile.keys, width),
                 shared.v.in_tiles(tile.keys, width),
-                upstream.in_tiles(GROUP_ROWS, width),
-                terms,
-                to_write(grad_q, packed).in_tiles(GROUP_ROWS, width),
+                backward.in_tiles(WARPGROUP_ROWS, width),
+                row_stats,
+                to_write(dq, packed).in_tiles(WARPGROUP_ROWS, width),
             )
         if wanted.key or wanted.value:
             tile = tiles.key_grad
-            grad_k, grad_v = (shared.output(each, each.shape[3]) for each in (call.key, call.value))
+            dk, dv = (shared.output(each, each.shape[3]) for each in (call.key, call.value))
             self._launch(
                 hopper_key_grad,
                 self._config(tile, shared, turns),
-                shared.kv_heads * shared.places(shared.keys, tile.keys),
+                shared.kv_heads * shared.tile_ids(shared.keys, tile.keys),
                 shared,
                 shared.q.in_tiles(tile.rows, width),
-                shared.k.in_tiles(GROUP_ROWS, width),
-                shared.v.in_tiles(GROUP_ROWS, width),
-                upstream.in_tiles(tile.rows, width),
-                terms_in_tiles(terms, tile.rows),
-                to_write(grad_k, packed).in_tiles(GROUP_ROWS, width),
-                to_write(grad_v, packed).in_tiles(GROUP_ROWS, width),
+                shared.k.in_tiles(WARPGROUP_ROWS, width),
+                shared.v.in_tiles(WARPGROUP_ROWS, width),
+                backward.in_tiles(tile.rows, width),
+                terms_in_tiles(row_stats, tile.rows),
+                to_write(dk, packed).in_tiles(WARPGROUP_ROWS, width),
+                to_write(dv, packed).in_tiles(WARPGROUP_ROWS, width),
             )
         return Gradients(
-            query=grad_q,
-            key=grad_k if wanted.key else None,
-            value=grad_v if wanted.value else None,
+            query=dq,
+            key=dk if wanted.key else None,
+            value=dv if wanted.value else None,
             attn_mask=None,
         )
 
-    def _config(self, tile: Tile, shared: _Arguments, takes_turns: bool) -> Config:
+    def _config(self, tile: Tile, shared: _Arguments, pingpong: bool) -> Config:
         options = shared.options
         return Config(
             tile_rows=tile.rows,
             tile_keys=tile.keys,
-            groups=tile.warps // 4,
+            warpgroups=tile.warps // 4,
             stages=tile.stages,
             width=shared.width,
             is_bfloat16=shared.dtype == torch.bfloat16,
@@ -222,7 +222,7 @@ class _HopperPasses:
             has_right=options.right is not None,
             has_softcap=options.softcap is not None,
             defers_scale=_defers_scale(options),
-            takes_turns=takes_turns,
+            pingpong=pingpong,
         )
 
     def _launch(

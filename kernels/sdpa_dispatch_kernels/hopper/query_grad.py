@@ -1,4 +1,4 @@
-"""The backward pass for dQ. Each warpgroup owns 64 rows, and is the only one to write them."""
+"""The backward pass for dQ. Each consumer warpgroup owns 64 rows, and is the only one to write them."""
 
 from typing import NamedTuple
 
@@ -11,140 +11,183 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from ..common.arguments import Sizes, Value, reveal_sizes
+from ..common.arguments import Sizes, Value, decode_sizes
 from ..common.tile_ranges import band_tile, keys_in_band
 from .arguments import Inputs, Problem
-from .band import keys_seen
-from .copies import Ring, fill, make_ring, pin_arithmetic, release, start_store, take
-from .jobs import RowJob, key_and_value_rows, own_row_job, query_rows, tile_at
-from .products import (
-    FIRST,
-    GROUP_ROWS,
-    SECOND,
-    as_operand,
-    await_turn,
-    begin_turns,
-    end_turns,
-    pass_turn,
-    row_numbers,
-    start_dots,
-    zero_product,
+from .band import band_mask
+from .pipeline import (
+    Pipeline,
+    consumer_release,
+    consumer_wait,
+    issue_store,
+    make_pipeline,
+    pin_arithmetic,
+    producer_load,
 )
-from .row_terms import DELTA, FACTOR, TERM_ROWS, first_term, lse_offset
-from .scores import log_weights, through_softcap, to_scores
+from .preprocess import DELTA, DP_SCALE, TERM_ROWS, lse_offset, row_stats_offset
+from .scores import log_probs, times_softcap_grad, to_scores
+from .tile_scheduler import QueryWorkTile, key_and_value_rows, program_query_work, query_rows, tile_at
+from .wgmma import (
+    FIRST,
+    SECOND,
+    WARPGROUP_ROWS,
+    as_operand,
+    issue_mma_nt,
+    pingpong_arrive,
+    pingpong_drain,
+    pingpong_start,
+    pingpong_wait,
+    row_numbers,
+    zero_acc,
+)
 
 
-class Rings(NamedTuple):
-    q: Ring  # a stage for each warpgroup
-    grad_out: Ring  # likewise
-    k: Ring
-    v: Ring
+class Pipelines(NamedTuple):
+    q: Pipeline  # a stage for each warpgroup
+    grad_out: Pipeline  # likewise
+    k: Pipeline
+    v: Pipeline
 
 
-class HeldRows(NamedTuple):
-    job: RowJob
+class ResidentRows(NamedTuple):
+    work: QueryWorkTile
     q: Value
     grad_out: Value
     lse: Value
     delta: Value
-    factor: Value
+    dp_scale: Value
 
 
 @gluon.jit
-def load(
+def producer(
     q: tma.tensor_descriptor,
     k: tma.tensor_descriptor,
     v: tma.tensor_descriptor,
     grad_out: tma.tensor_descriptor,
-    rings: Rings,
+    pipelines: Pipelines,
     problem: Problem,
     config: gl.constexpr,
 ) -> None:
-    job = own_row_job(problem, config.tile_rows)
-    if job.first_row < job.sequence.queries:
-        rows = query_rows(job.sequence, job.head)
-        for group in gl.static_range(config.groups):
-            fill(rings.q, group, q, rows, job.first_row + group * GROUP_ROWS)
-            fill(rings.grad_out, group, grad_out, rows, job.first_row + group * GROUP_ROWS)
-        walk = keys_in_band(problem, job, config)
-        keys, values = key_and_value_rows(problem, job.sequence, job.head // problem.sizes.group)
-        for turn in range(walk.boundary + walk.full):
-            first_key = tile_at(walk, turn) * config.tile_keys
-            fill(rings.k, turn, k, keys, first_key)
-            fill(rings.v, turn, v, values, first_key)
+    work = program_query_work(problem, config.tile_rows)
+    if work.first_row < work.sequence.q_len:
+        rows = query_rows(work.sequence, work.head)
+        for warpgroup in gl.static_range(config.warpgroups):
+            producer_load(pipelines.q, warpgroup, q, rows, work.first_row + warpgroup * WARPGROUP_ROWS)
+            producer_load(
+                pipelines.grad_out, warpgroup, grad_out, rows, work.first_row + warpgroup * WARPGROUP_ROWS
+            )
+        block_range = keys_in_band(problem, work, config)
+        keys, values = key_and_value_rows(problem, work.sequence, work.head // problem.sizes.group_size)
+        for index in range(block_range.boundary + block_range.full):
+            first_key = tile_at(block_range, index) * config.tile_keys
+            producer_load(pipelines.k, index, k, keys, first_key)
+            producer_load(pipelines.v, index, v, values, first_key)
 
 
 @gluon.jit
 def step(
-    grad_q: gl.tensor,
-    held: HeldRows,
-    rings: Rings,
+    dq: gl.tensor,
+    resident: ResidentRows,
+    pipelines: Pipelines,
     count: gl.tensor,
     tile: gl.tensor,
     problem: Problem,
-    GROUP: gl.constexpr,
+    WARPGROUP: gl.constexpr,
     config: gl.constexpr,
     BOUNDARY: gl.constexpr,
 ) -> gl.tensor:
-    k = take(rings.k, count)
-    await_turn(GROUP, config)
-    dots = start_dots(held.q, k)
-    weight_grads = start_dots(held.grad_out, take(rings.v, count))
-    pass_turn(GROUP, config)
+    k = consumer_wait(pipelines.k, count)
+    pingpong_wait(WARPGROUP, config)
+    qk = issue_mma_nt(resident.q, k)
+    dp = issue_mma_nt(resident.grad_out, consumer_wait(pipelines.v, count))
+    pingpong_arrive(WARPGROUP, config)
 
-    scores = to_scores(warpgroup_mma_wait(1, deps=[dots]), problem, config)
-    weights = through_softcap(gl.exp2(log_weights(scores, held.lse[:, None], problem)), scores, config)
+    scores = to_scores(warpgroup_mma_wait(1, deps=[qk]), problem, config)
+    probs = times_softcap_grad(gl.exp2(log_probs(scores, resident.lse[:, None], problem)), scores, config)
     if BOUNDARY:
-        seen = keys_seen(problem, held.job.sequence, held.job.first_row + GROUP * GROUP_ROWS, tile, config)
-        weights = gl.where(seen, weights, 0.0)
-    pin_arithmetic(rings.v, count)
+        visible = band_mask(
+            problem,
+            resident.work.sequence,
+            resident.work.first_row + WARPGROUP * WARPGROUP_ROWS,
+            tile,
+            config,
+        )
+        probs = gl.where(visible, probs, 0.0)
+    pin_arithmetic(pipelines.v, count)
 
-    weight_grads = warpgroup_mma_wait(0, deps=[weight_grads])
-    release(rings.v, count)
+    dp = warpgroup_mma_wait(0, deps=[dp])
+    consumer_release(pipelines.v, count)
     if problem.inputs.sinks is None:
-        centred = weight_grads - held.delta[:, None]
+        dp_minus_delta = dp - resident.delta[:, None]
     else:
-        centred = gl.fma(weight_grads, held.factor[:, None], held.delta[:, None] * -1.0)
-    dot_grads = as_operand(weights * centred, k.dtype, config.width)
-    grad_q, _ = warpgroup_mma_wait(0, deps=[warpgroup_mma(dot_grads, k, grad_q, is_async=True), dot_grads])
-    release(rings.k, count)
-    return grad_q
+        dp_minus_delta = gl.fma(dp, resident.dp_scale[:, None], resident.delta[:, None] * -1.0)
+    ds = as_operand(probs * dp_minus_delta, k.dtype, config.width)
+    dq, _ = warpgroup_mma_wait(0, deps=[warpgroup_mma(ds, k, dq, is_async=True), ds])
+    consumer_release(pipelines.k, count)
+    return dq
 
 
 @gluon.jit
-def gather(
-    rings: Rings,
-    terms: gl.tensor,
-    grad_q: tma.tensor_descriptor,
+def consumer(
+    pipelines: Pipelines,
+    row_stats: gl.tensor,
+    dq: tma.tensor_descriptor,
     problem: Problem,
-    GROUP: gl.constexpr,
+    WARPGROUP: gl.constexpr,
     config: gl.constexpr,
 ) -> None:
-    job = own_row_job(problem, config.tile_rows)
-    if job.first_row < job.sequence.queries:
-        begin_turns(GROUP, config)
-        first_row = job.first_row + GROUP * GROUP_ROWS
+    work = program_query_work(problem, config.tile_rows)
+    if work.first_row < work.sequence.q_len:
+        pingpong_start(WARPGROUP, config)
+        first_row = work.first_row + WARPGROUP * WARPGROUP_ROWS
         rows = row_numbers(first_row, config.tile_keys)
-        own = terms + first_term(problem, job.sequence, job.head) + lse_offset(rows)
-        lse, delta = gl.load(own), gl.load(own + DELTA * TERM_ROWS)
-        factor = 1.0
+        row_stats_ptr = row_stats + row_stats_offset(problem, work.sequence, work.head) + lse_offset(rows)
+        lse, delta = gl.load(row_stats_ptr), gl.load(row_stats_ptr + DELTA * TERM_ROWS)
+        dp_scale = 1.0
         if problem.inputs.sinks is not None:
-            factor = gl.load(own + FACTOR * TERM_ROWS)
-        held = HeldRows(job, take(rings.q, GROUP), take(rings.grad_out, GROUP), lse, delta, factor)
+            dp_scale = gl.load(row_stats_ptr + DP_SCALE * TERM_ROWS)
+        resident = ResidentRows(
+            work,
+            consumer_wait(pipelines.q, WARPGROUP),
+            consumer_wait(pipelines.grad_out, WARPGROUP),
+            lse,
+            delta,
+            dp_scale,
+        )
 
-        walk = keys_in_band(problem, job, config)
-        total = zero_product(config.width)
-        for turn in range(walk.boundary):
-            total = step(total, held, rings, turn, band_tile(walk, turn, True), problem, GROUP, config, True)
-        for turn in range(walk.full):
-            tile = band_tile(walk, turn, False)
-            total = step(total, held, rings, walk.boundary + turn, tile, problem, GROUP, config, False)
+        block_range = keys_in_band(problem, work, config)
+        acc = zero_acc(config.width)
+        for index in range(block_range.boundary):
+            acc = step(
+                acc,
+                resident,
+                pipelines,
+                index,
+                band_tile(block_range, index, True),
+                problem,
+                WARPGROUP,
+                config,
+                True,
+            )
+        for index in range(block_range.full):
+            tile = band_tile(block_range, index, False)
+            acc = step(
+                acc,
+                resident,
+                pipelines,
+                block_range.boundary + index,
+                tile,
+                problem,
+                WARPGROUP,
+                config,
+                False,
+            )
 
-        start_store(
-            total * problem.inputs.scale, held.q, grad_q, query_rows(job.sequence, job.head), first_row
+        issue_store(
+            acc * problem.inputs.scale, resident.q, dq, query_rows(work.sequence, work.head), first_row
         )
         tma.store_wait(0)
-        end_turns(GROUP, config)
+        pingpong_drain(WARPGROUP, config)
 
 
 @gluon.jit
@@ -153,25 +196,25 @@ def hopper_query_grad(
     k: tma.tensor_descriptor,
     v: tma.tensor_descriptor,
     grad_out: tma.tensor_descriptor,
-    terms: gl.tensor,
-    grad_q: tma.tensor_descriptor,
+    row_stats: gl.tensor,
+    dq: tma.tensor_descriptor,
     inputs: Inputs,
     sizes: Sizes,
     config: gl.constexpr,
 ) -> None:
-    problem = Problem(inputs, reveal_sizes(sizes))
-    rings = Rings(
-        make_ring(q, config.groups, 1),
-        make_ring(grad_out, config.groups, 1),
-        make_ring(k, config.stages, config.groups),
-        make_ring(v, config.stages, config.groups),
+    problem = Problem(inputs, decode_sizes(sizes))
+    pipelines = Pipelines(
+        make_pipeline(q, config.warpgroups, 1),
+        make_pipeline(grad_out, config.warpgroups, 1),
+        make_pipeline(k, config.stages, config.warpgroups),
+        make_pipeline(v, config.stages, config.warpgroups),
     )
     fence_async_shared()
     gl.warp_specialize(
         [
-            (gather, (rings, terms, grad_q, problem, FIRST, config)),
-            (gather, (rings, terms, grad_q, problem, SECOND, config)),
-            (load, (q, k, v, grad_out, rings, problem, config)),
+            (consumer, (pipelines, row_stats, dq, problem, FIRST, config)),
+            (consumer, (pipelines, row_stats, dq, problem, SECOND, config)),
+            (producer, (q, k, v, grad_out, pipelines, problem, config)),
         ],
         [4, 1],
         [240, 24],

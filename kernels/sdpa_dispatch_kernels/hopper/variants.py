@@ -1,6 +1,6 @@
 """The shapes that the kernels can take, as data. Nothing here imports Triton.
 
-A `Tile`'s warps are those that multiply: four for each 64 rows that a program holds, or for each 64 keys in the
+A `Tile`'s warps are the consumers: four for each 64 query rows of a program, or for each 64 keys in the
 pass for dK and dV. tests/kernels/test_hopper_compile.py compiles every entry with SDPA_TEST_ALL_TILES=1.
 """
 
@@ -15,23 +15,27 @@ TRITON_VERSIONS = ((3, 6), (3, 8), (3, 9))
 SHARED_MEMORY = 227 * 1024
 WIDEST_FORWARD = 256
 WIDEST_BACKWARD = 128
-GROUP_ROWS = 64  # of one warpgroup's products
-TERM_ROWS = 128  # backward pads each sequence's row terms to a multiple of this
-TERMS = 3  # for each row
-MOST_ROW_TILES = 2**29 // TERM_ROWS  # whose terms 32 bits can address
+WARPGROUP_ROWS = 64  # of one warpgroup's wgmma
+TERM_ROWS = 128  # backward pads each sequence's row statistics to a multiple of this
+NUM_STATS = 3  # lse, delta and the factor on dP
+MOST_ROW_TILES = 2**29 // TERM_ROWS  # the limit of 32-bit offsets into the row statistics
 _BARRIER_BYTES = 1024
 
 
 class Overlap(NamedTuple):
-    """How products and softmax are interleaved. No choice changes a bit of the result."""
+    """How matmuls and softmax are interleaved. No choice changes a bit of the result."""
 
-    forward_turns: bool = True  # warpgroups take turns at the tensor cores
-    backward_turns: bool = True
-    late_rescale: bool = False  # the output is rescaled while the next scores are being multiplied
+    forward_pingpong: bool = True  # warpgroups alternate on the tensor cores
+    backward_pingpong: bool = True
+    late_rescale: bool = False  # rescale the accumulator during the next QK^T
 
 
 # Each differs from the default in one way.
-OTHER_OVERLAPS = (Overlap(forward_turns=False), Overlap(late_rescale=True), Overlap(backward_turns=False))
+OTHER_OVERLAPS = (
+    Overlap(forward_pingpong=False),
+    Overlap(late_rescale=True),
+    Overlap(backward_pingpong=False),
+)
 # width -> the tiles that each pass may have, the default first
 FORWARD = {
     64: (Tile(192, 128, 12, 3), Tile(128, 128, 8, 3)),
@@ -84,6 +88,6 @@ def other_tiles(width: int, backward: bool) -> Iterator[Tiles]:
 
 
 def has_room_for_output(tile: Tile, width: int) -> bool:
-    """Whether forward's output can wait for its store beside the queries, so that the next ones load early."""
+    """Whether shared memory can stage the output apart from Q, so that the next Q loads early."""
     rows = 2 * tile.rows + 2 * tile.stages * tile.keys
     return 2 * rows * width + _BARRIER_BYTES <= SHARED_MEMORY

@@ -16,7 +16,7 @@ _FOLDER = Path(sdpa_dispatch_kernels.__file__).parent.parent
 
 class Kernels:
     def __init__(self, edit=lambda file, source: source):
-        """`edit` may change a file as it is read, which plants a fault. A file's name is like "hopper/jobs.py"."""
+        """`edit` may change a file as it is read, which plants a fault. A file's name is like "hopper/band.py"."""
         self._edit, self._modules = edit, dict(STAND_INS)
         self._builtins = vars(builtins) | {
             "__import__": self._import,

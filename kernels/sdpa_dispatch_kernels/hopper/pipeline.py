@@ -1,4 +1,4 @@
-"""Tiles on their way between global and shared memory, by TMA."""
+"""The producer-consumer pipeline that moves tiles between global and shared memory by TMA."""
 
 from typing import NamedTuple
 
@@ -28,12 +28,12 @@ class Rows(NamedTuple):
     length: Value
 
 
-class Ring(NamedTuple):
-    """Tiles in shared memory that the loader fills in turn. The tile numbered `count` goes to `count % stages`."""
+class Pipeline(NamedTuple):
+    """A circular buffer in shared memory. The tile numbered `count` goes to stage `count % stages`."""
 
     tiles: Value
-    filled: Value  # a barrier for each
-    freed: Value
+    full: Value  # an mbarrier per stage, on which consumers wait for the load
+    empty: Value  # an mbarrier per stage, on which the producer waits for the consumers
 
 
 @gluon.jit
@@ -44,30 +44,32 @@ def allocate_tiles(descriptor: tma.tensor_descriptor, COUNT: gl.constexpr) -> gl
 
 
 @gluon.jit
-def make_ring(descriptor: tma.tensor_descriptor, STAGES: gl.constexpr, READERS: gl.constexpr) -> Ring:
+def make_pipeline(
+    descriptor: tma.tensor_descriptor, STAGES: gl.constexpr, CONSUMERS: gl.constexpr
+) -> Pipeline:
     """TMA sees the new barriers only after a `fence_async_shared`."""
     tiles = allocate_tiles(descriptor, STAGES)
-    filled = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
-    freed = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
+    full = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
+    empty = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     for stage in gl.static_range(STAGES):
-        mbarrier.init(filled.index(stage), count=1)
-        mbarrier.init(freed.index(stage), count=READERS)
-    return Ring(tiles, filled, freed)
+        mbarrier.init(full.index(stage), count=1)
+        mbarrier.init(empty.index(stage), count=CONSUMERS)
+    return Pipeline(tiles, full, empty)
 
 
 @gluon.jit
-def stage_of(ring: Ring, count: gl.tensor) -> gl.tensor:
+def stage_of(pipeline: Pipeline, count: gl.tensor) -> gl.tensor:
     # The mask shows the compiler that no count is negative, which spares it a signed division.
-    return (count & 0x7FFFFFFF) % ring.tiles.shape[0]
+    return (count & 0x7FFFFFFF) % pipeline.tiles.shape[0]
 
 
 @gluon.jit
-def phase_of(ring: Ring, count: gl.tensor) -> gl.tensor:
-    return ((count & 0x7FFFFFFF) // ring.tiles.shape[0]) & 1
+def phase_of(pipeline: Pipeline, count: gl.tensor) -> gl.tensor:
+    return ((count & 0x7FFFFFFF) // pipeline.tiles.shape[0]) & 1
 
 
 @gluon.jit
-def corner(descriptor: tma.tensor_descriptor, rows: Rows, row: gl.tensor) -> gl.tuple:
+def tma_coords(descriptor: tma.tensor_descriptor, rows: Rows, row: gl.tensor) -> gl.tuple:
     if len(descriptor.block_shape) == 4:
         return rows.slot, rows.head, row, 0
     else:
@@ -85,8 +87,8 @@ def as_block(
 
 
 @gluon.jit
-def fill(
-    ring: Ring,
+def producer_load(
+    pipeline: Pipeline,
     count: gl.tensor,
     descriptor: tma.tensor_descriptor,
     rows: Rows,
@@ -94,38 +96,38 @@ def fill(
     EXTRA_BYTES: gl.constexpr = 0,
 ) -> None:
     """Starts to load a tile, once its stage is free. The caller may load `EXTRA_BYTES` on the same barrier."""
-    stage = stage_of(ring, count)
-    # A new barrier counts as having ended an odd phase, so the first lap does not wait.
-    mbarrier.wait(ring.freed.index(stage), phase_of(ring, count) ^ 1)
-    filled = ring.filled.index(stage)
-    mbarrier.expect(filled, descriptor.block_type.nbytes + EXTRA_BYTES)
-    block = as_block(ring.tiles.index(stage), descriptor)
-    async_load(descriptor, corner(descriptor, rows, row), filled, block)
+    stage = stage_of(pipeline, count)
+    # A new barrier counts as having completed an odd phase, so the first use of a stage does not wait.
+    mbarrier.wait(pipeline.empty.index(stage), phase_of(pipeline, count) ^ 1)
+    full = pipeline.full.index(stage)
+    mbarrier.expect(full, descriptor.block_type.nbytes + EXTRA_BYTES)
+    block = as_block(pipeline.tiles.index(stage), descriptor)
+    async_load(descriptor, tma_coords(descriptor, rows, row), full, block)
 
 
 @gluon.jit
-def take(ring: Ring, count: gl.tensor) -> gl.shared_memory_descriptor:
-    stage = stage_of(ring, count)
-    mbarrier.wait(ring.filled.index(stage), phase_of(ring, count))
-    return ring.tiles.index(stage)
+def consumer_wait(pipeline: Pipeline, count: gl.tensor) -> gl.shared_memory_descriptor:
+    stage = stage_of(pipeline, count)
+    mbarrier.wait(pipeline.full.index(stage), phase_of(pipeline, count))
+    return pipeline.tiles.index(stage)
 
 
 @gluon.jit
-def release(ring: Ring, count: gl.tensor) -> None:
+def consumer_release(pipeline: Pipeline, count: gl.tensor) -> None:
     if ARRIVES_UNSYNCED:
         gl.thread_barrier()
-    mbarrier.arrive(ring.freed.index(stage_of(ring, count)))
+    mbarrier.arrive(pipeline.empty.index(stage_of(pipeline, count)))
 
 
 @gluon.jit
-def pin_arithmetic(ring: Ring, count: gl.tensor) -> None:
-    """Keeps the arithmetic before this call above the next wait for a product, which ptxas would hoist over it
-    and so undo their overlap. Taking a tile that is already held costs one branch, and ends the basic block."""
-    take(ring, count)
+def pin_arithmetic(pipeline: Pipeline, count: gl.tensor) -> None:
+    """Keeps earlier arithmetic above the next wgmma wait, which ptxas would otherwise hoist over it, undoing
+    their overlap. Waiting again for a stage that is already full costs one branch, and ends the basic block."""
+    consumer_wait(pipeline, count)
 
 
 @gluon.jit
-def start_store(
+def issue_store(
     tile: gl.tensor,
     staging: gl.shared_memory_descriptor,
     descriptor: tma.tensor_descriptor,
@@ -135,4 +137,4 @@ def start_store(
     """`staging` is in use until `tma.store_wait`."""
     staging.store(tile.to(descriptor.dtype))
     fence_async_shared()
-    async_store(descriptor, corner(descriptor, rows, row), as_block(staging, descriptor))
+    async_store(descriptor, tma_coords(descriptor, rows, row), as_block(staging, descriptor))
