@@ -24,7 +24,7 @@ import triton  # noqa: E402
 import sdpa_dispatch as sd  # noqa: E402
 from sdpa_dispatch.core.devices import PROFILES  # noqa: E402
 from sdpa_dispatch.runtime import plans  # noqa: E402
-from sdpa_dispatch_kernels.common.prepared import PreparedPasses  # noqa: E402
+from sdpa_dispatch_kernels.common.launcher_cache import LauncherCache  # noqa: E402
 from support.stand_in_driver import standing_in_for  # noqa: E402
 
 _CALLS_IN_A_TURN = 256
@@ -83,7 +83,7 @@ def _rows():
 
 def _pass_alone(run):
     """The pass that `run` reaches, without the entry above it."""
-    passes, reached = (PreparedPasses.forward, PreparedPasses.backward), []
+    passes, reached = (LauncherCache.forward, LauncherCache.backward), []
 
     def note(frame, event, _):
         for function in passes:

@@ -102,7 +102,7 @@ class Result(NamedTuple):
     lse: Tensor | None  # (B, H, L), natural log
     # (B, H, L, 2): each row's largest score, its sink included, and log2 of its sum of `exp(score - largest)`.
     # An empty row has two zeros. Added together they would lose the sum beside a huge maximum such as
-    # finfo.min, and backward's weights would no longer add up to 1. See also `stats_from_lse`.
+    # finfo.min, and backward's P would no longer sum to 1. See also `stats_from_lse`.
     stats: Tensor | None
 
 

@@ -182,7 +182,10 @@ def widest_head(table: Table, family: str) -> int:
 
 
 def lookup(table: Table, family: str, head_dim: int) -> Tiles:
-    return next(tiles for widest, tiles in table[family].items() if head_dim <= widest)
+    for widest, tiles in table[family].items():
+        if head_dim <= widest:
+            return tiles
+    raise ValueError(f"no tiles for a head dim of {head_dim} on {family}")
 
 
 def for_few_rows(tile: Tile, rows: int) -> Tile:

@@ -18,7 +18,7 @@ from triton.backends import nvidia
 from triton.runtime.jit import JITFunction
 
 from sdpa_dispatch_kernels.call import Call, Options, Wanted
-from sdpa_dispatch_kernels.common.compiled import CompiledLaunch
+from sdpa_dispatch_kernels.common.kernel_cache import CompiledKernel
 from sdpa_dispatch_kernels.tiles import Gpu
 
 DEVICE = 1  # of the tensors, while 0 is current
@@ -117,11 +117,11 @@ def _compare(direct_launch, launch, grid, arguments):
         function[grid](*arguments, **keywords)
     hooked = []
     with mock.patch.object(torch.cuda, "device", driver.on_device):
-        direct_launch(launch, DEVICE, grid, *arguments)  # The first one only finds the kernel.
+        direct_launch(launch, grid, *arguments)  # The first one only finds the kernel.
         with mock.patch.object(JITFunction, "run", side_effect=AssertionError("went through Triton")):
-            direct_launch(launch, DEVICE, grid, *arguments)
+            direct_launch(launch, grid, *arguments)
         with mock.patch.object(triton.knobs.runtime.launch_enter_hook, "calls", [hooked.append]):
-            direct_launch(launch, DEVICE, grid, *arguments)
+            direct_launch(launch, grid, *arguments)
     by_triton, _, direct, _ = driver.received
     kinds = kernel.src.signature.values()
     encoded = [word for pair in zip(kinds, arguments, strict=False) for word in _encoded(*pair)]
@@ -147,15 +147,16 @@ def _masked_decode():
 def comparisons(backend):
     """One for each launch of a training step or, on `efficient`, of a decode that is split."""
     _driver()
-    found, direct_launch, trains = [], CompiledLaunch.__call__, backend != "efficient"
+    found, direct_launch, trains = [], CompiledKernel.__call__, backend != "efficient"
 
-    def compare(launch, device, grid, *arguments):
-        with mock.patch.object(CompiledLaunch, "__call__", direct_launch):
+    def compare(launch, grid, *arguments):
+        launch._device = DEVICE  # The tensors are on the CPU, and stand for that GPU's.
+        with mock.patch.object(CompiledKernel, "__call__", direct_launch):
             found.append(_compare(direct_launch, launch, grid, arguments))
 
     passes = importlib.import_module(f"sdpa_dispatch_kernels.{backend}.launch").prepare(Gpu("hopper", 132))
     call = _training_step(backend) if trains else _masked_decode()
-    with mock.patch.object(CompiledLaunch, "__call__", compare):
+    with mock.patch.object(CompiledKernel, "__call__", compare):
         result = passes.forward(call, trains)
         if trains:
             wanted = Wanted(query=True, key=True, value=True, attn_mask=False)

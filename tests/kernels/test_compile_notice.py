@@ -6,7 +6,7 @@ from types import SimpleNamespace
 from unittest import mock
 
 from sdpa_dispatch_kernels import compile_notice
-from sdpa_dispatch_kernels.common import compiled
+from sdpa_dispatch_kernels.common import kernel_cache
 from support.stand_in_driver import standing_in_for
 
 
@@ -20,14 +20,14 @@ class Kernel:
 
     def __getitem__(self, grid):
         self._compile()
-        return lambda: SimpleNamespace(run=lambda *arguments: None, function=1, packed_metadata=())
+        return lambda **options: SimpleNamespace(run=lambda *arguments: None, function=1, packed_metadata=())
 
 
 def launch_twice(kernel):
-    with standing_in_for("sm_90"), mock.patch.object(compiled, "INTERPRETED", False):
-        launch = compiled.CompiledLaunch(kernel, {})
+    with standing_in_for("sm_90"), mock.patch.object(kernel_cache, "INTERPRETED", False):
+        launch = kernel_cache.CompiledKernel(kernel, -1, {})
         for _ in range(2):
-            launch(-1, (1, 1, 1))
+            launch((1, 1, 1))
 
 
 def test_the_line_comes_while_the_kernel_is_still_compiling(caplog, monkeypatch):

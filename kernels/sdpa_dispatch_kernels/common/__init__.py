@@ -1,4 +1,4 @@
-"""Device code and launch plumbing that the flash and efficient kernels share."""
+"""Device code and launchers that the GPU kernels share."""
 
 from .interpreter import patch_scalar_loop_bounds, patch_scalar_masks
 

@@ -117,7 +117,7 @@ def load_row_stats(
     KEY_AXIS: tl.constexpr,
     BOUNDARY: tl.constexpr,
 ) -> RowStats:
-    """`rows` is a column. Each term broadcasts along `KEY_AXIS`."""
+    """`rows` is a column. Each statistic broadcasts along `KEY_AXIS`."""
     in_bounds = rows < sequence.q_len
     starts = RowPointers(problem.backward.row_stats, 4 * flat_row(problem, sequence.query_slot, head, rows))
     even, odd = tl.split(tl.reshape(load_rows(starts, in_bounds, 4, 4, BOUNDARY), (rows.shape[0], 2, 2)))

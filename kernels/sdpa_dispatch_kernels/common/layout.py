@@ -5,7 +5,8 @@ import math
 from collections.abc import Hashable
 from typing import NamedTuple
 
-from .compiled import integer_kind
+from .arguments import make
+from .kernel_cache import integer_specialization
 
 # Addresses are computed for a tile's out-of-bounds rows too, so they count towards the 32-bit limit.
 _TILE_SLACK = 256
@@ -30,4 +31,5 @@ def layout(shape: tuple[int, ...], strides: tuple[int, ...], packed: bool) -> La
     align = math.gcd(16, slot, head, row)
     needs_int64 = max((rows + _TILE_SLACK) * row, (columns + _TILE_SLACK) * column) >= 2**31
     strides = slot, head, row, column
-    return Layout(strides, align, needs_int64, (align, needs_int64, *map(integer_kind, strides)))
+    specialization = align, needs_int64, *map(integer_specialization, strides)
+    return make(Layout, (strides, align, needs_int64, specialization))

@@ -1,15 +1,17 @@
-"""Buffers and grids of the forward and backward passes. The caller names the kernels that fill them."""
+"""The forward and backward launchers of flash and efficient: tiles, grids and buffers. The caller names the kernels."""
 
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..call import Call, Gradients, Result, Wanted, outer_axes
+from ..call import Call, Gradients, Result, Wanted
 from ..tiles import (
     FEW_ROWS,
+    Gpu,
     Table,
     Tile,
+    Tiles,
     ceil_div,
     fits_dk_and_dv,
     for_few_rows,
@@ -17,38 +19,22 @@ from ..tiles import (
     for_quantized,
     key_splits,
 )
-from .arguments import BackwardInputs, Inputs, Operand, Outputs, make
+from .arguments import BackwardInputs, Inputs, Operand, Outputs, Sizes, make
 from .backward import backward_preprocess
 from .forward import MERGED_DIMS, merge_splits
-from .launcher import Launcher, Plan, Settings, Storage, Strides
-from .layout import layout
+from .kernel_cache import CompiledKernel, KernelCache
+from .launcher import Buffer
+from .strided import Storage, StridedLauncher, Strides
 
 _SMALL_KERNEL = Tile(rows=32, keys=16, warps=4, stages=1)
 
 
-class _Buffer(NamedTuple):
-    """An output or a gradient, laid out as `empty_output` does."""
+class BackwardArguments(NamedTuple):
+    """The first arguments of every backward kernel."""
 
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    operand_strides: Strides
-    packed: bool
-
-    def allocate(self, like: Tensor) -> Operand:
-        tensor = like.new_empty_strided(self.shape, self.strides)
-        # No program writes a token that belongs to no sequence.
-        return make(Operand, (tensor.zero_() if self.packed else tensor, *self.operand_strides))
-
-
-def _buffer(launcher: Launcher, like: Tensor, dim: int) -> _Buffer:
-    shape, steps, step = (*like.shape[:3], dim), [1, 1, 1, 1], dim
-    for axis in reversed(outer_axes(like)):
-        steps[axis], step = step, step * shape[axis]
-    strides = tuple(steps)
-    found = layout(shape, strides, launcher.packed)
-    launcher.operands.append(found)
-    launcher.kind.append(found.specialization)
-    return _Buffer(shape, strides, found.strides[:3], launcher.packed)
+    inputs: Inputs
+    sizes: Sizes
+    backward: BackwardInputs
 
 
 def _has_fine_scales(storage: Storage, dim: int) -> bool:
@@ -60,146 +46,164 @@ def _has_fine_scales(storage: Storage, dim: int) -> bool:
     )
 
 
-class ForwardPass(Launcher):
-    def __init__(self, table: Table, function: Any, settings: Settings, call: Call, keep_stats: bool) -> None:
-        super().__init__(settings, call)
-        self.out, self.keep_stats = _buffer(self, call.query, self.value_dim), keep_stats
-        num_splits, heads, self.rows = call.options.num_splits, self.heads, self.queries
+class ForwardLauncher(StridedLauncher):
+    def __init__(
+        self, table: Table, function: Any, gpu: Gpu, kernels: KernelCache, call: Call, keep_stats: bool
+    ) -> None:
+        super().__init__(gpu, kernels, call)
+        self.out, self.keep_stats = self.buffer_like(call.query, self.value_dim), keep_stats
+        self.out_strides = self.add_output(self.out)
+        num_splits = call.options.num_splits
         # A tile chosen by the longest packed sequence would make one's rounding depend on the others.
-        self.pack_gqa = self.queries <= FEW_ROWS and not (self.packed and num_splits == 1)
+        is_decode = self.q_len <= FEW_ROWS and not (self.packed and num_splits == 1)
+        self.pack_gqa = self.by_row or is_decode
+        self.specialization += (keep_stats, self.pack_gqa)
         if self.by_row:
-            self.pack_gqa, heads, self.rows = (
-                True,
-                self.kv_heads * self.queries,
-                self.heads // self.kv_heads,
-            )
-        elif self.pack_gqa:
-            heads, self.rows = self.kv_heads, self.queries * self.heads // self.kv_heads
-        few_rows = (self.rows - 1).bit_length() if self.pack_gqa else None
-        tile = self.find_plan(table, "forward", keep_stats, few_rows).tiles.forward
+            heads, rows = self.kv_heads * self.q_len, self.group_size
+        elif is_decode:
+            heads, rows = self.kv_heads, self.q_len * self.group_size
+        else:
+            heads, rows = self.heads, self.q_len
+        self.tile = tile = self.fit_tile(self.table_tiles(table).forward, rows)
 
-        programs = self.batches * heads * ceil_div(self.rows, tile.rows)
+        programs = self.batches * heads * ceil_div(rows, tile.rows)
         self.splits = key_splits(
-            programs if self.pack_gqa else None, self.topk, tile, num_splits, settings.gpu
+            programs if self.pack_gqa else None, self.keys_per_row, tile, num_splits, gpu
         )
         self.sizes, self.grid = self.make_sizes(self.splits), (programs, self.splits, 1)
         self.attend = self.kernel(function, tile, split_kv=self.splits > 1)
         if self.splits > 1:
             self.merge = self.kernel(merge_splits, _SMALL_KERNEL)
-            self.merge_grid = (
-                self.batches * self.heads * self.queries,
-                ceil_div(self.value_dim, MERGED_DIMS.value),
-                1,
-            )
+            channel_blocks = ceil_div(self.value_dim, MERGED_DIMS.value)
+            self.merge_grid = self.batches * self.heads * self.q_len, channel_blocks, 1
 
-    def make_plan(self, table: Table) -> Plan:
-        config, tiles, kernels = super().make_plan(table)
-        tile, keys, values = tiles.forward, self.k_storage, self.v_storage
+    def fit_tile(self, tile: Tile, rows: int) -> Tile:
+        """Adapts the table's tile to quantised KV, to the `rows` of a decode step, and to pages."""
+        keys, values = self.k_storage, self.v_storage
         if keys.scales or values.scales:
             tile = for_quantized(
                 tile, _has_fine_scales(keys, self.dim) or _has_fine_scales(values, self.value_dim)
             )
         if self.pack_gqa:
-            tile = for_few_rows(tile, self.rows)
+            tile = for_few_rows(tile, rows)
             if self.page_size:
                 tile = for_pages(tile)
-            mask_per_key = self.mask is not None and self.mask.strides[1:3] == (0, 0)
-            config = config._replace(pack_gqa=True, mask_per_key=mask_per_key)
-        return Plan(config, tiles._replace(forward=tile), kernels)
+        return tile
 
-    def further_arguments(self, device: int, inputs: Inputs) -> tuple[Any, ...]:
+    def extra_arguments(self, inputs: Inputs) -> tuple[Any, ...]:
         return ()
 
     def run(self, call: Call) -> Result:
         query, splits = call.query, self.splits
-        device, inputs, out = query.get_device(), self.inputs(call), self.out.allocate(query)
+        inputs, out = self.inputs(call), self.out.allocate(query)
         lse = stats = partial_out = partial_stats = None
         if self.keep_stats:
-            lse = query.new_empty(*self.each_row, dtype=torch.float32)
-            stats = lse.new_empty(*self.each_row, 2)
-            if self.packed:
-                lse.fill_(-torch.inf)
-                stats.zero_()
+            lse, stats = self.allocate_lse_and_stats(query)
         if splits > 1:
-            partial_out = query.new_empty(*self.each_row, splits, self.value_dim, dtype=torch.float32)
-            partial_stats = partial_out.new_empty(*self.each_row, splits, 2)
-        outputs = make(Outputs, (out, lse, stats, partial_out, partial_stats))
-        self.attend(device, self.grid, inputs, self.sizes, outputs, *self.further_arguments(device, inputs))
+            partial_out = query.new_empty(*self.lse_shape, splits, self.value_dim, dtype=torch.float32)
+            partial_stats = partial_out.new_empty(*self.lse_shape, splits, 2)
+        outputs = make(
+            Outputs, (make(Operand, (out, *self.out_strides)), lse, stats, partial_out, partial_stats)
+        )
+        self.attend(self.grid, inputs, self.sizes, outputs, *self.extra_arguments(inputs))
         if splits > 1:
-            self.merge(device, self.merge_grid, inputs, self.sizes, outputs)
-        return Result(out=out.ptr, lse=lse, stats=stats)
+            self.merge(self.merge_grid, inputs, self.sizes, outputs)
+        return make(Result, (out, lse, stats))
 
 
-class BackwardPass(Launcher):
+class BackwardLauncher(StridedLauncher):
     # A narrower head block has been reported to fault in backward on Hopper (triton-lang/triton#10573).
-    least_padding = 64
+    min_padded_dim = 64
 
     def __init__(
         self,
         table: Table,
-        query_grad: Any,
-        key_grad: Any,
-        settings: Settings,
+        dq_function: Any,
+        dk_dv_function: Any,
+        gpu: Gpu,
+        kernels: KernelCache,
         call: Call,
         result: Result,
         grad_out: Tensor,
         grad_lse: Tensor | None,
         wanted: Wanted,
     ) -> None:
-        super().__init__(settings, call)
-        wants_qkv = wanted.query, wanted.key, wanted.value
-        self.buffers = [
-            _buffer(self, tensor, tensor.shape[3]) if is_wanted else None
-            for tensor, is_wanted in zip(call.qkv, wants_qkv, strict=True)
-        ]
-        self.out_strides = self.operand(result.out, self.packed)
-        self.grad_out_strides = self.operand(grad_out, self.packed)
-        self.pointers(result.stats, grad_lse)
-        config, (_, query_tile, key_tile), _ = self.find_plan(table, "backward", wants_qkv)
+        super().__init__(gpu, kernels, call)
+        self.wanted = wanted
+        self.dq = self._gradient(call.query) if wanted.query else None
+        self.dk = self._gradient(call.key) if wanted.key else None
+        self.dv = self._gradient(call.value) if wanted.value else None
+        self.out_strides = self.add_operand(result.out, self.packed)
+        self.grad_out_strides = self.add_operand(grad_out, self.packed)
+        self.specialize_on(result.stats, grad_lse)
+        self.specialization += (wanted.query, wanted.key, wanted.value)
+        self.tiles, self.sizes = self.fit_tiles(self.table_tiles(table)), self.make_sizes()
 
-        self.sizes = self.make_sizes()
-        gather_tile = _SMALL_KERNEL._replace(rows=min(_SMALL_KERNEL.rows, query_tile.rows))
-        self.gather, self.gather_grid = (
-            self.kernel(backward_preprocess, gather_tile),
-            self._row_grid(gather_tile),
-        )
-        self.query_grad, self.query_grid = self.kernel(query_grad, query_tile), self._row_grid(query_tile)
-        self.key_grid = self.batches * self.kv_heads * ceil_div(self.keys, key_tile.keys), 1, 1
+        dq_tile = self.tiles.query_grad
+        preprocess_tile = _SMALL_KERNEL._replace(rows=min(_SMALL_KERNEL.rows, dq_tile.rows))
+        self.preprocess_kernel = self.kernel(backward_preprocess, preprocess_tile)
+        self.preprocess_grid = self._query_grid(preprocess_tile)
+        self.dq_kernel, self.dq_grid = self.kernel(dq_function, dq_tile), self._query_grid(dq_tile)
+        self.dk_dv_kernels = self.find_dk_dv_kernels(dk_dv_function)
+        self.dk_dv_grid = self.batches * self.kv_heads * ceil_div(self.kv_len, self.tiles.key_grad.keys), 1, 1
+
+    def _gradient(self, like: Tensor) -> tuple[Buffer, Strides]:
+        buffer = self.buffer_like(like, like.shape[3])
+        return buffer, self.add_output(buffer)
+
+    def _query_grid(self, tile: Tile) -> tuple[int, int, int]:
+        return self.batches * self.heads * ceil_div(self.q_len, tile.rows), 1, 1
+
+    def fit_tiles(self, tiles: Tiles) -> Tiles:
+        return tiles
+
+    def find_dk_dv_kernels(self, function: Any) -> list[tuple[CompiledKernel, bool, bool]]:
+        """Each with whether it computes dK and dV. Wide heads take one launch for each."""
+        tile, wanted = self.tiles.key_grad, self.wanted
         launches = [(wanted.key, wanted.value)]
-        if not fits_dk_and_dv(key_tile, config.padded_dim + config.padded_value_dim):
+        if not fits_dk_and_dv(tile, self.padded(self.dim) + self.padded(self.value_dim)):
             launches = [(wanted.key, False), (False, wanted.value)]
-        self.key_grads = [
-            (self.kernel(key_grad, key_tile, needs_dk=key, needs_dv=value), key, value)
-            for key, value in launches
-            if key or value
+        return [
+            (self.kernel(function, tile, needs_dk=needs_dk, needs_dv=needs_dv), needs_dk, needs_dv)
+            for needs_dk, needs_dv in launches
+            if needs_dk or needs_dv
         ]
-
-    def _row_grid(self, tile: Tile) -> tuple[int, int, int]:
-        return self.batches * self.heads * ceil_div(self.queries, tile.rows), 1, 1
 
     def run(self, call: Call, result: Result, grad_out: Tensor, grad_lse: Tensor | None) -> Gradients:
-        return self.input_grads(call, self.start(call, result, grad_out, grad_lse), (), ())
+        arguments = self.preprocess(call, result, grad_out, grad_lse)
+        dq = self.compute_dq(call, arguments)
+        dk, dv = self.compute_dk_dv(call, arguments)
+        return make(Gradients, (dq, dk, dv, None))  # no mask, so no gradient for one
 
-    def start(self, call: Call, result: Any, grad_out: Tensor, grad_lse: Tensor | None) -> tuple[Any, ...]:
-        """Gathers each row's terms, and returns the first three arguments of every kernel."""
-        row_stats = grad_out.new_empty(*self.each_row, 4, dtype=torch.float32)
-        arguments = (
-            self.inputs(call),
-            self.sizes,
-            make(BackwardInputs, (make(Operand, (grad_out, *self.grad_out_strides)), row_stats)),
-        )
-        saved = make(Operand, (result.out, *self.out_strides)), result.stats.contiguous()
+    def preprocess(
+        self, call: Call, result: Any, grad_out: Tensor, grad_lse: Tensor | None
+    ) -> BackwardArguments:
+        """Launches the kernel that computes each row's `RowStats`."""
+        row_stats = grad_out.new_empty(*self.lse_shape, 4, dtype=torch.float32)
+        backward = make(BackwardInputs, (make(Operand, (grad_out, *self.grad_out_strides)), row_stats))
+        arguments = make(BackwardArguments, (self.inputs(call), self.sizes, backward))
+        out = make(Operand, (result.out, *self.out_strides))
         grad_lse = None if grad_lse is None else grad_lse.contiguous()
-        self.gather(grad_out.get_device(), self.gather_grid, *arguments, *saved, grad_lse)
+        self.preprocess_kernel(self.preprocess_grid, *arguments, out, result.stats.contiguous(), grad_lse)
         return arguments
 
-    def input_grads(
-        self, call: Call, arguments: tuple[Any, ...], for_queries: tuple[Any, ...], for_keys: tuple[Any, ...]
-    ) -> Gradients:
-        device = call.query.get_device()
-        q, k, v = [buffer.allocate(call.query) if buffer else None for buffer in self.buffers]
-        if q is not None:
-            self.query_grad(device, self.query_grid, *arguments, q, *for_queries)
-        for kernel, key, value in self.key_grads:
-            kernel(device, self.key_grid, *arguments, k if key else None, v if value else None, *for_keys)
-        return Gradients(query=q and q.ptr, key=k and k.ptr, value=v and v.ptr, attn_mask=None)
+    def compute_dq(self, call: Call, arguments: BackwardArguments, *extra: Any) -> Tensor | None:
+        if self.dq is None:
+            return None
+        dq = _allocate(self.dq, call.query)
+        self.dq_kernel(self.dq_grid, *arguments, dq, *extra)
+        return dq.ptr
+
+    def compute_dk_dv(
+        self, call: Call, arguments: BackwardArguments, *extra: Any
+    ) -> tuple[Tensor | None, Tensor | None]:
+        dk = None if self.dk is None else _allocate(self.dk, call.query)
+        dv = None if self.dv is None else _allocate(self.dv, call.query)
+        for kernel, needs_dk, needs_dv in self.dk_dv_kernels:
+            kernel(self.dk_dv_grid, *arguments, dk if needs_dk else None, dv if needs_dv else None, *extra)
+        return None if dk is None else dk.ptr, None if dv is None else dv.ptr
+
+
+def _allocate(gradient: tuple[Buffer, Strides], like: Tensor) -> Operand:
+    buffer, strides = gradient
+    return make(Operand, (buffer.allocate(like), *strides))

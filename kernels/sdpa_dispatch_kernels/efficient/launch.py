@@ -9,9 +9,9 @@ from torch import Tensor
 from ..call import Call, Gradients, Passes, Result, Wanted
 from ..common.arguments import Inputs, encode_unspecialized
 from ..common.backward import RowStats
-from ..common.launcher import Settings
-from ..common.passes import BackwardPass, ForwardPass
-from ..common.prepared import PreparedPasses
+from ..common.kernel_cache import KernelCache
+from ..common.launcher_cache import LauncherCache
+from ..common.passes import BackwardArguments, BackwardLauncher, ForwardLauncher
 from ..tiles import Gpu, ceil_div, efficient_table
 from .block_mask import MaskSummary
 from .kernels import (
@@ -26,76 +26,86 @@ from .row_launch import RowBackward, RowForward, goes_by_row
 
 
 def prepare(gpu: Gpu) -> Passes:
-    return PreparedPasses(gpu, _forward, _backward)
+    return LauncherCache(gpu, _forward, _backward)
 
 
-def _forward(settings: Settings, call: Call, keep_stats: bool) -> ForwardPass:
-    return (RowForward if goes_by_row(call) else _MaskedForward)(settings, call, keep_stats)
+def _forward(gpu: Gpu, kernels: KernelCache, call: Call, keep_stats: bool) -> ForwardLauncher:
+    return (RowForward if goes_by_row(call) else _MaskedForward)(gpu, kernels, call, keep_stats)
 
 
-def _backward(settings: Settings, call: Call, *others: Any) -> BackwardPass:
-    return (RowBackward if goes_by_row(call) else _MaskedBackward)(settings, call, *others)
+def _backward(gpu: Gpu, kernels: KernelCache, call: Call, *others: Any) -> BackwardLauncher:
+    return (RowBackward if goes_by_row(call) else _MaskedBackward)(gpu, kernels, call, *others)
 
 
-class _MaskedForward(ForwardPass):
-    def __init__(self, settings: Settings, call: Call, keep_stats: bool) -> None:
+class _MaskedForward(ForwardLauncher):
+    def __init__(self, gpu: Gpu, kernels: KernelCache, call: Call, keep_stats: bool) -> None:
         super().__init__(
-            efficient_table(call.query.element_size()), efficient_forward, settings, call, keep_stats
+            efficient_table(call.query.element_size()), efficient_forward, gpu, kernels, call, keep_stats
         )
-        self.scan = MaskScan(self, call, self.plan.tiles.forward) if self.has_block_mask else None
+        self.scan = MaskScan(self, call, self.tile) if self.has_block_mask else None
 
-    def further_arguments(self, device: int, inputs: Inputs) -> tuple[Any, ...]:
-        return (None, None) if self.scan is None else self.scan.for_forward(device, inputs)
+    def extra_arguments(self, inputs: Inputs) -> tuple[Any, ...]:
+        summary = lists = None
+        if self.scan is not None:
+            summary, lists = self.scan.for_forward(inputs)
+        return summary, lists
 
 
-class _MaskedBackward(BackwardPass):
+class _MaskedBackward(BackwardLauncher):
     def __init__(
         self,
-        settings: Settings,
+        gpu: Gpu,
+        kernels: KernelCache,
         call: Call,
         result: Result,
         grad_out: Tensor,
         grad_lse: Tensor | None,
         wanted: Wanted,
     ) -> None:
-        kernels = efficient_table(call.query.element_size()), efficient_query_grad, efficient_key_grad
-        super().__init__(*kernels, settings, call, result, grad_out, grad_lse, wanted)
-        self.scan = MaskScan(self, call, *self.plan.tiles[1:]) if self.has_block_mask else None
-        self.wants_mask_grad = wanted.attn_mask
+        functions = efficient_table(call.query.element_size()), efficient_query_grad, efficient_key_grad
+        super().__init__(*functions, gpu, kernels, call, result, grad_out, grad_lse, wanted)
+        self.scan = None
+        if self.has_block_mask:
+            self.scan = MaskScan(self, call, self.tiles.query_grad, self.tiles.key_grad)
+        mask = call.attn_mask
+        if wanted.attn_mask and mask is not None and mask.shape[3] > 1:
+            self.mask_grad_tile = tile = self.tiles.query_grad._replace(stages=1)
+            cell = tile if self.scan is None else self.scan.cell
+            self.mask_grad_kernel = self.kernel(
+                efficient_mask_grad,
+                tile,
+                CELL_ROWS=cell.rows,
+                CELL_KEYS=cell.keys,
+                SUMS_ROWS=mask.shape[2] == 1,
+            )
 
     def run(self, call: Call, result: Result, grad_out: Tensor, grad_lse: Tensor | None) -> Gradients:
-        mask, arguments = call.attn_mask, self.start(call, result, grad_out, grad_lse)
+        mask, arguments = call.attn_mask, self.preprocess(call, result, grad_out, grad_lse)
         summary = by_rows = by_keys = None
         if self.scan is not None:
-            summary, by_rows, by_keys = self.scan.for_backward(grad_out.get_device(), arguments[0])
-        gradients = self.input_grads(call, arguments, (summary, by_rows), (summary, by_keys))
-        if mask is None or not self.wants_mask_grad:
+            summary, by_rows, by_keys = self.scan.for_backward(arguments.inputs)
+        dq = self.compute_dq(call, arguments, summary, by_rows)
+        dk, dv = self.compute_dk_dv(call, arguments, summary, by_keys)
+        gradients = Gradients(query=dq, key=dk, value=dv, attn_mask=None)
+        if mask is None or not self.wanted.attn_mask:
             return gradients
         if mask.shape[3] == 1:
-            grad = _row_bias_grad(call, result, RowStats(*arguments[2].row_stats.unbind(3)), grad_lse)
+            grad = _row_bias_grad(call, result, RowStats(*arguments.backward.row_stats.unbind(3)), grad_lse)
         else:
             grad = self._mask_grad(mask, arguments, summary)
         return gradients._replace(attn_mask=grad.sum_to_size(mask.shape).to(mask.dtype))
 
-    def _mask_grad(self, mask: Tensor, arguments: tuple[Any, ...], summary: MaskSummary | None) -> Tensor:
+    def _mask_grad(self, mask: Tensor, arguments: BackwardArguments, summary: MaskSummary | None) -> Tensor:
         rows, keys = mask.shape[2:]
         if rows == 1:
             # So small a gradient would give the kernel few programs. One row per head is still linear memory.
             grad = mask.new_empty((self.batches, self.heads, rows, keys), dtype=torch.float32)
         else:
             grad = mask.new_empty(mask.shape)
-        tile = self.plan.tiles.query_grad._replace(stages=1)
-        cell = tile if self.scan is None else self.scan.cell
-        kernel = self.kernel(
-            efficient_mask_grad, tile, CELL_ROWS=cell.rows, CELL_KEYS=cell.keys, SUMS_ROWS=rows == 1
-        )
+        tile = self.mask_grad_tile
         grid = grad.shape[0] * grad.shape[1] * ceil_div(rows, tile.rows) * ceil_div(keys, tile.keys), 1, 1
-        kernel(
-            mask.get_device(),
-            grid,
-            *arguments,
-            MaskGrad(grad, *encode_unspecialized(*grad.shape[:2])),
-            summary,
+        self.mask_grad_kernel(
+            grid, *arguments, MaskGrad(grad, *encode_unspecialized(*grad.shape[:2])), summary
         )
         return grad
 

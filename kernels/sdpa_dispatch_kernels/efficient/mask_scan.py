@@ -1,12 +1,11 @@
-"""Host side of the mask scan, which builds the block mask. It never synchronises, and keeps nothing between
-passes."""
+"""Host side of the mask scan, which builds the block mask anew in each pass, without synchronising."""
 
 import torch
 from torch import Tensor
 
 from ..call import Call
-from ..common.arguments import Inputs, encode_unspecialized
-from ..common.passes import BackwardPass, ForwardPass
+from ..common.arguments import Inputs, encode_unspecialized, make
+from ..common.passes import BackwardLauncher, ForwardLauncher
 from ..tiles import Tile, bounding_programs, ceil_div
 from .block_mask import LIST_HEADER, MaskSummary, list_tiles, summarize_mask
 
@@ -15,22 +14,24 @@ class MaskScan:
     """Reads the mask once, in cells that divide `by_rows` and, in backward, `by_keys`."""
 
     def __init__(
-        self, launcher: ForwardPass | BackwardPass, call: Call, by_rows: Tile, by_keys: Tile | None = None
+        self,
+        launcher: ForwardLauncher | BackwardLauncher,
+        call: Call,
+        by_rows: Tile,
+        by_keys: Tile | None = None,
     ) -> None:
         assert launcher.mask is not None and call.attn_mask is not None
         batch_stride, head_stride, row_stride, _ = launcher.mask.strides
-        config, queries, keys = launcher.plan.config, launcher.queries, launcher.keys
+        options, queries, keys = launcher.options, launcher.q_len, launcher.kv_len
         batches = launcher.batches if batch_stride or call.seqused_k is not None else 1
         heads = launcher.heads if head_stride else 1
-        rows = queries if row_stride or config.has_left or config.has_right else 1
+        rows = queries if row_stride or options.left is not None or options.right is not None else 1
         self._bounding_programs = 0
         if call.attn_mask.is_floating_point():
             norm_rows = launcher.batches * max(launcher.heads * queries, launcher.kv_heads * keys)
             self._bounding_programs = bounding_programs(norm_rows)
-        self._sizes, self._counts = (
-            launcher.sizes,
-            encode_unspecialized(batches, heads, rows, self._bounding_programs),
-        )
+        self._sizes = launcher.sizes
+        self._counts = encode_unspecialized(batches, heads, rows, self._bounding_programs)
 
         cell = Tile(*map(min, by_rows, by_keys or by_rows))
         self.cell, slices, header = cell._replace(warps=4, stages=1), batches * heads, LIST_HEADER.value
@@ -47,23 +48,21 @@ class MaskScan:
             }
             self._list = launcher.kernel(list_tiles, self.cell, **tiles)
 
-    def for_forward(self, device: int, inputs: Inputs) -> tuple[MaskSummary, Tensor]:
+    def for_forward(self, inputs: Inputs) -> tuple[MaskSummary, Tensor]:
         lists = inputs.q.ptr.new_empty(*self._row_lists, dtype=torch.int32)
-        return self._summary(device, inputs, lists), lists
+        return self._summary(inputs, lists), lists
 
-    def for_backward(self, device: int, inputs: Inputs) -> tuple[MaskSummary, Tensor, Tensor]:
-        summary = self._summary(device, inputs, None)
+    def for_backward(self, inputs: Inputs) -> tuple[MaskSummary, Tensor, Tensor]:
+        summary = self._summary(inputs, None)
         by_rows = inputs.q.ptr.new_empty(*self._row_lists, dtype=torch.int32)
         by_keys = by_rows.new_empty(*self._key_lists)
         grid = self._row_lists[0] + self._key_lists[0], 1, 1
-        self._list(device, grid, inputs, self._sizes, summary, by_rows, by_keys)
+        self._list(grid, inputs, self._sizes, summary, by_rows, by_keys)
         return summary, by_rows, by_keys
 
-    def _summary(self, device: int, inputs: Inputs, lists: Tensor | None) -> MaskSummary:
+    def _summary(self, inputs: Inputs, lists: Tensor | None) -> MaskSummary:
         cells = inputs.q.ptr.new_empty(*self._cells, dtype=torch.float32)
         maxima = cells.new_empty(3, self._bounding_programs) if self._bounding_programs else None
-        summary = MaskSummary(cells, maxima, *self._counts)
-        self._summarize(
-            device, (self._cells[0] + self._bounding_programs, 1, 1), inputs, self._sizes, summary, lists
-        )
+        summary = make(MaskSummary, (cells, maxima, *self._counts))
+        self._summarize((self._cells[0] + self._bounding_programs, 1, 1), inputs, self._sizes, summary, lists)
         return summary

@@ -3,12 +3,13 @@
 from functools import partial
 
 from ..call import Passes
-from ..common.passes import BackwardPass, ForwardPass
-from ..common.prepared import PreparedPasses
+from ..common.launcher_cache import LauncherCache
+from ..common.passes import BackwardLauncher, ForwardLauncher
 from ..tiles import FLASH, Gpu
 from .kernels import flash_forward, flash_key_grad, flash_query_grad
 
 
 def prepare(gpu: Gpu) -> Passes:
-    forward = partial(ForwardPass, FLASH, flash_forward)
-    return PreparedPasses(gpu, forward, partial(BackwardPass, FLASH, flash_query_grad, flash_key_grad))
+    forward = partial(ForwardLauncher, FLASH, flash_forward)
+    backward = partial(BackwardLauncher, FLASH, flash_query_grad, flash_key_grad)
+    return LauncherCache(gpu, forward, backward)

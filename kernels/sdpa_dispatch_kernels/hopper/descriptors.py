@@ -9,47 +9,54 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from .addressing import View, plain_view, ragged_view
 
 _TILE_LAYOUTS = {rank: gl.NVMMASharedLayout(128, 16, rank=rank) for rank in (4, 5)}
-_TERMS_LAYOUT = gl.NVMMASharedLayout(0, 32, rank=1)
+_ROW_STATS_LAYOUT = gl.NVMMASharedLayout(0, 32, rank=1)
 
 
-class Addressed(NamedTuple):
-    tensor: Tensor
+class TmaOperand(NamedTuple):
+    """How TMA addresses the tensors of one shape, strides and alignment."""
+
+    shape: tuple[int, ...]  # with a size of 1 where a broadcast is read in place
     view: View
+    width: int  # the channels of a tile
+    needs_copy: bool = False
 
-    def in_tiles(self, rows: int, width: int) -> Any:
+    def addressable(self, tensor: Tensor) -> Tensor:
+        """The tensor itself, or the copy that `view` describes."""
+        if not self.needs_copy:
+            return tensor
+        batches, heads, rows, dim = self.shape
+        return tensor.new_empty((batches, rows, heads, dim)).transpose(1, 2).copy_(tensor[:batches, :heads])
+
+    def descriptor(self, tensor: Tensor, tile_rows: int) -> Any:
         shape, strides, _ = self.view
-        block = [1] * (len(shape) - 2) + [rows, width]
-        return TensorDescriptor(self.tensor, shape, strides, block, _TILE_LAYOUTS[len(shape)])
+        block = [1] * (len(shape) - 2) + [tile_rows, self.width]
+        return TensorDescriptor(tensor, shape, strides, block, _TILE_LAYOUTS[len(shape)])
 
 
-def _view(tensor: Tensor, ragged: bool) -> View | None:
-    return (ragged_view if ragged else plain_view)(tensor.shape, tensor.stride())
-
-
-def to_write(tensor: Tensor, ragged: bool) -> Addressed:
-    """`tensor` is freshly allocated."""
-    view = _view(tensor, ragged)
+def tma_output(shape: tuple[int, ...], strides: tuple[int, ...], width: int, ragged: bool) -> TmaOperand:
+    """For a fresh allocation, which is aligned."""
+    view = (ragged_view if ragged else plain_view)(shape, strides)
     if view is None:
-        raise ValueError(f"TMA cannot address a tensor of shape {tuple(tensor.shape)}")
-    return Addressed(tensor, view)
+        raise ValueError(f"TMA cannot address a tensor of shape {tuple(shape)}")
+    return TmaOperand(shape, view, width)
 
 
-def to_read(tensor: Tensor, ragged: bool) -> Addressed:
-    """Copies what TMA cannot address. No check can rule that out for a gradient, or for a tensor's address."""
-    view = _view(tensor, ragged) if tensor.data_ptr() % 16 == 0 else None
-    if view is not None:
-        return Addressed(tensor, view)
+def tma_input(tensor: Tensor, width: int, ragged: bool, may_broadcast: bool = False) -> TmaOperand:
+    """What TMA cannot address is copied. No backend check can rule that out for a gradient, or for an address.
+
+    With `may_broadcast`, batches or heads that `expand` made count as one.
+    """
     batches, heads, rows, dim = tensor.shape
-    return to_write(tensor.new_empty((batches, rows, heads, dim)).transpose(1, 2).copy_(tensor), ragged)
+    strides = tensor.stride()
+    if may_broadcast:
+        batches, heads = batches if strides[0] else 1, heads if strides[1] else 1
+    shape = batches, heads, rows, dim
+    view = (ragged_view if ragged else plain_view)(shape, strides)
+    if view is not None and tensor.data_ptr() % 16 == 0:
+        return TmaOperand(shape, view, width)
+    copy_strides = rows * heads * dim, dim, heads * dim, 1
+    return tma_output(shape, copy_strides, width, ragged)._replace(needs_copy=True)
 
 
-def without_repeats(tensor: Tensor) -> Tensor:
-    """One batch or head of those that `expand` made."""
-    for axis in (0, 1):
-        if tensor.stride(axis) == 0:
-            tensor = tensor.narrow(axis, 0, 1)
-    return tensor
-
-
-def terms_in_tiles(row_stats: Tensor, rows: int) -> Any:
-    return TensorDescriptor(row_stats, [row_stats.numel()], [1], [rows], _TERMS_LAYOUT)
+def row_stats_descriptor(row_stats: Tensor, tile_rows: int) -> Any:
+    return TensorDescriptor(row_stats, [row_stats.numel()], [1], [tile_rows], _ROW_STATS_LAYOUT)

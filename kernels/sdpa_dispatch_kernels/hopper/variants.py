@@ -67,7 +67,7 @@ def tiles_for(width: int, tuned: Tiles | None = None) -> Tiles:
     """A tuning table is a file that anyone can edit, and a tile that was never compiled could hang the GPU."""
     offered = choices(width)
     if tuned is None:
-        return Tiles(*(tiles[0] for tiles in offered))
+        return Tiles._make([tiles[0] for tiles in offered])
     for name, tile, tiles in zip(Tiles._fields, tuned, offered, strict=True):
         if tile not in tiles:
             known = " or ".join(str(tuple(each)) for each in tiles)
