@@ -58,7 +58,7 @@ def _least_seconds(body, data):
                 own[0] = sum(each.value for each in body(own, length, target.vector_bytes // 4)) * 0 + 1
         with ir.function(compiler.ENTRY, [ADDRESS], I64) as (block,):
             parallel_for, thread = Pointer(block, ADDRESS)[3], Value("@thread", ADDRESS)
-            ir.give(ir.call(parallel_for.name, I32, 0, Pointer(block, I64)[2], 1, thread, block).to(I64))
+            ir.ret(ir.call(parallel_for.name, I32, 0, Pointer(block, I64)[2], 1, thread, block).to(I64))
     entry = compiler.load(str(module), target, module.__str__)
     run = partial(entry, struct.pack("4q", data.data_ptr(), count, threads, host.PARALLEL_FOR))
     return min(duration(run, "cpu")[0] for _ in range(_TRIES))

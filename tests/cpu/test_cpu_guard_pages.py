@@ -48,7 +48,7 @@ _CELL = 2**18  # bytes: more than any buffer of these kernels, and than all that
 def fence_buffers():
     """From here on each buffer of a thread has a cell to itself, and ends where the cell's last page starts."""
 
-    def take(scratch, element, columns, lines=1):
+    def allocate(scratch, element, columns, lines=1):
         size = lines * columns * element.bits // 8
         assert size <= _CELL - 2 * mmap.PAGESIZE
         scratch.size += _CELL
@@ -58,11 +58,11 @@ def fence_buffers():
     label = (
         launch._source_digest() + Path(__file__).read_text()
     )  # These kernels must not be taken for the real ones.
-    Scratch.take, launch._source_digest = take, lambda: label
+    Scratch.allocate, launch._source_digest = allocate, lambda: label
 
 
 def _fenced_scratch(count, side):
-    """One thread's cells are the end of the scratch. The first one's first page guards the slots and the memo."""
+    """One thread's cells are the end of the scratch. The first one's first page guards the slots and the mask cache."""
     memory = guarded_bytes(count, side)
     if side == "end" and torch.get_num_threads() == 1:
         for cell in range(count // _CELL):

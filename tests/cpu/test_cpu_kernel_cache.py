@@ -26,7 +26,7 @@ def answer_of(number, target=None, meanwhile=lambda: None):
     def write_ir():
         meanwhile()
         with ir.module(target) as module, ir.function(compiler.ENTRY, [ir.ADDRESS], ir.I64):
-            ir.give(ir.constant(number))
+            ir.ret(ir.constant(number))
         return str(module)
 
     return compiler.load(f"answer {number}", target, write_ir)(b"")

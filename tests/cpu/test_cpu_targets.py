@@ -9,7 +9,7 @@ import torch
 
 from sdpa_dispatch_kernels.cpu import launch
 from sdpa_dispatch_kernels.cpu.passes import CpuPasses
-from sdpa_dispatch_kernels.cpu.variant import Coding, Variant
+from sdpa_dispatch_kernels.cpu.variant import QuantFormat, Variant
 from sdpa_dispatch_kernels.cpu.vector import compiler
 from sdpa_dispatch_kernels.cpu.vector.target import Target
 from support.objects import symbols
@@ -29,20 +29,43 @@ TARGETS = {
 _MODIFIED = {"has_dropout": True, "has_softcap": True, "has_alibi": True}
 # Between them they read and write every dtype, and every kind of codes.
 KERNELS = [
-    ("forward", Variant(
-        torch.float16, 6, 2, torch.float64, **_MODIFIED,
-        key_coding=Coding("int4", 3, torch.bfloat16), value_coding=Coding("fp8_e4m3", 1, torch.float64),
-    )),
-    ("decode", Variant(
-        torch.bfloat16, 2, 2, torch.bool, **_MODIFIED,
-        key_coding=Coding("uint4", 1, torch.float16, 1, torch.int64), value_coding=Coding("int8", 1, torch.float32),
-    )),
-    ("decode", Variant(
-        torch.float32, 2, 1, torch.bfloat16, is_listed=True,
-        key_coding=Coding("uint8", 1, torch.float16, 2, torch.uint8),
-    )),
+    (
+        "forward",
+        Variant(
+            torch.float16,
+            6,
+            2,
+            torch.float64,
+            **_MODIFIED,
+            key_format=QuantFormat("int4", 3, torch.bfloat16),
+            value_format=QuantFormat("fp8_e4m3", 1, torch.float64),
+        ),
+    ),
+    (
+        "decode",
+        Variant(
+            torch.bfloat16,
+            2,
+            2,
+            torch.bool,
+            **_MODIFIED,
+            key_format=QuantFormat("uint4", 1, torch.float16, 1, torch.int64),
+            value_format=QuantFormat("int8", 1, torch.float32),
+        ),
+    ),
+    (
+        "decode",
+        Variant(
+            torch.float32,
+            2,
+            1,
+            torch.bfloat16,
+            has_key_indices=True,
+            key_format=QuantFormat("uint8", 1, torch.float16, 2, torch.uint8),
+        ),
+    ),
     ("backward", Variant(torch.float64, 3, 1, torch.float16, **_MODIFIED, has_mask_grad=True)),
-]  # fmt: skip
+]
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -40,7 +40,7 @@ def mapped(function, source, dtype, target):
         with ir.function(compiler.ENTRY, [ir.ADDRESS], ir.I64) as (block,):
             with denormals.flushed():
                 ir.call("@apply", ir.VOID, block)
-            ir.give(ir.constant(0))
+            ir.ret(ir.constant(0))
     compiler.load(str(module), target, lambda: str(module))(
         struct.pack("2Q", padded.data_ptr(), result.data_ptr())
     )

@@ -5,35 +5,58 @@ from typing import Any
 
 from torch import Tensor
 
-# Each launch packs these,
-_INTEGERS = (
-    "scratch",
-    "scratch_bytes",
-    "threads",
-    "pages",
-    "keys",
-)  # With a block table, `keys` are a page's.
+# Packed at every launch. With a block table, `keys` is the page size.
+_INTEGERS = ("scratch", "scratch_bytes", "threads", "pages", "keys")
 _OPERANDS = ("query", "key", "value", "out")  # each an address and four strides
 CHANGING = struct.Struct(f"{len(_INTEGERS) + 5 * len(_OPERANDS)}q")
 
-# and then the rest, which a repeated plain call packs once. What a call lacks is 0.
+# The rest follow, and a repeated plain call packs them only once. Whatever a call lacks is 0.
 # `table_width` is the last size of the block table or of the key indices.
 _NAMED_INTEGERS = (
-    "parallel_for", "yield_thread", "batches", "heads", "rows", "kv_heads", "left", "right", "bottom_right",
-    "table_width", "keep_from", "seed_0", "seed_1", "first_flat_head",
-)  # fmt: skip
-_NAMED_FLOATS = ("scale", "softcap", "kept_factor")
+    "parallel_for",
+    "yield_thread",
+    "batches",
+    "heads",
+    "rows",
+    "kv_heads",
+    "left",
+    "right",
+    "bottom_right",
+    "table_width",
+    "dropout_threshold",
+    "seed_0",
+    "seed_1",
+    "first_flat_head",
+)
+_NAMED_FLOATS = ("scale", "softcap", "dropout_scale")
 _NAMED_TENSORS = (
-    "attn_mask", "seqused_k", "alibi_slopes", "sinks", "cu_seq_q", "cu_seq_k", "block_table", "key_indices",
-    "key_scales", "key_zero_points", "value_scales", "value_zero_points",
-    "lse", "stats", "grad_out", "grad_lse", "grad_query", "grad_key", "grad_value", "grad_mask",
-)  # fmt: skip
+    "attn_mask",
+    "seqused_k",
+    "alibi_slopes",
+    "sinks",
+    "cu_seq_q",
+    "cu_seq_k",
+    "block_table",
+    "key_indices",
+    "key_scales",
+    "key_zero_points",
+    "value_scales",
+    "value_zero_points",
+    "lse",
+    "stats",
+    "grad_out",
+    "grad_lse",
+    "grad_query",
+    "grad_key",
+    "grad_value",
+    "grad_mask",
+)
 _NUMBERS = struct.Struct(f"{len(_NAMED_INTEGERS)}q {len(_NAMED_FLOATS)}d")
 _NO_NUMBERS = dict.fromkeys((*_NAMED_INTEGERS, *_NAMED_FLOATS), 0)
 _TENSOR = struct.Struct("6q")  # an address, four strides and the size of an element
 _TENSOR_OFFSETS = {name: index * _TENSOR.size for index, name in enumerate(_NAMED_TENSORS)}
 
-# Where each starts in the block, in words.
+# The offset of each argument in the block, in words.
 WORDS = (
     {name: index for index, name in enumerate(_INTEGERS)}
     | {name: len(_INTEGERS) + 5 * index for index, name in enumerate(_OPERANDS)}

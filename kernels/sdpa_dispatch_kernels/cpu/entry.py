@@ -1,15 +1,15 @@
 """The functions around a kernel: the one that Python calls, and the one that each of torch's threads runs."""
 
 from .problem import Problem
-from .schedule import Kernel, Schedule, Shared, claim_jobs, make_schedule
+from .schedule import Kernel, Schedule, Shared, claim_tasks, make_schedule
 from .variant import Variant
 from .vector import denormals, ir
 from .vector.ir import ADDRESS, I8, I32, I64, VOID, Value, Variable, loop, when
 from .vector.memory import CACHE_LINE, Pointer, Scratch
 from .vector.target import Target
 
-# Scratch memory starts with the schedule and the address of the arguments. Then come the counter of jobs, on a cache
-# line of its own, each job's progress, the slots, and each thread's memo and tiles.
+# Scratch memory starts with the schedule and the address of the arguments. Then come the task counter, on a cache
+# line of its own, each task's progress, the slots, and each thread's mask cache and tiles.
 _COUNTER = ir.round_up(8 * (len(Schedule._fields) + 1), CACHE_LINE)
 _PROGRESS = _COUNTER + CACHE_LINE
 
@@ -22,13 +22,13 @@ def write_ir(kernel: Kernel, variant: Variant, target: Target) -> str:
 
 
 def _slots_offset(schedule: Schedule) -> Value:
-    return _PROGRESS + ir.round_up(8 * schedule.jobs, CACHE_LINE)
+    return _PROGRESS + ir.round_up(8 * schedule.tasks, CACHE_LINE)
 
 
-def _memo_offset(schedule: Schedule, thread: Value) -> Value:
+def _mask_cache_offset(schedule: Schedule, thread: Value) -> Value:
     # The size of the tiles is known only once the kernel has been written.
-    own_bytes = schedule.memo_bytes + Pointer(Value("@tile_bytes", ADDRESS), I64).load()
-    return _slots_offset(schedule) + schedule.slots * schedule.slot_bytes + thread * own_bytes
+    thread_bytes = schedule.mask_cache_bytes + Pointer(Value("@tile_bytes", ADDRESS), I64).load()
+    return _slots_offset(schedule) + schedule.slots * schedule.slot_bytes + thread * thread_bytes
 
 
 def _shared(memory: Pointer, schedule: Schedule) -> Shared:
@@ -38,41 +38,44 @@ def _shared(memory: Pointer, schedule: Schedule) -> Shared:
 
 
 def _write_thread(kernel: Kernel, variant: Variant) -> None:
-    with ir.function("run_jobs", [I64, ADDRESS]) as (thread, start):
+    with ir.function("run_tasks", [I64, ADDRESS]) as (thread, start):
         memory, words = Pointer(start, I8), len(Schedule._fields)
         schedule = Schedule._make(memory.view(I64)[index] for index in range(words))
         problem = Problem(Pointer(memory.view(ADDRESS)[words], I8), variant)
-        memo = memory + _memo_offset(schedule, thread)
-        scratch = Scratch(memo + schedule.memo_bytes, problem.lanes)
+        mask_cache = memory + _mask_cache_offset(schedule, thread)
+        scratch = Scratch(mask_cache + schedule.mask_cache_bytes, problem.lanes)
         kernel.run(
-            problem, scratch, memo, claim_jobs(problem, kernel, schedule, _shared(memory, schedule), thread)
+            problem,
+            scratch,
+            mask_cache,
+            claim_tasks(problem, kernel, schedule, _shared(memory, schedule), thread),
         )
     ir.define_constant("tile_bytes", scratch.size)
     # torch gives each thread a range of numbers. Inside a parallel region, one thread gets them all.
     with ir.function("thread", [I64, I64, ADDRESS]) as (first, _, start), denormals.flushed():
-        ir.call("@run_jobs", VOID, first, start)
+        ir.call("@run_tasks", VOID, first, start)
 
 
 def _write_launch(kernel: Kernel, variant: Variant) -> None:
-    """It returns 0, or the bytes of scratch that it needs and was not given, or -1 if torch fails."""
+    """The entry point. It returns 0, or the scratch bytes that it needs if it got too few, or -1 if torch fails."""
     with ir.function("launch", [ADDRESS], I64) as (block,):
         problem = Problem(Pointer(block, I8), variant)
         schedule, memory = make_schedule(problem, kernel), problem.address("scratch")
-        status = Variable(_memo_offset(schedule, schedule.threads))
+        status = Variable(_mask_cache_offset(schedule, schedule.threads))
         with when(status.value <= problem.integer("scratch_bytes")):
             for index, word in enumerate(schedule):
                 memory.view(I64)[index] = word
             memory.view(ADDRESS)[len(schedule)] = block
             shared = _shared(memory, schedule)
-            shared.next_job[0] = 0
-            for job in loop(0, schedule.jobs):
-                shared.progress[job] = 0
+            shared.next_task[0] = 0
+            for task in loop(0, schedule.tasks):
+                shared.progress[task] = 0
 
-            threads, status.value = ir.minimum(schedule.threads, schedule.jobs), 0
+            threads, status.value = ir.minimum(schedule.threads, schedule.tasks), 0
             with when(threads == 1):
                 ir.call("@thread", VOID, 0, 1, memory.address)
             with when(threads > 1):
                 parallel_for, body = problem.address("parallel_for").address, Value("@thread", ADDRESS)
                 with when(ir.call(parallel_for.name, I32, 0, threads, 1, body, memory.address) != 0):
                     status.value = -1
-        ir.give(status.value)
+        ir.ret(status.value)

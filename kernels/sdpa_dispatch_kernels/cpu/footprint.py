@@ -3,13 +3,13 @@
 import torch
 
 from .variant import (
-    DECODE_ROWS,
+    DECODE_BLOCK_ROWS,
+    KEY_LOAD_COST,
     MAX_DECODE_Q_LEN,
+    MIN_COST_PER_THREAD,
     MIN_SPLIT_KEYS,
     OCTAVE_BITS,
-    READING_A_KEY,
     TILE_KEYS,
-    WORTH_A_THREAD,
     Tiling,
 )
 from .vector.target import Target
@@ -25,23 +25,23 @@ def forward_bytes(
     group: int,
     rows: int,
     keys: int,
-    is_listed: bool,
+    has_key_indices: bool,
 ) -> int:
     """`units` are the KV heads of all batches, and `channels` the sum of the head dims.
 
     It counts the buffer that the calling thread keeps, as far as the call uses it.
     """
     tiling = Tiling.of(dtype, channels, target)
-    products = units * (group * rows + READING_A_KEY) * keys * channels
-    threads = max(min(products // WORTH_A_THREAD, torch.get_num_threads()), 1)
-    if rows > MAX_DECODE_Q_LEN and not is_listed:
+    products = units * (group * rows + KEY_LOAD_COST) * keys * channels
+    threads = max(min(products // MIN_COST_PER_THREAD, torch.get_num_threads()), 1)
+    if rows > MAX_DECODE_Q_LEN and not has_key_indices:
         block = tiling.forward_rows * (channels + 9)
         elements = threads * (block + TILE_KEYS * (channels + 32 + tiling.panel_rows))
     else:
-        job_rows = min(group * (1 if is_listed else rows), DECODE_ROWS)
-        slot = _count_splits(keys) * job_rows * (value_dim + 2 * tiling.lanes)
-        tiles = DECODE_ROWS * (channels - value_dim + TILE_KEYS + 48)
-        # The last units are shared among threads and have a slot each. For the others, each thread has one.
+        task_rows = min(group * (1 if has_key_indices else rows), DECODE_BLOCK_ROWS)
+        slot = _count_splits(keys) * task_rows * (value_dim + 2 * tiling.lanes)
+        tiles = DECODE_BLOCK_ROWS * (channels - value_dim + TILE_KEYS + 48)
+        # The last units are split among threads and have a slot each. For the others, each thread has one.
         slots = units if units < threads else 2 * threads - 1
         elements = threads * tiles + slots * slot
     return elements * max(dtype.itemsize, 4)

@@ -1,4 +1,4 @@
-"""What a kernel borrows from the process: torch's threads, and a little memory."""
+"""What a kernel uses of the process: torch's thread pool, and a small scratch buffer."""
 
 import ctypes
 import sys
@@ -23,7 +23,7 @@ YIELD_THREAD = (
 
 
 class _KeptScratch(threading.local):
-    """Enough for a decode step on a few threads, whose time an allocation would show in."""
+    """Enough for a decode step on a few threads, which is so short that an allocation would slow it."""
 
     def __init__(self) -> None:
         self._memory = ctypes.create_string_buffer(KEPT_SCRATCH_BYTES + 64)

@@ -15,18 +15,19 @@ from ..tiles import LONGEST
 from . import host
 from .arguments import CHANGING, pack_named
 from .host import KEPT_SCRATCH_BYTES, kept_scratch
-from .variant import Coding, Variant
+from .variant import QuantFormat, Variant
 from .vector import compiler
 from .vector.formats import STORED
 from .vector.target import Target
 
-_OPEN = 2 * LONGEST  # a side of the band that hides nothing
-_BEYOND_ANY_OFFSET = 2**40  # a higher address is real, which is quicker to see than that there is storage
+_NO_WINDOW = 2 * LONGEST  # a window side that hides nothing
+# A tensor with no storage has its offset as its address. Comparing with this is quicker than `in_memory`.
+_MIN_REAL_ADDRESS = 2**40
 _pack = CHANGING.pack
 
 
 def write_ir(name: str, variant: Variant, target: Target) -> str:
-    """`name` is "forward", "backward" or "decode". A kernel that is on disk needs none of these modules."""
+    """`name` is "forward", "backward" or "decode". The imports are lazy: a cached kernel needs none of them."""
     from . import entry
 
     return entry.write_ir(importlib.import_module(f".{name}", __package__).KERNEL, variant, target)
@@ -50,27 +51,38 @@ class Launcher:
     """A kernel with all its arguments but query, key, value and output, whose strides and key length may change."""
 
     def __init__(self, name: str, call: Call, tensors: dict[str, Tensor], target: Target) -> None:
-        """`tensors` are the pass's own, by their names in the block of arguments."""
+        """`tensors` are the pass's outputs and saved tensors, by their names in the block of arguments."""
         self._entry = _entry(name, _variant(call, "grad_mask" in tensors), target)
-        # Held, since some may be copies.
+        # Kept alive here, since some may be copies.
         self._tensors = {name: in_memory(each) for name, each in (_tensors(call) | tensors).items()}
         self._named = pack_named(_numbers(call), self._tensors)
 
     def run(self, query: Tensor, key: Tensor, value: Tensor, out: Tensor) -> None:
         """Quantised keys and values come as their codes. The smallest calls take microseconds, so this does little."""
-        addresses = of_query, of_key, of_value = query.data_ptr(), key.data_ptr(), value.data_ptr()
-        if min(addresses) < _BEYOND_ANY_OFFSET or query.is_neg() or key.is_neg() or value.is_neg():
+        addresses = q_ptr, k_ptr, v_ptr = query.data_ptr(), key.data_ptr(), value.data_ptr()
+        if min(addresses) < _MIN_REAL_ADDRESS or query.is_neg() or key.is_neg() or value.is_neg():
             query, key, value = in_memory(query), in_memory(key), in_memory(value)
-            of_query, of_key, of_value = query.data_ptr(), key.data_ptr(), value.data_ptr()
+            q_ptr, k_ptr, v_ptr = query.data_ptr(), key.data_ptr(), value.data_ptr()
         pages, _, keys, _ = key.shape
         scratch, scratch_bytes = kept_scratch.address, KEPT_SCRATCH_BYTES
         while needed := self._entry(
             _pack(
-                scratch, scratch_bytes, get_num_threads(), pages, keys, of_query, *query.stride(),
-                of_key, *key.stride(), of_value, *value.stride(), out.data_ptr(), *out.stride(),
+                scratch,
+                scratch_bytes,
+                get_num_threads(),
+                pages,
+                keys,
+                q_ptr,
+                *query.stride(),
+                k_ptr,
+                *key.stride(),
+                v_ptr,
+                *value.stride(),
+                out.data_ptr(),
+                *out.stride(),
             )
             + self._named
-        ):  # fmt: skip
+        ):
             if needed < 0:
                 raise RuntimeError("torch could not run the attention kernel on its threads")
             memory = out.new_empty(needed, dtype=torch.uint8)
@@ -78,7 +90,7 @@ class Launcher:
 
 
 def in_memory(tensor: Tensor) -> Tensor:
-    """A negated view, a zero tensor or a wrapper does not have its values at its address.
+    """Copies a negated view, a zero tensor or a wrapper, none of which has its values at its address.
 
     The last two have no storage, so their address is just their offset.
     """
@@ -91,7 +103,7 @@ def with_unit_stride(tensor: Tensor) -> Tensor:
     return tensor if tensor.stride()[3] == 1 or tensor.shape[3] == 1 else tensor.contiguous()
 
 
-def wide_dtype(call: Call) -> torch.dtype:
+def acc_dtype(call: Call) -> torch.dtype:
     return torch.float64 if call.query.dtype == torch.float64 else torch.float32
 
 
@@ -104,27 +116,31 @@ def _variant(call: Call, has_mask_grad: bool) -> Variant:
         has_dropout=call.options.dropout_p > 0,
         has_softcap=call.options.softcap is not None,
         has_alibi=call.alibi_slopes is not None,
-        is_listed=call.key_indices is not None,
-        key_coding=_coding(call.key),
-        value_coding=_coding(call.value),
+        has_key_indices=call.key_indices is not None,
+        key_format=_quant_format(call.key),
+        value_format=_quant_format(call.value),
         has_mask_grad=has_mask_grad,
     )
 
 
-def _coding(operand: Tensor | Quantized) -> Coding | None:
+def _quant_format(operand: Tensor | Quantized) -> QuantFormat | None:
     if isinstance(operand, Tensor):
         return None
     scales, zero_points = operand.scales, operand.zero_points
     if zero_points is None:
-        return Coding(operand.kind, scales.shape[3], _readable(scales))
-    return Coding(
-        operand.kind, scales.shape[3], _readable(scales), zero_points.shape[3], _readable(zero_points)
+        return QuantFormat(operand.kind, scales.shape[3], _supported_dtype(scales))
+    return QuantFormat(
+        operand.kind,
+        scales.shape[3],
+        _supported_dtype(scales),
+        zero_points.shape[3],
+        _supported_dtype(zero_points),
     )
 
 
-def _readable(terms: Tensor) -> torch.dtype:
+def _supported_dtype(params: Tensor) -> torch.dtype:
     """Scales and zero points of a rare dtype are converted first."""
-    return terms.dtype if terms.dtype in STORED else torch.float32
+    return params.dtype if params.dtype in STORED else torch.float32
 
 
 def _numbers(call: Call) -> dict[str, Any]:
@@ -137,8 +153,8 @@ def _numbers(call: Call) -> dict[str, Any]:
         "heads": heads,
         "rows": rows,
         "kv_heads": call.key.shape[1],
-        "left": _OPEN if options.left is None else min(options.left, _OPEN),
-        "right": _OPEN if options.right is None else min(options.right, _OPEN),
+        "left": _NO_WINDOW if options.left is None else min(options.left, _NO_WINDOW),
+        "right": _NO_WINDOW if options.right is None else min(options.right, _NO_WINDOW),
         "bottom_right": options.bottom_right,
         "table_width": 0 if table is None else table.shape[-1],
         "scale": call.scale,
@@ -146,7 +162,7 @@ def _numbers(call: Call) -> dict[str, Any]:
     }
     if options.dropout_p:
         assert call.seed is not None
-        numbers["keep_from"], numbers["kept_factor"] = dropout_terms(options.dropout_p)
+        numbers["dropout_threshold"], numbers["dropout_scale"] = dropout_terms(options.dropout_p)
         numbers.update(zip(("seed_0", "seed_1", "first_flat_head"), call.seed.tolist(), strict=False))
     return numbers
 
@@ -159,14 +175,14 @@ def _tensors(call: Call) -> dict[str, Tensor]:
         "key_indices": call.key_indices,
     }
     if call.sinks is not None:
-        tensors["sinks"] = call.sinks.to(wide_dtype(call))
+        tensors["sinks"] = call.sinks.to(acc_dtype(call))
     if call.alibi_slopes is not None:
-        tensors["alibi_slopes"] = torch.atleast_2d(call.alibi_slopes.to(wide_dtype(call)))
+        tensors["alibi_slopes"] = torch.atleast_2d(call.alibi_slopes.to(acc_dtype(call)))
     if call.packing is not None:
         tensors["cu_seq_q"], tensors["cu_seq_k"] = call.packing.cu_seq_q, call.packing.cu_seq_k
     for name, operand in (("key", call.key), ("value", call.value)):
         if not isinstance(operand, Tensor):
-            for part, terms in (("scales", operand.scales), ("zero_points", operand.zero_points)):
-                if terms is not None:
-                    tensors[f"{name}_{part}"] = with_unit_stride(terms.to(_readable(terms)))
+            for part, params in (("scales", operand.scales), ("zero_points", operand.zero_points)):
+                if params is not None:
+                    tensors[f"{name}_{part}"] = with_unit_stride(params.to(_supported_dtype(params)))
     return {name: tensor for name, tensor in tensors.items() if tensor is not None}

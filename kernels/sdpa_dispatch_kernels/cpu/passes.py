@@ -7,20 +7,20 @@ import torch
 from torch import Tensor
 
 from ..call import Call, Gradients, Result, Wanted, empty_output
-from .launch import Launcher, in_memory, wide_dtype, with_unit_stride
+from .launch import Launcher, acc_dtype, in_memory, with_unit_stride
 from .variant import MAX_DECODE_Q_LEN
 from .vector.target import Target
 
 
 def _kernel_names(call: Call) -> tuple[str, ...]:
-    """Packed sequences each go to the kernel that they would get alone, and the other leaves them out."""
+    """Each packed sequence goes to the kernel that it would get alone, and the other kernel skips it."""
     if call.packing is not None:
         return ("decode", "forward") if call.packing.max_q > MAX_DECODE_Q_LEN else ("decode",)
     is_decode = call.query.shape[2] <= MAX_DECODE_Q_LEN or call.key_indices is not None
     return ("decode",) if is_decode else ("forward",)
 
 
-def _blank(call: Call, like: Tensor, dim: int) -> Tensor:
+def _allocate(call: Call, like: Tensor, dim: int) -> Tensor:
     """No kernel writes a packed token that is in no sequence."""
     return empty_output(like, dim) if call.packing is None else empty_output(like, dim).zero_()
 
@@ -30,13 +30,13 @@ class CpuPasses:
         self._target = target
 
     def forward(self, call: Call, keep_stats: bool) -> Result:
-        query, out = call.query, _blank(call, call.query, call.value.shape[3])
+        query, out = call.query, _allocate(call, call.query, call.value.shape[3])
         lse = stats = None
         written = {}
         if keep_stats:
-            by_row, wide = query.shape[:3], wide_dtype(call)
-            written["lse"] = lse = query.new_empty(*by_row, dtype=wide)
-            written["stats"] = stats = query.new_empty(*by_row, 2, dtype=wide)
+            by_row, dtype_of_stats = query.shape[:3], acc_dtype(call)
+            written["lse"] = lse = query.new_empty(*by_row, dtype=dtype_of_stats)
+            written["stats"] = stats = query.new_empty(*by_row, 2, dtype=dtype_of_stats)
             if call.packing is not None:
                 lse.fill_(-math.inf)
                 stats.zero_()
@@ -46,7 +46,8 @@ class CpuPasses:
         return Result(out=out, lse=lse, stats=stats)
 
     def repeater(self, call: Call) -> Callable[[Call], tuple[Tensor, None]]:
-        """Forward for calls that have only query, key and value, and differ from this in key length and strides."""
+        """A fast forward for calls with only Q, K and V, which differ from this one in key length and strides
+        at most."""
         (name,), value_dim = _kernel_names(call), call.value.shape[3]
         launch, shape = Launcher(name, call, {}, self._target).run, (*call.query.shape[:3], value_dim)
 
@@ -62,17 +63,17 @@ class CpuPasses:
         self, call: Call, result: Result, grad_out: Tensor, grad_lse: Tensor | None, wanted: Wanted
     ) -> Gradients:
         _check_saved(call, result, grad_out)
-        # Before gradients are made in their likeness: a wrapper's would have no memory either.
+        # First, since gradients are allocated like these, and a wrapper's would have no memory either.
         query, key, value, out = (with_unit_stride(in_memory(each)) for each in (*call.qkv, result.out))
         mask = in_memory(call.attn_mask) if wanted.attn_mask and call.attn_mask is not None else None
         if mask is not None and mask.shape[3] == 1 and call.sinks is None:
             others = self.backward(call, result, grad_out, grad_lse, wanted._replace(attn_mask=False))
             return others._replace(attn_mask=_row_bias_gradient(mask, result, grad_lse))
         gradients = Gradients(
-            query=_blank(call, query, query.shape[3]) if wanted.query else None,
-            key=_blank(call, key, key.shape[3]) if wanted.key else None,
-            value=_blank(call, value, value.shape[3]) if wanted.value else None,
-            attn_mask=None if mask is None else mask.new_zeros(mask.shape, dtype=wide_dtype(call)),
+            query=_allocate(call, query, query.shape[3]) if wanted.query else None,
+            key=_allocate(call, key, key.shape[3]) if wanted.key else None,
+            value=_allocate(call, value, value.shape[3]) if wanted.value else None,
+            attn_mask=None if mask is None else mask.new_zeros(mask.shape, dtype=acc_dtype(call)),
         )
         tensors = {
             "stats": result.stats,
@@ -89,7 +90,7 @@ class CpuPasses:
 
 
 def _row_bias_gradient(mask: Tensor, result: Result, grad_lse: Tensor | None) -> Tensor:
-    """What is added to a whole row moves only its log-sum-exp. A sum over the keys would leave their rounding."""
+    """A bias on a whole row changes only its lse. Summing dS over the keys would add their rounding errors."""
     assert result.lse is not None
     by_row = result.lse * 0 + (0 if grad_lse is None else grad_lse)  # NaN where the row's scores are
     return by_row.masked_fill(result.lse == -math.inf, 0)[..., None].sum_to_size(mask.shape).to(mask.dtype)
@@ -103,14 +104,14 @@ def _check_saved(call: Call, result: Result, grad_out: Tensor) -> None:
     scores = (batches, heads, rows, keys)
     fits = (
         query.dtype == key.dtype == value.dtype == result.out.dtype == grad_out.dtype
-        and result.stats.dtype == wide_dtype(call)
+        and result.stats.dtype == acc_dtype(call)
         and key.shape == (batches, kv_heads, keys, dim)
         and value_batches == batches
         and heads % kv_heads == 0
         and result.out.shape == grad_out.shape == (batches, heads, rows, value_dim)
         and result.stats.shape == (batches, heads, rows, 2)
-        and (mask is None or all(own in (1, full) for own, full in zip(mask.shape, scores, strict=True)))
-        and _are_terms_intact(call)
+        and (mask is None or all(size in (1, full) for size, full in zip(mask.shape, scores, strict=True)))
+        and _is_metadata_intact(call)
     )
     if not fits:
         raise RuntimeError(
@@ -118,15 +119,15 @@ def _check_saved(call: Call, result: Result, grad_out: Tensor) -> None:
         )
 
 
-def _are_terms_intact(call: Call) -> bool:
-    """Whether lengths, offsets, lists of keys, slopes and sinks still have an entry wherever a kernel reads one."""
-    (batches, heads, rows, _), packing, listed = call.query.shape, call.packing, call.key_indices
+def _is_metadata_intact(call: Call) -> bool:
+    """Whether lengths, offsets, key indices, slopes and sinks still have an entry wherever a kernel reads one."""
+    (batches, heads, rows, _), packing, indices = call.query.shape, call.packing, call.key_indices
     starts = (None, None) if packing is None else (packing.cu_seq_q, packing.cu_seq_k)
     sequences = batches if packing is None else packing.cu_seq_q.numel() - 1
     integers: list[tuple[Tensor | None, tuple[int, ...]]] = [(call.seqused_k, (sequences,))]
     integers += [(each, (sequences + 1,)) for each in starts]
-    if listed is not None:
-        integers.append((listed, (batches, call.key.shape[1], rows, listed.shape[-1])))
+    if indices is not None:
+        integers.append((indices, (batches, call.key.shape[1], rows, indices.shape[-1])))
     floats = [(call.alibi_slopes, (sequences, heads)), (call.sinks, (heads,))]
     return all(each is None or each.dtype in (torch.int32, torch.int64) for each, _ in integers) and all(
         each is None or _broadcasts(each, shape) for each, shape in integers + floats
@@ -135,4 +136,4 @@ def _are_terms_intact(call: Call) -> bool:
 
 def _broadcasts(tensor: Tensor, shape: tuple[int, ...]) -> bool:
     pairs = zip(reversed(tensor.shape), reversed(shape), strict=False)
-    return tensor.dim() <= len(shape) and all(own in (1, full) for own, full in pairs)
+    return tensor.dim() <= len(shape) and all(size in (1, full) for size, full in pairs)

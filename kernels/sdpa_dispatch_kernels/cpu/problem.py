@@ -55,7 +55,7 @@ class Sequence(NamedTuple):
     first_key: Value
     keys: Value  # in use
     stored_keys: Value
-    shift: Value  # from a row's number to its position among the keys
+    q_offset: Value  # query row i sits at position i + q_offset
 
 
 class Problem:
@@ -64,11 +64,11 @@ class Problem:
     def __init__(self, block: Pointer, variant: Variant) -> None:
         self.variant, self.dtype = variant, variant.dtype
         self.dim, self.value_dim = variant.dim, variant.value_dim
-        self.wide_dtype = torch.promote_types(variant.dtype, torch.float32)
-        self.wide = F64 if variant.dtype == torch.float64 else F32
+        self.acc_dtype = torch.promote_types(variant.dtype, torch.float32)
+        self.acc_type = F64 if variant.dtype == torch.float64 else F32
         self.tiling = Tiling.of(variant.dtype, variant.dim + variant.value_dim, ir.target())
         self.lanes = self.tiling.lanes
-        self.vector = self.wide.times(self.lanes)
+        self.vector = self.acc_type.times(self.lanes)
         self._block = block.view(I64)
 
         self.batches, self.heads, self.rows = map(self.integer, ("batches", "heads", "rows"))
@@ -85,7 +85,7 @@ class Problem:
         return Pointer((self._block + WORDS[name]).view(ADDRESS).load(), I8)
 
     def real(self, name: str) -> Value:
-        return self.integer(name).view(F64).to(self.wide)
+        return self.integer(name).view(F64).to(self.acc_type)
 
     def tensor(self, name: str, dtype: torch.dtype | None = None) -> View:
         """By default in the query's dtype."""
@@ -106,8 +106,8 @@ class Problem:
         with when(lengths.is_given):
             used.value = clamp(lengths.read(index), 0, stored)
         batch = ir.where(self.indices("cu_seq_q").is_given, 0, index)
-        shift = (used.value - rows) * self.integer("bottom_right")
-        return Sequence(index, batch, first_row, rows, first_key, used.value, stored, shift)
+        q_offset = (used.value - rows) * self.integer("bottom_right")
+        return Sequence(index, batch, first_row, rows, first_key, used.value, stored, q_offset)
 
     def _span(self, name: str, index: Value, tokens: Value) -> tuple[Value, Value]:
         offsets, first, count = self.indices(name), Variable(0), Variable(tokens)
@@ -117,16 +117,16 @@ class Problem:
         return first.value, count.value
 
     def visible_keys(self, sequence: Sequence, first_position: Number, last_position: Number) -> "Span":
-        """Those that the band leaves to any row at these positions."""
+        """The keys that the window leaves visible to any row at these positions."""
         start = clamp(first_position - self.left, 0, sequence.keys)
         return Span(start, clamp(last_position + self.right + 1, start, sequence.keys))
 
     def all_visible_keys(self, sequence: Sequence) -> "Span":
-        return self.visible_keys(sequence, sequence.shift, sequence.shift + sequence.rows - 1)
+        return self.visible_keys(sequence, sequence.q_offset, sequence.q_offset + sequence.rows - 1)
 
-    def keys_for_each_row(self, sequence: Sequence) -> Value:
-        """At most."""
-        if self.variant.is_listed:
+    def keys_per_row(self, sequence: Sequence) -> Value:
+        """An upper bound."""
+        if self.variant.has_key_indices:
             return self.integer("table_width")
         return minimum(self.all_visible_keys(sequence).length, self.left + self.right + 1)
 
@@ -144,5 +144,5 @@ class Span(NamedTuple):
         return self.stop > self.start
 
     def relative_to(self, first: Number, count: Number) -> "Span":
-        """The part of it among `count` places, counted from the first of those."""
+        """Its overlap with [first, first + count), counted from `first`."""
         return Span(clamp(self.start - first, 0, count), clamp(self.stop - first, 0, count))

@@ -8,16 +8,16 @@ from .vector.target import Target
 
 TILE_KEYS = 128
 MAX_DECODE_Q_LEN = 8  # a sequence with more rows goes to the forward kernel
-DECODE_ROWS = 32  # in one job, of one or several KV heads
+DECODE_BLOCK_ROWS = 32  # in one task, of one or several KV heads
 MIN_SPLIT_KEYS = 128
 OCTAVE_BITS = 3  # Splits double in length after each 2**3 of them, so even a huge cache has few.
 PANEL_VECTORS = 3
-WORTH_A_THREAD = 2**19  # multiply-adds. Fewer take about as long as waking a core that shares no cache.
-READING_A_KEY = 6  # costs as much as multiplying it with so many rows
+MIN_COST_PER_THREAD = 2**19  # multiply-adds. Fewer take about as long as waking a core that shares no cache.
+KEY_LOAD_COST = 6  # loading a key costs as much as multiplying it with this many rows
 _BLOCK_BYTES = 192 * 1024  # of a block's rows, which should stay in L2
 
 
-class Coding(NamedTuple):
+class QuantFormat(NamedTuple):
     """How quantised keys or values are stored."""
 
     kind: str
@@ -28,7 +28,7 @@ class Coding(NamedTuple):
 
 
 class Variant(NamedTuple):
-    """All else is an argument: sizes, strides, the scale, windows, sinks, lengths, packing and pages."""
+    """What selects a compiled kernel. Sizes, strides, the scale, windows, sinks, packing and pages are arguments."""
 
     dtype: torch.dtype
     dim: int
@@ -37,9 +37,9 @@ class Variant(NamedTuple):
     has_dropout: bool = False
     has_softcap: bool = False
     has_alibi: bool = False
-    is_listed: bool = False
-    key_coding: Coding | None = None
-    value_coding: Coding | None = None
+    has_key_indices: bool = False
+    key_format: QuantFormat | None = None
+    value_format: QuantFormat | None = None
     has_mask_grad: bool = False
 
 
@@ -58,7 +58,7 @@ class Tiling(NamedTuple):
         lanes = target.vector_bytes // itemsize
         panel = PANEL_VECTORS * lanes
 
-        def fitting(copies: float, most: int) -> int:
-            return max(int(min(_BLOCK_BYTES / (copies * channels * itemsize), most)) // panel, 1) * panel
+        def fitting(copies: float, max_rows: int) -> int:
+            return max(int(min(_BLOCK_BYTES / (copies * channels * itemsize), max_rows)) // panel, 1) * panel
 
         return cls(lanes, panel, fitting(1, 192), fitting(1.25, 96))

@@ -46,7 +46,7 @@ def _machine(target: Target) -> llvm.TargetMachine:
     )
 
 
-def optimized(text: str, target: Target) -> tuple[llvm.ModuleRef, llvm.TargetMachine]:
+def _optimized(text: str, target: Target) -> tuple[llvm.ModuleRef, llvm.TargetMachine]:
     """The loops come tiled and unrolled, so a few passes do."""
     machine, module = _machine(target), llvm.parse_assembly(text, llvm.create_context())
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
@@ -61,7 +61,7 @@ def optimized(text: str, target: Target) -> tuple[llvm.ModuleRef, llvm.TargetMac
 
 
 def object_code(text: str, target: Target) -> bytes:
-    module, machine = optimized(text, target)
+    module, machine = _optimized(text, target)
     return machine.emit_object(module)
 
 
@@ -82,8 +82,8 @@ def load(name: str, target: Target, write_ir: Callable[[], str]) -> Entry:
 
 def cache_folder() -> Path:
     """Raises RuntimeError for a user with no home."""
-    own, shared = (os.environ.get(name, "").strip() for name in ("SDPA_CACHE_DIR", "XDG_CACHE_HOME"))
-    return Path(own or Path(shared or "~/.cache", "sdpa_dispatch")).expanduser()
+    ours, shared = (os.environ.get(name, "").strip() for name in ("SDPA_CACHE_DIR", "XDG_CACHE_HOME"))
+    return Path(ours or Path(shared or "~/.cache", "sdpa_dispatch")).expanduser()
 
 
 def _path(key: bytes) -> Path:

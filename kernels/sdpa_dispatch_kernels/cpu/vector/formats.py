@@ -23,12 +23,12 @@ STORED = {
 
 
 def read(source: Pointer, dtype: torch.dtype, count: int, lanes: int) -> Value:
-    """So many elements and no more, followed by zeros."""
+    """Exactly `count` elements, followed by zeros."""
     return decode(ir.resized(source.load(count), lanes), dtype)
 
 
 def write(target: Pointer, dtype: torch.dtype, count: int, values: Value) -> None:
-    """The first so many lanes, rounded to the nearest."""
+    """The first `count` lanes, rounded to the nearest."""
     target[0] = ir.resized(encode(values, dtype), count)
 
 

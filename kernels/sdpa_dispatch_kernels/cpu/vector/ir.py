@@ -40,7 +40,7 @@ F16, F32, F64, ADDRESS, VOID = map(Type, ("half", "float", "double", "ptr", "voi
 
 
 class Module:
-    """The text so far."""
+    """The IR text written so far."""
 
     def __init__(self, target: Target) -> None:
         self.target = target
@@ -85,16 +85,16 @@ def instruction(result: Type, text: str) -> "Value":
 
 
 def _arithmetic(on_ints: str, on_floats: str = "", is_reflected: bool = False) -> Any:
-    def apply(own: "Value", other: Any) -> "Value":
-        x, y = alike(other, own) if is_reflected else alike(own, other)
+    def apply(operand: "Value", other: Any) -> "Value":
+        x, y = promote(other, operand) if is_reflected else promote(operand, other)
         return instruction(x.type, f"{on_floats if x.type.is_float else on_ints} {x}, {y.name}")
 
     return apply
 
 
 def _comparison(on_ints: str, on_floats: str) -> Any:
-    def apply(own: "Value", other: Any) -> "Value":
-        x, y = alike(own, other)
+    def apply(operand: "Value", other: Any) -> "Value":
+        x, y = promote(operand, other)
         test = f"fcmp {on_floats}" if x.type.is_float else f"icmp {on_ints}"
         return instruction(BOOL.times(x.type.lanes), f"{test} {x}, {y.name}")
 
@@ -185,8 +185,8 @@ def as_value(number: Number) -> Value:
     return constant(number, BOOL if isinstance(number, bool) else I64)
 
 
-def alike(*numbers: Number) -> list[Value]:
-    """In the type of the widest vector among them, or of the first value."""
+def promote(*numbers: Number) -> list[Value]:
+    """Converts them all to the type of the widest vector among them, or of the first value."""
     values = [each for each in numbers if isinstance(each, Value)] or [as_value(numbers[0])]
     common = max(values, key=lambda each: each.type.lanes).type
     return [
@@ -216,31 +216,31 @@ def shuffle(first: Value, second: Value, lanes: Sequence[int]) -> Value:
 
 def resized(value: Value, lanes: int) -> Value:
     """Its first lanes, or all of them followed by zeros."""
-    own = value.type.lanes
-    if own == lanes:
+    old_lanes = value.type.lanes
+    if old_lanes == lanes:
         return value
-    return shuffle(value, constant(0, value.type), [min(lane, own) for lane in range(lanes)])
+    return shuffle(value, constant(0, value.type), [min(lane, old_lanes) for lane in range(lanes)])
 
 
 def where(condition: Value, chosen: Number, other: Number) -> Value:
-    x, y = alike(chosen, other)
+    x, y = promote(chosen, other)
     lanes = max(condition.type.lanes, x.type.lanes)
     return instruction(x.type.times(lanes), f"select {condition}, {splat(x, lanes)}, {splat(y, lanes)}")
 
 
 def maximum(x: Number, y: Number) -> Value:
     """`y` if either is NaN."""
-    x, y = alike(x, y)
+    x, y = promote(x, y)
     return where(x > y, x, y)
 
 
 def minimum(x: Number, y: Number) -> Value:
-    x, y = alike(x, y)
+    x, y = promote(x, y)
     return where(x < y, x, y)
 
 
-def clamp(value: Number, least: Number, most: Number) -> Value:
-    return maximum(minimum(value, most), least)
+def clamp(value: Number, low: Number, high: Number) -> Value:
+    return maximum(minimum(value, high), low)
 
 
 def ceil_div(count: Number, step: Number) -> Number:
@@ -266,14 +266,14 @@ def call(callee: str, result: Type, *arguments: Number) -> Value:
 
 def intrinsic(name: str, first: Value, *others: Number) -> Value:
     """One whose result has the type of its first argument."""
-    own = first.type
-    suffix = f"v{own.lanes}" * (own.lanes > 1) + f"{'f' if own.is_float else 'i'}{own.bits}"
-    return call(f"@llvm.{name}.{suffix}", own, first, *others)
+    kind = first.type
+    suffix = f"v{kind.lanes}" * (kind.lanes > 1) + f"{'f' if kind.is_float else 'i'}{kind.bits}"
+    return call(f"@llvm.{name}.{suffix}", kind, first, *others)
 
 
 def fma(x: Number, y: Number, addend: Number) -> Value:
     """Fused where the processor can. LLVM fuses nothing else, so the same expression gives the same bits."""
-    return intrinsic("fmuladd", *alike(x, y, addend))
+    return intrinsic("fmuladd", *promote(x, y, addend))
 
 
 def bit_length(bits: Value) -> Value:
@@ -310,17 +310,17 @@ class Variable:
 
 @contextlib.contextmanager
 def function(name: str, parameters: Sequence[Type], result: Type = VOID) -> Iterator[list[Value]]:
-    """One with a result ends by `give`."""
-    own = _module.get()
-    own.allocations, own.lines = [], []
+    """Defines a function. One with a result must end with `ret`."""
+    current = _module.get()
+    current.allocations, current.lines = [], []
     values = [Value(f"%{_new_name()}", each) for each in parameters]
     yield values
     # Without the last attribute, a large frame on Windows calls a helper that nobody links.
     attributes = (
-        f'noinline nounwind "min-legal-vector-width"="{8 * own.target.vector_bytes}" "no-stack-arg-probe"'
+        f'noinline nounwind "min-legal-vector-width"="{8 * current.target.vector_bytes}" "no-stack-arg-probe"'
     )
     head = f"define {result} @{name}({', '.join(map(str, values))}) {attributes} {{"
-    own.functions += [head, *own.allocations, *own.lines, *["ret void"] * (result == VOID), "}"]
+    current.functions += [head, *current.allocations, *current.lines, *["ret void"] * (result == VOID), "}"]
 
 
 def define_constant(name: str, number: int) -> None:
@@ -328,7 +328,7 @@ def define_constant(name: str, number: int) -> None:
     _module.get().declarations[f"@{name} = private constant i64 {number}"] = None
 
 
-def give(result: Value) -> None:
+def ret(result: Value) -> None:
     emit(f"ret {result}")
 
 
@@ -341,7 +341,7 @@ def when(condition: Value | bool) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def as_long_as(condition: Callable[[], Value]) -> Iterator[None]:
+def while_loop(condition: Callable[[], Value]) -> Iterator[None]:
     head, body, end = _new_name(), _new_name(), _new_name()
     emit(f"br label %{head}\n{head}:")
     emit(f"br {condition()}, label %{body}, label %{end}\n{body}:")
@@ -355,14 +355,14 @@ def loop(start: Number, stop: Number, step: Number = 1) -> Iterator[Number]:
         yield from range(start, stop, step)
         return
     counter = Variable(start)
-    with as_long_as(lambda: counter.value < stop):
+    with while_loop(lambda: counter.value < stop):
         index = counter.value
         yield index
         counter.value = index + step
 
 
 def unrolled(start: Number, stop: Number, times: int) -> Iterator[Number]:
-    """A `loop` that takes so many steps in each turn, and then the rest."""
+    """A `loop` unrolled `times` times, followed by a loop for the remainder."""
     whole = stop - (stop - start) % times
     for first in loop(start, whole, times):
         yield from (first + step for step in range(times))

@@ -7,7 +7,7 @@ from . import ir
 from .ir import Number, Value, shuffle
 from .memory import Buffer
 
-# Shuffles that stay within so many bits are the cheap ones on x86.
+# Shuffles that stay within this many bits are the cheap ones on x86.
 _SEGMENT_BITS = 128
 
 
@@ -74,8 +74,9 @@ def reduced(vectors: list[Value], combine: Callable[[Value, Value], Value] = ope
     return vectors[0]
 
 
-def together(function: Callable[[Value], Value], vectors: list[Value]) -> list[Value]:
-    """Applies it to 2**n vectors as one. Their steps then alternate, so none waits for the step before."""
+def interleaved(function: Callable[[Value], Value], vectors: list[Value]) -> list[Value]:
+    """Applies `function` to 2**n vectors as one wide vector. Their instructions then interleave, which hides
+    latency."""
     lanes, joined = vectors[0].type.lanes, vectors
     while len(joined) > 1:
         joined = [

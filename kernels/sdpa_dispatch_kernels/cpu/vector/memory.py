@@ -50,7 +50,7 @@ class Pointer:
         ir.call("@llvm.prefetch.p0", VOID, self.address, reading, to_all_levels, as_data)
 
     def atomic_add(self, amount: Number) -> Value:
-        """Returns what it held. What each thread wrote before its own addition is then visible."""
+        """Returns the old value. What each thread wrote before its own addition is then visible."""
         return ir.instruction(I64, f"atomicrmw add {self.address}, {ir.as_value(amount)} acq_rel")
 
     def acquire(self) -> Value:
@@ -66,28 +66,28 @@ class Buffer:
     def __init__(self, first: Pointer, stride: int, lanes: int) -> None:
         self.first, self.stride, self.lanes = first, stride, lanes
 
-    def pointer(self, *place: Number) -> Pointer:
-        line, column = place if len(place) == 2 else (0, *place)
+    def pointer(self, *index: Number) -> Pointer:
+        line, column = index if len(index) == 2 else (0, *index)
         return self.first + line * self.stride + column
 
-    def at(self, *place: Number) -> "Buffer":
-        return Buffer(self.pointer(*place), self.stride, self.lanes)
+    def at(self, *index: Number) -> "Buffer":
+        return Buffer(self.pointer(*index), self.stride, self.lanes)
 
-    def scalar(self, *place: Number) -> Value:
-        return self.pointer(*place).load()
+    def scalar(self, *index: Number) -> Value:
+        return self.pointer(*index).load()
 
-    def __getitem__(self, place: Number) -> Value:
-        return self.pointer(*_as_tuple(place)).load(self.lanes)
+    def __getitem__(self, index: Number) -> Value:
+        return self.pointer(*_as_tuple(index)).load(self.lanes)
 
-    def __setitem__(self, place: Number, number: Number) -> None:
+    def __setitem__(self, index: Number, number: Number) -> None:
         """A Python number fills the vector."""
         filler = self.first.element.times(self.lanes)
-        self.pointer(*_as_tuple(place))[0] = (
+        self.pointer(*_as_tuple(index))[0] = (
             number if isinstance(number, Value) else ir.constant(number, filler)
         )
 
     def columns(self, count: Number) -> Iterator[Number]:
-        """Where each of the vectors starts that hold so many columns."""
+        """The start of each vector that covers the first `count` columns."""
         if isinstance(count, int):
             return (vector * self.lanes for vector in ir.unrolled(0, ir.ceil_div(count, self.lanes), 4))
         return ir.loop(0, count, self.lanes)
@@ -99,19 +99,19 @@ class Buffer:
                 self[line, column] = number
 
 
-def _as_tuple(place: Number) -> tuple[Number, ...]:
-    return place if isinstance(place, tuple) else (place,)
+def _as_tuple(index: Number) -> tuple[Number, ...]:
+    return index if isinstance(index, tuple) else (index,)
 
 
 class Scratch:
-    """Deals out a thread's memory while a kernel is compiled. The stack is too small on some systems."""
+    """Allocates from a thread's memory at compile time. The stack is too small on some systems."""
 
     def __init__(self, start: Pointer, lanes: int) -> None:
         self._start, self._lanes = start.view(I8), lanes
         self.size = 0
 
-    def take(self, element: Type, columns: int, lines: int = 1) -> Buffer:
-        """Its contents are whatever was left there."""
+    def allocate(self, element: Type, columns: int, lines: int = 1) -> Buffer:
+        """The buffer is uninitialised."""
         first = (self._start + self.size).view(element)
         self.size += ir.round_up(lines * columns * element.bits // 8, CACHE_LINE)
         return Buffer(first, columns, self._lanes)

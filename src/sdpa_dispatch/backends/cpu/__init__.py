@@ -107,7 +107,7 @@ def _memory(spec: Spec) -> Memory:
         group=spec.heads // kv_heads,
         rows=spec.queries,
         keys=spec.keys if spec.indices is None else spec.indices.shape[3],
-        is_listed=spec.indices is not None,
+        has_key_indices=spec.indices is not None,
     )
     return Memory(workspace, fused_saved_bytes(spec, 3))
 

@@ -1,4 +1,5 @@
-"""The one matrix product: a tile of sums in registers, fed by vectors from one side and scalars from the other."""
+"""The matmul microkernel: a grid of accumulators in registers, fed by vectors of one operand and scalars of the
+other."""
 
 import functools
 import itertools
@@ -10,28 +11,29 @@ from .vector.ir import Number, Type, Value, Variable
 
 
 def height_for(vectors: int) -> int:
-    """The lines of sums beside so many vectors: enough to keep the units busy, and few enough to fit the registers."""
+    """The rows of accumulators for a width of `vectors`: enough to hide FMA latency, few enough to fit the
+    registers."""
     return 8 if vectors == 1 or ir.target().registers >= 32 else 4
 
 
-class Sums:
-    """A grid of vectors in registers. Each adds up in order from 0, so its bits do not depend on the grid."""
+class Accumulators:
+    """A grid of vector accumulators. Each sums in order from 0, so its bits do not depend on the grid's shape."""
 
     def __init__(self, vector_type: Type, height: int, width: int) -> None:
-        self._places = list(itertools.product(range(height), range(width)))
-        self._sums = {place: Variable(ir.constant(0, vector_type)) for place in self._places}
+        self._cells = list(itertools.product(range(height), range(width)))
+        self._sums = {cell: Variable(ir.constant(0, vector_type)) for cell in self._cells}
         # The shorter side's factors stay in registers, while those of the longer side pass through.
-        self._order = sorted(self._places, key=lambda place: place[height < width])
+        self._order = sorted(self._cells, key=lambda cell: cell[height < width])
 
     def add(self, of_line: Callable[[int], Value], of_column: Callable[[int], Value]) -> None:
-        """Their outer product."""
+        """Adds the outer product."""
         of_line, of_column = functools.cache(of_line), functools.cache(of_column)
         for line, column in self._order:
-            total = self._sums[line, column]
-            total.value = ir.fma(of_line(line), of_column(column), total.value)
+            acc = self._sums[line, column]
+            acc.value = ir.fma(of_line(line), of_column(column), acc.value)
 
     def __iter__(self) -> Iterator[tuple[int, int, Value]]:
-        return ((line, column, self._sums[line, column].value) for line, column in self._places)
+        return ((line, column, self._sums[line, column].value) for line, column in self._cells)
 
 
 def product(
@@ -40,9 +42,9 @@ def product(
     depth: Span,
     scalar: Callable[[int, Number], Value],
     vector: Callable[[Number, int], Value],
-) -> Sums:
+) -> Accumulators:
     """For each (line, column) of the shape, the sum of `scalar(line, step) * vector(step, column)` over the steps."""
-    sums = Sums(vector_type, *shape)
+    sums = Accumulators(vector_type, *shape)
     for step in ir.loop(*depth):
         sums.add(
             lambda line: ir.splat(scalar(line, step), vector_type.lanes), lambda column: vector(step, column)
