@@ -34,6 +34,11 @@ def _has(name: str) -> bool:
     return find(name) is not None
 
 
+@constant_result
+def _reason(name: str) -> str:
+    return reason(name)
+
+
 # Public names that take the place of private ones, or stand in for them.
 
 TorchBackend = SDPBackend
@@ -414,12 +419,18 @@ _SHORTEST, _LONGEST, _FIND_LONGEST = (
     )
     for name in ("_maybe_min_seqlen", "_maybe_max_seqlen", "_get_max_seqlen")
 )
+_RAGGED_DIM = declare(
+    "torch.nested._internal.nested_tensor:NestedTensor._ragged_idx",
+    "a call on jagged tensors cannot be compiled",
+)
 
 
 def ragged_dim(jagged: Any) -> int:
-    from torch.fx.experimental.symbolic_shapes import is_nested_int
-
-    return [is_nested_int(size) for size in jagged.shape].index(True)
+    if _has(_RAGGED_DIM):
+        return jagged._ragged_idx
+    if torch.compiler.is_compiling():  # Any size may be symbolic there.
+        raise RuntimeError(_reason(_RAGGED_DIM))
+    return [type(size) is int for size in jagged.shape].index(False)
 
 
 def known_lengths(jagged: Any) -> tuple[int | None, int | None]:

@@ -21,11 +21,18 @@ def declare(name: str, cost: str) -> str:
 def find(name: str) -> Any:
     """None if it is missing. The first answer stands, so that plans and their explanations agree."""
     if name not in _found:
-        try:
-            _found[name] = pkgutil.resolve_name(name)
-        except (ImportError, AttributeError):
-            _found[name] = None
+        found, (owner, _, attribute) = _resolve(name), name.rpartition(".")
+        if found is None and ":" in owner:  # An instance's attribute is known by its class's annotation.
+            found = getattr(_resolve(owner), "__annotations__", {}).get(attribute)
+        _found[name] = found
     return _found[name]
+
+
+def _resolve(name: str) -> Any:
+    try:
+        return pkgutil.resolve_name(name)
+    except (ImportError, AttributeError):
+        return None
 
 
 def reason(name: str) -> str:

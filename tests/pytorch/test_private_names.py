@@ -23,6 +23,7 @@ LOST = {
     "_SetExcludeDispatchKeyGuard": [uses.packed_documents],
     "_disable_current_modes": [uses.dispatch_mode],
     "_DisableFuncTorch": [uses.vmap],
+    "_ragged_idx": [uses.compiled_jagged],
     "_custom_op_handlers": [uses.context_parallel],
     "enable_load_balance": [uses.context_parallel],
     "_replaced_functions": [uses.context_parallel],
@@ -35,6 +36,7 @@ SLOW_USES = {
     ),
     uses.compiled_score_mod: ("_disable_dynamo", "current_tx"),
     uses.compiled_multihead: ("_check_key_padding_mask", "_in_projection_packed"),
+    uses.compiled_jagged: ("_ragged_idx", "_maybe_max_seqlen"),
     uses.compiled_checks: ("_assert_async",),
     uses.sizes_from_data: (":_check", "is_fake"),
     uses.context_parallel: (

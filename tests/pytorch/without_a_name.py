@@ -146,6 +146,14 @@ def jagged(sd):
         assert_close(got, defined(*[part.transpose(0, 1)] * 3))
 
 
+def compiled_jagged(sd):
+    def attend(tokens):
+        return sd.scaled_dot_product_attention(*[tokens.transpose(1, 2)] * 3).values()
+
+    nested = torch.nested.nested_tensor([torch.randn(length, 2, 8) for length in (3, 5)], layout=torch.jagged)
+    assert_close(torch.compile(attend, fullgraph=True, backend="eager")(nested), attend(nested))
+
+
 def compiled(sd):
     tensors = [each[0] for each in operands()]
     with sd.record():
@@ -247,8 +255,12 @@ def _trial(name, slow_uses, connection):
     torch.set_num_threads(
         1
     )  # A fork loses torch's thread pool, and autograd's threads would race to make it.
-    resolve = pkgutil.resolve_name
-    pkgutil.resolve_name = lambda wanted: resolve(wanted + "_is_gone" * (wanted == name))
+    resolve, hidden = pkgutil.resolve_name, name
+    try:
+        resolve(name)
+    except AttributeError:  # An instance's attribute, which is looked for among its class's annotations.
+        hidden = name.rpartition(".")[0]
+    pkgutil.resolve_name = lambda wanted: resolve(wanted + "_is_gone" * (wanted == hidden))
     import sdpa_dispatch as sd
     from sdpa_dispatch.cli import main
 
