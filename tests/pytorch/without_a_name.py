@@ -255,12 +255,10 @@ def _trial(name, slow_uses, connection):
     torch.set_num_threads(
         1
     )  # A fork loses torch's thread pool, and autograd's threads would race to make it.
-    resolve, hidden = pkgutil.resolve_name, name
-    try:
-        resolve(name)
-    except AttributeError:  # An instance's attribute, which is looked for among its class's annotations.
-        hidden = name.rpartition(".")[0]
-    pkgutil.resolve_name = lambda wanted: resolve(wanted + "_is_gone" * (wanted == hidden))
+    resolve, (owner, _, attribute) = pkgutil.resolve_name, name.rpartition(".")
+    is_annotated = ":" in owner and attribute in getattr(resolve(owner), "__annotations__", ())
+    hidden = (name, owner) if is_annotated else (name,)
+    pkgutil.resolve_name = lambda wanted: resolve(wanted + "_is_gone" * (wanted in hidden))
     import sdpa_dispatch as sd
     from sdpa_dispatch.cli import main
 
