@@ -11,7 +11,7 @@ import traceback
 
 import torch
 
-from sdpa_dispatch.cli.workload import present_device
+from sdpa_dispatch.diagnostics.workload import present_device
 
 from . import limits, table
 from .contest import UnavailableError, summary

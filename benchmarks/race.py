@@ -19,13 +19,13 @@ from typing import NamedTuple
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from sdpa_dispatch.backends.autograd.function import Attention as Differentiated
 from sdpa_dispatch.backends.autograd.kernel import Kernel
-from sdpa_dispatch.backends.autograd.reverse import Attention as Differentiated
 from sdpa_dispatch.backends.triton import common
-from sdpa_dispatch.cli.trial import PATIENCE, Child, TrialError
-from sdpa_dispatch.cli.workload import present_device
 from sdpa_dispatch.core.arguments import as_call
 from sdpa_dispatch.core.devices import find_device
+from sdpa_dispatch.diagnostics.trial import PATIENCE, Child, TrialError
+from sdpa_dispatch.diagnostics.workload import present_device
 from sdpa_dispatch_kernels.hopper import variants
 from sdpa_dispatch_kernels.tiles import Tiles
 

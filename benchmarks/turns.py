@@ -7,7 +7,7 @@ from functools import partial
 
 import torch
 
-from sdpa_dispatch.cli.timing import Timing
+from sdpa_dispatch.diagnostics.timing import Timing
 
 from .memory import peak_bytes
 

@@ -8,7 +8,7 @@ from functools import partial
 
 import torch
 
-from sdpa_dispatch.cli.accuracy import evaluate
+from sdpa_dispatch.diagnostics.accuracy import evaluate
 
 from ..contest import Contender
 from .definition import with_lse

@@ -81,7 +81,7 @@ class Call(NamedTuple):
     @property
     def extras(self) -> list[str]:
         """The names of the fields in use that torch's own call does not have."""
-        return [name for name in _EXTRA_FIELDS if getattr(self, name) is not None]
+        return [name for name in KEYWORD_FIELDS if getattr(self, name) is not None]
 
     @property
     def scale(self) -> float:
@@ -89,9 +89,7 @@ class Call(NamedTuple):
         return max(self.query.shape[-1], 1) ** -0.5 if scale is None else scale
 
 
-_EXTRA_FIELDS = [
-    name for name in Call._fields if name not in ("query", "key", "value", "attn_mask", "options")
-]
+KEYWORD_FIELDS = Call._fields[Call._fields.index("options") + 1 :]
 
 
 class Result(NamedTuple):
@@ -112,6 +110,7 @@ class Wanted(NamedTuple):
     key: bool
     value: bool
     attn_mask: bool
+    captured: tuple[bool, ...] = ()  # for each tensor that the `score_mod` holds
 
 
 class Gradients(NamedTuple):
@@ -119,6 +118,7 @@ class Gradients(NamedTuple):
     key: Tensor | None
     value: Tensor | None
     attn_mask: Tensor | None
+    captured: tuple[Tensor | None, ...] | None = None
 
 
 class Passes(Protocol):

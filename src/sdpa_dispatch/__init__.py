@@ -4,13 +4,13 @@ import sys
 
 from . import distributed, nn
 from .api import explain, scaled_dot_product_attention
+from .diagnostics.profile import profile
+from .diagnostics.record import record
 from .errors import InvalidArgumentError, NoBackendError
 from .integrations.patch import patch
 from .integrations.transformers import register_transformers
 from .merge import merge_attention
 from .quantization import QuantizedTensor, quantize
-from .runtime.observe import record
-from .runtime.profile import profile
 from .selection.decision import Decision, Rejection
 from .selection.names import SDPBackend
 from .selection.switches import enable_backend, sdpa_kernel
@@ -18,9 +18,15 @@ from .varlen import AuxRequest, explain_varlen, varlen_attn
 
 __version__ = "0.2.0"
 
-# Pickles name the modules that these classes used to be in.
-for _old, _new in {"spec": "core.spec", "devices": "core.devices", "observe": "runtime.observe"}.items():
-    sys.modules[f"{__name__}.selection.{_old}"] = sys.modules[f"{__name__}.{_new}"]
+# Pickles of earlier releases name the modules that our classes were in then.
+_MOVED = {
+    "selection.spec": "core.spec",
+    "selection.devices": "core.devices",
+    "selection.observe": "diagnostics.record",
+    "runtime.observe": "diagnostics.record",
+    "runtime.report": "diagnostics.report",
+}
+sys.modules.update({f"{__name__}.{old}": sys.modules[f"{__name__}.{new}"] for old, new in _MOVED.items()})
 
 __all__ = [
     "AuxRequest",

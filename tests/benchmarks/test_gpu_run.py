@@ -16,7 +16,7 @@ from benchmarks import gpu_run, jobs, race
 from benchmarks.__main__ import main
 from benchmarks.figures import failures_of
 from benchmarks.rows import gpu
-from sdpa_dispatch.cli.trial import Child, TrialError
+from sdpa_dispatch.diagnostics.trial import Child, TrialError
 from sdpa_dispatch_kernels.hopper import variants
 
 ROWS = {f"{group}/{row.name}": row.problem for group, rows in gpu.GROUPS.items() for row in rows}

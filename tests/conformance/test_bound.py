@@ -4,7 +4,13 @@ import pytest
 import torch
 
 import sdpa_dispatch as sd
-from sdpa_dispatch.cli.accuracy import InconclusiveError, Yardstick, delta_error, evaluate, share_of_bound
+from sdpa_dispatch.diagnostics.accuracy import (
+    InconclusiveError,
+    Yardstick,
+    delta_error,
+    evaluate,
+    share_of_bound,
+)
 from support import reference
 
 attention = sd.scaled_dot_product_attention

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import sdpa_dispatch as sd
-from sdpa_dispatch.cli.accuracy import evaluate
+from sdpa_dispatch.diagnostics.accuracy import evaluate
 from support import reference
 from support.conformance import (
     EXACT,

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from sdpa_dispatch.adapters import entry
-from sdpa_dispatch.runtime import plans, recent
+from sdpa_dispatch.runtime import fast_cache, plans
 from support.conformance import HAS_GPU, conform, is_interpreted, operands, usual_dtype
 
 QKV = ("query", "key", "value")
@@ -108,7 +108,7 @@ def test_a_walk_that_changes_one_thing_at_a_time(backend, seed):
     found = []
 
     def runner_for(call):
-        found.append(recent.runner_for(call))
+        found.append(fast_cache.runner_for(call))
         return found[-1]
 
     plans.clear()

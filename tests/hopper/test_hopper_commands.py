@@ -9,8 +9,8 @@ import torch
 
 import sdpa_dispatch as sd
 from sdpa_dispatch.cli import main, tune
-from sdpa_dispatch.cli.timing import Timing
-from sdpa_dispatch.cli.trial import Child, TrialError
+from sdpa_dispatch.diagnostics.timing import Timing
+from sdpa_dispatch.diagnostics.trial import Child, TrialError
 from support.conformance import device_of
 
 on_hopper = pytest.mark.parametrize("backend", ["hopper"])

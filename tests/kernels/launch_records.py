@@ -166,7 +166,7 @@ def _run(passes, draw, options, masked, trains):
             draw.tensor(name, result.out.shape, result.out.dtype) for name in ("out", "grad_out")
         )
         float_mask = call.attn_mask is not None and call.attn_mask.is_floating_point()
-        wanted = Wanted(**{name: draw(f"wants {name}", True, False) for name in Wanted._fields})
+        wanted = Wanted(**{name: draw(f"wants {name}", True, False) for name in Wanted._fields[:4]})
         # A mask of one key has no kernel for its gradient.
         wanted = wanted._replace(attn_mask=wanted.attn_mask and float_mask and call.attn_mask.shape[3] > 1)
         grad_lse = draw.optional("grad_lse", result.lse.shape, torch.float32)

@@ -92,9 +92,7 @@ def test_a_mask_and_its_gradient_in_every_shape(varies):
     check(efficient, call, gpu=GPU._replace(tiles=tiles))
 
 
-@pytest.mark.parametrize(
-    "wanted", [Wanted(**dict(zip(Wanted._fields, flags, strict=True))) for flags in FOUR_FLAGS[1:]], ids=str
-)
+@pytest.mark.parametrize("wanted", [Wanted(*flags) for flags in FOUR_FLAGS[1:]], ids=str)
 def test_each_subset_of_gradients(wanted):
     check(efficient, random_call(70, 260, attn_mask=randn(1, 1, 70, 260), dropout_p=0.25), wanted)
     if not wanted.attn_mask:

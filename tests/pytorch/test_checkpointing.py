@@ -12,7 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import sdpa_dispatch as sd
 from sdpa_dispatch.backends.autograd.kernel import load_kernel
 from sdpa_dispatch.core.devices import read_device
-from sdpa_dispatch.runtime import replay
+from sdpa_dispatch.runtime import dropout_source
 from support.conformance import OURS, device_of, operands, prepared, usual_dtype
 
 FUSED = ("cpu", "flash", "efficient")
@@ -82,7 +82,7 @@ def test_fused_backends_recompute_each_other(first, again):
 def test_a_recomputation_with_another_dropout_pattern_is_refused():
     # Only a GPU has two kinds of pattern, so this stands in for its generator's state.
     def noting(backends, tensor):
-        replay.note((0, 1, 2), backends.pop(0))
+        dropout_source.note((0, 1, 2), backends.pop(0))
         return tensor * 2
 
     def train(*backends):

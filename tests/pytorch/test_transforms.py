@@ -9,7 +9,7 @@ from torch.autograd import forward_ad
 
 import sdpa_dispatch as sd
 from benchmarks.memory import peak_bytes
-from sdpa_dispatch.cli.accuracy import share_of_bound
+from sdpa_dispatch.diagnostics.accuracy import share_of_bound
 from support import reference
 from support.conformance import EXACT, RUNNABLE, assert_close, device_of, usual_dtype
 

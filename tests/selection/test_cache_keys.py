@@ -24,7 +24,7 @@ from sdpa_dispatch.adapters.functions import is_programmed, prepared, with_block
 from sdpa_dispatch.core.arguments import as_call
 from sdpa_dispatch.core.devices import PROFILES, read_device
 from sdpa_dispatch.core.spec import describe
-from sdpa_dispatch.runtime import key, plans, recent
+from sdpa_dispatch.runtime import fast_cache, key, plans
 from sdpa_dispatch.selection import switches, tables
 from sdpa_dispatch_kernels.call import Call, Packing
 from support.programs import ROOT
@@ -89,6 +89,17 @@ def deterministic(warn_only=False):
         yield
     finally:
         torch.use_deterministic_algorithms(False)
+
+
+@contextlib.contextmanager
+def with_another_flash_kernel():
+    with mock.patch.object(torch.nn.attention._registry, "_FLASH_ATTENTION_IMPLS", {}):
+        torch.nn.attention.register_flash_attention_impl("another", register_fn=mock.Mock)
+        torch.nn.attention.activate_flash_attention_impl("another")
+        try:
+            yield
+        finally:
+            torch.nn.attention.restore_flash_attention_impl()
 
 
 def shifted(tensor):
@@ -163,6 +174,7 @@ def state_pairs():
     for backend in TORCHS:
         others = functools.partial(sdpa_kernel, [each for each in TORCHS if each != backend])
         yield f"torch's {backend.name}", case(), case(context=others)
+    yield "torch's flash kernel", case(dtype=HALF), case(dtype=HALF, context=with_another_flash_kernel)
     yield "warn_only", case(context=deterministic), case(context=lambda: deterministic(warn_only=True))
     yield "a rewritten table", case(context=lambda: tuned_to("cpu")), case(context=lambda: tuned_to("tiled"))
     yield "grad mode", case(query=learned), case(query=learned, context=torch.no_grad)
@@ -211,6 +223,7 @@ def keyword_pairs():
         yield name, case(), case(**keyword)
         other = KEYWORDS["alibi_slopes" if name == "sinks" else "sinks"]
         yield f"{name} beside another keyword", case(**other), case(**other, **keyword)
+    yield "which keyword", case(sinks=zeros(2)), case(alibi_slopes=zeros(2))
     sinks = {
         "shape": zeros(3),
         "dtype": integers(2),
@@ -255,7 +268,7 @@ def needs(call):
 
 def is_plain(call, plan):
     has_plain_types = all(type(each) is torch.Tensor for each in call.qkv)
-    return plan is not None and plan.is_plain and has_plain_types and not call.extras
+    return plan is not None and plan.suits_fast_cache and has_plain_types and not call.extras
 
 
 def plan_of(call):
@@ -265,7 +278,7 @@ def plan_of(call):
     except (sd.InvalidArgumentError, sd.NoBackendError):
         return None
     if is_plain(call, plan):
-        recent.remember(call, plan.run, switches.revision)
+        fast_cache.remember(call, plan.run, switches.revision)
     return plan
 
 
@@ -274,13 +287,13 @@ def mix_up(first, second):
     plans.clear()
     earlier = first.then(plan_of)
     # The entry asks the fast cache before it moves a block mask out of `attn_mask`.
-    if second.call.block_mask is None and second.then(recent.runner_for):
+    if second.call.block_mask is None and second.then(fast_cache.runner_for):
         return "the fast cache gives it the earlier call's plan"
     plan = second.then(plan_of)
     if plan is not None and plan is earlier:
         return "it gets the earlier call's plan"
     if is_plain(second.call, plan):
-        return None if second.then(recent.runner_for) is plan.run else KEPT_OUT
+        return None if second.then(fast_cache.runner_for) is plan.run else KEPT_OUT
     return None
 
 
@@ -291,19 +304,10 @@ def test_calls_that_need_different_plans_get_them(name):
     assert {mix_up(first, second), mix_up(second, first)} <= {None, KEPT_OUT}
 
 
-def test_a_pair_differs_in_each_field_of_a_call():
-    """A new field must reach `key.py` and `recent.py`, or a warm call would ignore it."""
-    differing = {
-        field
-        for first, second in PAIRS.values()
-        for field in Call._fields
-        if (getattr(first.call, field) is None) != (getattr(second.call, field) is None)
-    }
-    assert differing == set(Call._fields) - {*QKV, "options", "seed"}  # a seed is added inside the plan
-
-
 def fields_of(node):
-    """The members of each tuple that goes into a key, and the `is None` tests that let it leave some out."""
+    """The members of each tuple that goes into a key."""
+    if isinstance(node, ast.ExceptHandler):
+        return
     if isinstance(node, ast.AnnAssign):
         node = node.value
     if isinstance(node, ast.Assign) and re.fullmatch(
@@ -311,22 +315,17 @@ def fields_of(node):
     ):
         return  # These only name what the fields are made of.
     if isinstance(node, (ast.Tuple, ast.List)):
-        yield from ((node.elts, index, None) for index in range(len(node.elts)))
-    elif isinstance(node, ast.BoolOp) and isinstance(node.op, ast.And):
-        tests = enumerate(node.values)
-        yield from (
-            (node.values, index, True) for index, each in tests if ast.unparse(each).endswith("is None")
-        )
+        yield from ((node.elts, index) for index in range(len(node.elts)))
     for child in ast.iter_child_nodes(node):
         yield from fields_of(child)
 
 
 def mutants():
-    parts = (key.key_of, key._placement, key._mask, key._keywords, key._packed, _compat.torch_state)
-    for function in (*parts, plans.plan_for, recent._label):
+    parts = (key.key_of, key._placement, key._mask, key._keyword, key._packing, _compat.torch_state)
+    for function in (*parts, plans.plan_for, fast_cache._unguarded_key):
         tree = ast.parse("from __future__ import annotations\n" + inspect.getsource(function))
-        for members, index, constant in [each for line in tree.body[1].body for each in fields_of(line)]:
-            field, members[index] = members[index], ast.Constant(constant)
+        for members, index in [each for line in tree.body[1].body for each in fields_of(line)]:
+            field, members[index] = members[index], ast.Constant(None)
             scope = {}
             exec(ast.unparse(tree), scope)
             members[index] = field

@@ -13,7 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import sdpa_dispatch as sd
 from sdpa_dispatch.core.arguments import as_call
 from sdpa_dispatch.core.devices import PROFILES
-from sdpa_dispatch.runtime import plans, recent
+from sdpa_dispatch.runtime import fast_cache, plans
 from sdpa_dispatch.runtime.key import key_of
 from sdpa_dispatch.selection import selector
 from sdpa_dispatch_kernels.call import Options
@@ -84,7 +84,7 @@ def test_the_short_way_finds_the_plan_that_the_key_does():
             sd.sdpa_kernel(rng.choice([["cpu", "math"]] * 5 + ["math"])),
         ):
             call = as_call(*tensors)
-            if runner := recent.runner_for(call):
+            if runner := fast_cache.runner_for(call):
                 hits += 1
                 assert runner is plans.plan_for(call).run
             with contextlib.suppress(sd.InvalidArgumentError):
@@ -97,7 +97,7 @@ def test_the_short_way_is_closed_under_any_mode():
     plans.clear()
     for _ in range(2):
         sd.scaled_dot_product_attention(*call.qkv)
-    assert recent.runner_for(call)
+    assert fast_cache.runner_for(call)
     for mode in (
         torch.autocast("cpu"),
         torch.device("cpu"),
@@ -105,13 +105,13 @@ def test_the_short_way_is_closed_under_any_mode():
         forward_ad.dual_level(),
     ):
         with mode:
-            found.append(recent.runner_for(call))
-    torch.vmap(lambda x: found.append(recent.runner_for(call)) or x)(X)
+            found.append(fast_cache.runner_for(call))
+    torch.vmap(lambda x: found.append(fast_cache.runner_for(call)) or x)(X)
     assert found == [None] * 5
     if hasattr(torch.jit, "trace"):
         with pytest.warns():
             torch.jit.trace(
-                lambda x: found.append(recent.runner_for(call)) or x + bool(x.sum()), X, check_trace=False
+                lambda x: found.append(fast_cache.runner_for(call)) or x + bool(x.sum()), X, check_trace=False
             )
         assert found == [None] * 6
 

@@ -56,7 +56,7 @@ def test_cudnns_operators_take_our_arguments(mask):
         call, result, result.out, None, Wanted(query=True, key=True, value=False, attn_mask=False)
     )
     assert (result.out.stride(), result.lse.shape) == (query.stride(), (2, 4, 50))
-    assert [each is None or each.shape for each in gradients] == [query.shape, key.shape, True, True]
+    assert [each is None or each.shape for each in gradients] == [query.shape, key.shape, True, True, True]
 
 
 @masks

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 import sdpa_dispatch as sd
-from sdpa_dispatch.cli.accuracy import delta_error, share_of_bound
 from sdpa_dispatch.core.dropout import draw_seed, is_kept
+from sdpa_dispatch.diagnostics.accuracy import delta_error, share_of_bound
 from sdpa_dispatch.runtime.plans import Plan
 from sdpa_dispatch.selection.names import BACKENDS
 from support import reference

@@ -16,7 +16,7 @@ PACKAGE = ROOT / "src" / "sdpa_dispatch"
 LAYERS = [
     ("__main__",),
     ("cli",),
-    ("integrations", "nn", "distributed", "flash_attn"),
+    ("diagnostics", "integrations", "nn", "distributed", "flash_attn"),
     ("varlen",),
     ("api", "merge"),
     ("adapters",),
@@ -91,7 +91,7 @@ def test_private_names_are_declared_and_live_in_one_file():
 
 def test_a_backend_added_by_the_recipe_is_selected_explained_and_run(tmp_path):
     recipe = (ROOT / "CONTRIBUTING.md").read_text("utf-8").partition("## Add a backend")[2]
-    declaration, line = re.findall(r"```py\n(.*?)```", recipe, re.DOTALL)[:2]
+    declaration, line, place = re.findall(r"```py\n(.*?)```", recipe, re.DOTALL)[:3]
     copy = shutil.copytree(PACKAGE, tmp_path / "sdpa_dispatch")
     (copy / "backends" / "one_key").mkdir()
     (copy / "backends" / "one_key" / "__init__.py").write_text(declaration)
@@ -99,6 +99,8 @@ def test_a_backend_added_by_the_recipe_is_selected_explained_and_run(tmp_path):
     names.write_text(
         names.read_text().replace('    MATH = "math"\n', f'    {line.strip()}\n    MATH = "math"\n')
     )
+    priority = copy / "selection" / "priority.py"
+    priority.write_text(priority.read_text().replace("PRIORITY = (\n", f"PRIORITY = (\n    {place}"))
     program = """
 import torch, sdpa_dispatch as sd
 query, key = torch.randn(2, 4, 5, 8), torch.randn(2, 4, 1, 8)

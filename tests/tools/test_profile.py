@@ -10,7 +10,7 @@ import torch
 
 import sdpa_dispatch as sd
 from sdpa_dispatch.cli import main
-from sdpa_dispatch.runtime.stopwatch import Stopwatch
+from sdpa_dispatch.diagnostics.stopwatch import Stopwatch
 
 attention = sd.scaled_dot_product_attention
 

@@ -63,3 +63,8 @@ def test_benchmark_results(capsys):
     for row in json.loads(path.read_text("utf-8"))["rows"]:
         assert f"| {row['name']} | {row['call']} |" in printed
         assert f"| {row['figures']['torch / ours']:.2f} |" in printed
+
+
+def test_pickles_of_record_and_profile():
+    stored = torch.load(FIXTURES / "diagnostics-v2.pt", weights_only=False)
+    assert [str(stored[name]) for name in ("calls", "report")] == stored["texts"]

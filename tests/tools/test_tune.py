@@ -10,8 +10,8 @@ import torch
 import sdpa_dispatch as sd
 from sdpa_dispatch.cli import main, tune
 from sdpa_dispatch.cli.candidates import neighbouring_tiles
-from sdpa_dispatch.cli.timing import Timing, time_in_turns
-from sdpa_dispatch.cli.workload import load_calls
+from sdpa_dispatch.diagnostics.timing import Timing, time_in_turns
+from sdpa_dispatch.diagnostics.workload import load_calls
 from sdpa_dispatch.selection import tables
 from support.drawn import broadcast_call
 

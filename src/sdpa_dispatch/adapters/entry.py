@@ -10,7 +10,7 @@ from ..core.arguments import check_types
 from ..core.backend import Output
 from ..core.devices import Device
 from ..runtime import plans
-from ..runtime.recent import runner_for, runners
+from ..runtime.fast_cache import runner_for, runners
 from ..runtime.tracing import run_portably, trace
 from ..selection.decision import Decision
 from .autocast import autocast_inputs
@@ -25,21 +25,8 @@ from .sharded import is_sharded, local_call, run_sharded
 def run(call: Call) -> Output:
     if not is_compiling() and runners and (runner := runner_for(call)):
         return runner(call)
-    query, key, value, mask = call.query, call.key, call.value, call.attn_mask
-    if (
-        type(query) is type(key) is type(value) is Tensor
-        and (mask is None or (type(mask) is Tensor and not mask.is_nested))
-        and not (query.is_nested or key.is_nested or value.is_nested)
-        and call.key_indices is call.score_mod is call.mask_mod is None
-        and not (
-            is_compiling()
-            or is_any_autocast_on()
-            or is_function_mode_on()
-            or is_jit_tracing()
-            or query.is_mps
-        )
-    ):
-        return plans.run(call, None, True)
+    if _needs_no_adapter(call):
+        return plans.run(call, needed_adapter=False)
     call = _unwrapped(call)
     if is_programmed(call):
         return run_programmed(autocast_inputs(call), _run_dense)
@@ -48,6 +35,28 @@ def run(call: Call) -> Output:
     if is_sharded(call):
         return (run_context_parallel if is_context_parallel(call) else run_sharded)(call, run)
     return run_nested(call, _run_dense) if is_nested(call) else _run_dense(call)
+
+
+def _needs_no_adapter(call: Call) -> bool:
+    query, key, value, mask = call.query, call.key, call.value, call.attn_mask
+    has_dense_tensors = (
+        type(query) is Tensor
+        and type(key) is Tensor
+        and type(value) is Tensor
+        and not (query.is_nested or key.is_nested or value.is_nested)
+        and (mask is None or (type(mask) is Tensor and not mask.is_nested))
+    )
+    if (
+        not has_dense_tensors
+        or call.key_indices is not None
+        or call.score_mod is not None
+        or call.mask_mod is not None
+    ):
+        return False
+    # MPS has an autocast that torch's one test for all devices does not see.
+    return not (
+        is_compiling() or is_any_autocast_on() or is_function_mode_on() or is_jit_tracing() or query.is_mps
+    )
 
 
 def _run_dense(call: Call, nested: str | None = None) -> Output:

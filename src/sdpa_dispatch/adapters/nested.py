@@ -18,7 +18,7 @@ from ..core.shapes import heads_of
 from ..core.spec import Sequences, describe
 from ..core.validate import validate, validate_kinds
 from ..errors import InvalidArgumentError, NoBackendError
-from ..runtime import observe, plans
+from ..runtime import observers, plans
 from ..selection.decision import Decision
 from ..selection.selector import decide
 from ..selection.switches import current_settings
@@ -181,7 +181,7 @@ def _run_each(call: Call) -> Output:
     decision = explain_nested(call, None)
     if decision.backend is None:
         raise NoBackendError(f"no backend can run this call\n{decision}")
-    observe.observe(decision)
+    observers.notify(decision)
     parts = _sequences(autocast_inputs(call))
     with _compat.without_autocast():
         outputs = [attend(part) for part in parts]

@@ -10,7 +10,7 @@ from torch import Tensor
 from sdpa_dispatch_kernels.call import Call
 
 from .._compat import holds
-from ..core.backend import Backend, Memory, Output, Rank
+from ..core.backend import Backend, Memory, Output
 from ..core.dropout import draw_seed, is_kept
 from ..core.functions import Grid, allowed_by_functions, grid_of, mask_functions
 from ..core.shapes import batch_shape_of, broadcast_size, has_row_sinks, heads_of, in_query_layout
@@ -186,7 +186,6 @@ BACKEND = Backend(
     "The definition, in float32 or wider, on any device. Its memory is quadratic in the length.",
     FLOATS,
     checks=(),
-    rank=lambda spec: Rank(100),
     prepare=lambda spec: attend,
     memory=_memory,
     features=(

@@ -9,8 +9,8 @@ from sdpa_dispatch_kernels import tiles
 from sdpa_dispatch_kernels.hopper import variants
 
 from ..core.spec import Spec, TileChoice
+from ..diagnostics.workload import Workload, simple
 from ..selection.decision import Decision
-from .workload import Workload, simple
 
 _LARGEST_SCORES = 2**30  # bytes that math may take while it is timed
 

@@ -7,12 +7,12 @@ from functools import partial
 import torch
 
 from ..api import explain, scaled_dot_product_attention
+from ..diagnostics.accuracy import Yardstick, evaluate
+from ..diagnostics.trial import Child
+from ..diagnostics.workload import TENSOR_KEYWORDS, Workload, present_device, simple
 from ..errors import dtype_name
 from ..selection.names import BACKENDS, SDPBackend, names_meant_by
 from ..selection.switches import sdpa_kernel
-from .accuracy import Yardstick, evaluate
-from .trial import Child
-from .workload import TENSOR_KEYWORDS, Workload, present_device, simple
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -11,10 +11,10 @@ import torch
 from ..api import explain
 from ..core.devices import PROFILES
 from ..core.shapes import Shape
+from ..diagnostics.workload import TENSOR_KEYWORDS, Workload, parse_dtype, present_device
 from ..errors import InvalidArgumentError
 from ..quantization import KINDS, quantize
 from ..varlen import explain_varlen
-from .workload import TENSOR_KEYWORDS, Workload, parse_dtype, present_device
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -13,8 +13,8 @@ from ..api import explain
 from ..backends import cpu
 from ..core import environment
 from ..core.devices import PROFILES, find_device
+from ..diagnostics.workload import present_device, simple
 from ..selection.decision import in_units
-from .workload import present_device, simple
 
 _SETTINGS = (*environment.NAMES, "SDPA_CACHE_DIR", "TRITON_INTERPRET")
 

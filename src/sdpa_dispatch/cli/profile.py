@@ -7,9 +7,9 @@ import sys
 import traceback
 from pathlib import Path
 
+from ..diagnostics.profile import profile
 from ..errors import InvalidArgumentError
 from ..integrations.patch import patch
-from ..runtime.profile import profile
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

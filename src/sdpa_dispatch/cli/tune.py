@@ -15,18 +15,18 @@ from ..core.arguments import as_call
 from ..core.backend import Runner
 from ..core.devices import find_device
 from ..core.spec import Spec, describe
+from ..diagnostics.accuracy import InconclusiveError, Yardstick, evaluate
+from ..diagnostics.timing import Timing, synchronize, time_in_turns
+from ..diagnostics.trial import Child
+from ..diagnostics.workload import Workload, load_calls, present_device
 from ..errors import InvalidArgumentError
 from ..selection import tables
 from ..selection.decision import in_units
 from ..selection.names import BACKENDS, NAMES
 from ..selection.selector import Selection, decide
 from ..selection.switches import Settings
-from .accuracy import InconclusiveError, Yardstick, evaluate
 from .candidates import Candidate, candidates, standard_workloads
 from .info import versions
-from .timing import Timing, synchronize, time_in_turns
-from .trial import Child
-from .workload import Workload, load_calls, present_device
 
 LEAST_SPEEDUP = 1.05
 WIDEST_SPREAD = 0.25  # beyond it, the times show the machine's other work

@@ -20,19 +20,10 @@ class Memory(NamedTuple):
     saved: int  # held until backward, inputs and output included
 
 
-class Rank(NamedTuple):
-    """Lower places are tried first. flash has 30, efficient 40, native 70 and math 100."""
-
-    place: int
-    demotion: str | None = None  # why it is not higher, for `explain`
-    promotion: str | None = None  # why it goes before `flash`, even in torch's order
-
-
 class Backend(NamedTuple):
     summary: str
     dtypes: tuple[torch.dtype, ...]
     checks: tuple[Check, ...]
-    rank: Callable[[Spec], Rank]
     # Its runner serves every call with the same key. Such calls may differ in strides and, in decode, in length.
     prepare: Callable[[Spec], Runner]
     memory: Callable[[Spec], Memory]

@@ -94,6 +94,9 @@ class Part(NamedTuple):
                 place.put(total, gradient)
         if totals.attn_mask is not None and own.attn_mask is not None:
             add_into(self.scores_of(totals.attn_mask), own.attn_mask)
+        for total, gradient in zip(totals.captured or (), own.captured or (), strict=True):
+            if total is not None and gradient is not None:
+                total += gradient
 
     def call(self, whole: Call) -> Call:
         """Has neither packing nor `seqused_k`. With no keys, it is good only for a blank result."""

@@ -13,7 +13,7 @@ from ..core.arguments import as_call
 from ..core.devices import Device, find_device, read_device
 from ..core.spec import describe
 from ..core.validate import validate
-from ..runtime import observe
+from ..runtime import observers
 from ..selection.decision import Decision
 from ..selection.names import NAMES
 from ..selection.selector import decide
@@ -26,8 +26,8 @@ _ONLY_MATH = Settings({name: _CAUSE for name in NAMES if name != "math"})
 def attention_weights(query: Tensor, key: Tensor, value: Tensor, **keywords: Any) -> tuple[Tensor, Tensor]:
     """The output, and the (B, H, L, S) weights after dropout."""
     call = _checked_call(query, key, value, keywords)
-    if not torch.compiler.is_compiling() and observe.is_watched():
-        return observe.observe(_decide(call, read_device(query.device)), call, _with_weights)
+    if not torch.compiler.is_compiling() and observers.is_watched():
+        return observers.notify(_decide(call, read_device(query.device)), call, _with_weights)
     return _with_weights(call)
 
 

@@ -1,56 +1,88 @@
-"""The key of a call's plan: all that validation, selection and `prepare` can tell apart."""
+"""The key of a call's plan: all that validation, selection and `prepare` can tell apart.
 
+It walks over the fields of `Call`, so a new one is part of it with no change here.
+"""
+
+from collections.abc import Callable, Hashable
 from math import gcd
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, is_grad_enabled
 
-from sdpa_dispatch_kernels.call import Call
+from sdpa_dispatch_kernels.call import KEYWORD_FIELDS, Call, Options, Packing
 from sdpa_dispatch_kernels.tiles import FEW_ROWS
 
 from .._compat import is_transformed, torch_state
 from ..core.spec import is_aligned, needed_gradients
 from ..selection import switches
 
+_make = tuple.__new__
 
-def key_of(call: Call) -> tuple[Any, ...]:
-    """In decode the key length counts only by its power of two, so a growing cache keeps its plan.
 
-    Every call pays for this function, so it reads each attribute once and calls little.
-    """
-    query, key, value = call.query, call.key, call.value
-    mask, options, packing = call.attn_mask, call.options, call.packing
+class PlanKey(NamedTuple):
+    types: Hashable  # and dtypes, of query, key and value
+    query_shape: Hashable  # a packed call's tokens count by their power of two
+    key_shape: Hashable  # and so does the key length in decode, so that a growing cache keeps its plan
+    value_shape: Hashable
+    strides: Hashable  # only of an odd layout, since what its repair leaves can depend on every one
+    placement: Hashable  # devices and alignment
+    mask: Hashable
+    keywords: Hashable  # each field after `options` that is in use
+    options: Options
+    gradients: Hashable
+    switches: str
+    torch_state: Hashable
+
+
+def key_of(call: Call) -> PlanKey | None:
+    """None for operands of too few dimensions. Most calls pay for this, so it reads each attribute once."""
+    query, key, value, options = call.query, call.key, call.value, call.options
     query_shape, key_shape, value_shape = query.shape, key.shape, value.shape
     try:
-        rows, keys = query_shape[-2], key_shape[-2]
-        *key_front, _, dim = key_shape
-        values = value_shape == key_shape or (value_shape[:-2], value_shape[-2] == keys, value_shape[-1])
-    except IndexError:
-        return ()  # invalid, so never stored
+        rows = query_shape[-2]
+        *key_front, keys, dim = key_shape
+        own_value_shape = value_shape == key_shape or (
+            value_shape[:-2],
+            value_shape[-2] == keys,
+            value_shape[-1],
+        )
+    except (IndexError, ValueError):
+        return None
     gradients = is_grad_enabled() and (query.requires_grad, key.requires_grad, value.requires_grad)
     is_decode = (
         rows <= FEW_ROWS and rows < keys and not (options.dropout_p or (gradients and True in gradients))
     )
+    is_packed = call.packing is not None
     strides = query.stride(), key.stride(), value.stride()
-    return (
-        query_shape if packing is None else _packed(call),
-        *key_front, dim, values, -keys.bit_length() if is_decode or packing else keys,
-        query.dtype, key.dtype, value.dtype, type(query), type(key), type(value),
-        # What the repair of an odd layout leaves can depend on every stride.
-        (strides[0][-1] == strides[1][-1] == strides[2][-1] == 1 and len(query_shape) < 5 > len(key_shape)
-         and len(value_shape) < 5) or strides,
-        (query.is_cpu and key.is_cpu and value.is_cpu and query.itemsize > 2) or _placement(call, strides),
-        mask is None or _mask(mask, keys, max(len(query_shape), len(key_shape), len(value_shape))),
-        (call.seqused_k is None and call.alibi_slopes is None and call.sinks is None and call.key_indices is None
-         and call.score_mod is None and call.mask_mod is None and call.block_mask is None) or _keywords(call),
-        options, gradients, is_transformed() and (needed_gradients(call),), switches.own_state, torch_state(),
-    )  # fmt: skip
+    has_batch_axes = len(query_shape) > 4 or len(key_shape) > 4 or len(value_shape) > 4
+    ignores_alignment = query.is_cpu and key.is_cpu and value.is_cpu and query.itemsize > 2
+    keywords: list[Hashable] = []
+    for field in _KEYWORD_PLACES:
+        if call[field] is not None:
+            keywords.append((field, _DESCRIBERS[field](call[field])))
+
+    # In the order of `PlanKey`. Keyword arguments would add a quarter to the time.
+    fields = (
+        (type(query), type(key), type(value), query.dtype, key.dtype, value.dtype),
+        (query_shape[1], rows.bit_length(), query_shape[3]) if is_packed else query_shape,
+        (*key_front, -keys.bit_length() if is_decode or is_packed else keys, dim),
+        own_value_shape,
+        strides if has_batch_axes or not strides[0][-1] == strides[1][-1] == strides[2][-1] == 1 else None,
+        None if ignores_alignment else _placement(call, strides),
+        None if call.attn_mask is None else _mask(call.attn_mask, keys, has_batch_axes),
+        tuple(keywords),
+        options,
+        (needed_gradients(call),) if call.score_mod is not None or is_transformed() else gradients,
+        switches.own_state,
+        torch_state(),
+    )
+    return _make(PlanKey, fields)
 
 
-def _placement(call: Call, strides: tuple[tuple[int, ...], ...]) -> tuple[Any, ...]:
+def _placement(call: Call, strides: tuple[tuple[int, ...], ...]) -> Hashable:
     query, key, value = call.query, call.key, call.value
     devices = query.device, key.device, value.device
-    if type(key) is type(value) is Tensor:
+    if type(key) is Tensor and type(value) is Tensor:
         offsets = query.storage_offset(), key.storage_offset(), value.storage_offset()
         if gcd(*offsets, *strides[0][:-1], *strides[1][:-1], *strides[2][:-1]) % 8 == 0:
             return devices
@@ -58,10 +90,10 @@ def _placement(call: Call, strides: tuple[tuple[int, ...], ...]) -> tuple[Any, .
     return *devices, *kinds, is_aligned(query), is_aligned(key), is_aligned(value)
 
 
-def _mask(mask: Tensor, keys: int, rank: int) -> tuple[Any, ...]:
+def _mask(mask: Tensor, keys: int, has_batch_axes: bool) -> Hashable:
     *front, width = mask.shape or (-1,)
     strides = mask.stride()
-    layout = strides if rank > 4 else strides[-1:]
+    layout = strides if has_batch_axes else strides[-1:]
     return (
         *front,
         None if width == keys else width,
@@ -73,18 +105,27 @@ def _mask(mask: Tensor, keys: int, rank: int) -> tuple[Any, ...]:
     )
 
 
-def _keywords(call: Call) -> tuple[Any, ...]:
-    tensors = (call.seqused_k, call.alibi_slopes, call.sinks, call.key_indices)
-    found: list[Any] = [None if x is None else (x.shape, x.dtype, x.device, x.requires_grad) for x in tensors]
-    if call.score_mod is not None:
-        found += [call.score_mod.rereads_learned, needed_gradients(call)]
-    return *found, call.mask_mod is None, call.block_mask is None
+def _keyword(each: Any) -> Hashable:
+    return (each.shape, each.dtype, each.device, each.requires_grad) if isinstance(each, Tensor) else each
 
 
-def _packed(call: Call) -> tuple[Any, ...]:
+def _packing(packing: Packing) -> Hashable:
     """A server's batches differ at each step, so every count but the sequences' goes by its power of two."""
-    assert call.packing is not None
-    cu_seq_q, max_q, max_k = call.packing.cu_seq_q, call.packing.max_q, call.packing.max_k
-    _, heads, tokens, dim = call.query.shape
-    counts = tokens.bit_length(), max_q.bit_length(), max_k.bit_length()
-    return heads, dim, cu_seq_q.shape, *counts, max_q > FEW_ROWS, call.block_table is None
+    max_q, max_k = packing.max_q, packing.max_k
+    return packing.cu_seq_q.shape, max_q.bit_length(), max_k.bit_length(), max_q > FEW_ROWS
+
+
+def _only_its_presence(_: Any) -> None:
+    return None
+
+
+# These would otherwise make a plan for each call.
+_COARSER: dict[str, Callable[[Any], Hashable]] = {
+    "packing": _packing,
+    "block_table": _only_its_presence,
+    "score_mod": lambda function: function.rereads_learned,
+    "mask_mod": _only_its_presence,
+    "block_mask": _only_its_presence,
+}
+_DESCRIBERS = [_COARSER.get(name, _keyword) for name in Call._fields]
+_KEYWORD_PLACES = [Call._fields.index(name) for name in KEYWORD_FIELDS]

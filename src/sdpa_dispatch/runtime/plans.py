@@ -13,16 +13,16 @@ from ..core.devices import Device, read_device
 from ..core.environment import BACKENDS_KEY, DEBUG_KEY, TUNING_KEY, getenv
 from ..core.locks import fork_safe_lock
 from ..core.metadata import check_metadata, checked_when_run, has_checked_metadata
-from ..core.spec import describe
+from ..core.spec import Spec, describe
 from ..core.validate import validate
 from ..selection import switches, tables
 from ..selection.decision import Decision
 from ..selection.names import BACKENDS
 from ..selection.selector import Selection, Verdicts, decide
 from ..selection.switches import Settings, current_settings
-from . import observe, recent
+from . import fast_cache, observers
+from .dropout_source import check_dropout_source
 from .key import key_of
-from .replay import check_dropout_source
 
 CAPACITY = 1024
 
@@ -50,17 +50,19 @@ class Plan:
         self.admit: Callable[[Call], Call] | None = None
         if self._checks_metadata or call.options.dropout_p:
             self.admit = self._admit
-        # Whether nothing but sizes, types and last strides matters to it.
-        backend = BACKENDS[self.backend]
-        # The short way takes any call with few rows for decode, whose plans serve many lengths.
-        is_special = not (self._has_values and spec.is_static) or (
-            spec.may_backward and spec.queries < spec.keys and spec.queries <= FEW_ROWS
-        )
-        asks_a_gpu = backend.probe and self.device.kind != "cpu"
-        minds_addresses = checks.alignment in backend.checks or asks_a_gpu or not settings.repair
-        self.is_plain = not (is_special or self.admit or self._selection.repairs or minds_addresses)
+        is_bare = self._has_values and not (self.admit or self._selection.repairs)
+        self.suits_fast_cache = is_bare and spec.is_static and self._is_guardable(spec, settings)
         self._verdicts: Verdicts | None = None
         self._last: Decision | None = None
+
+    def _is_guardable(self, spec: Spec, settings: Settings) -> bool:
+        """Whether nothing but sizes, types and last strides matters to it."""
+        backend = BACKENDS[self.backend]
+        # The fast cache buckets the key length of any call with few rows, and a plan that trains is for one length.
+        needs_exact_length = spec.may_backward and spec.queries < spec.keys and spec.queries <= FEW_ROWS
+        asks_a_gpu = backend.probe and self.device.kind != "cpu"
+        minds_addresses = checks.alignment in backend.checks or asks_a_gpu or not settings.repair
+        return not (needs_exact_length or minds_addresses)
 
     def _admit(self, call: Call) -> Call:
         if self._checks_metadata and not self._has_values:
@@ -83,18 +85,18 @@ class Plan:
         return last
 
 
-def run(call: Call, nested: str | None = None, is_plain: bool = False) -> Output:
-    """`nested` is the layout of the nested tensors that a packed call stands for. `is_plain`: it needed no adapter."""
-    switched = switches.revision
+def run(call: Call, nested: str | None = None, needed_adapter: bool = True) -> Output:
+    """`nested` is the layout of the nested tensors that a packed call stands for."""
+    revision = switches.revision
     plan = plan_for(call)
-    if is_plain and plan.is_plain:
+    if plan.suits_fast_cache and not needed_adapter:
         if plan.has_run:  # Guards take a while to make, and a prompt's length seldom returns.
-            recent.remember(call, plan.run, switched)
+            fast_cache.remember(call, plan.run, revision)
         plan.has_run = True
     if plan.admit:
         call = plan.admit(call)
-    if observe.is_recording or (getenv(DEBUG_KEY) and observe.debug_level()):
-        return observe.observe(plan.decision(call, nested), call, plan.run)
+    if observers.has_observers or (getenv(DEBUG_KEY) and observers.is_watched()):
+        return observers.notify(plan.decision(call, nested), call, plan.run)
     return plan.run(call)
 
 
@@ -106,14 +108,14 @@ def plan_for(call: Call, frozen: str | None = None) -> Plan:
     if state != _made_under:
         clear()
         _made_under = state
-    switched = switches.revision
+    revision = switches.revision
     key = key_of(call) if frozen is None else (key_of(call), frozen)
     plan = _plans.get(key)
     if plan is None:
         plan = Plan(call, current_settings() if frozen is None else Settings.parse(frozen))
         with _lock:
             # Another thread may have changed a switch since the key was made, and perhaps changed it back.
-            if frozen is not None or (switched == switches.revision and key == key_of(call)):
+            if frozen is not None or (revision == switches.revision and key == key_of(call)):
                 if len(_plans) >= CAPACITY:
                     del _plans[next(iter(_plans))]
                 _plans[key] = plan
@@ -123,7 +125,7 @@ def plan_for(call: Call, frozen: str | None = None) -> Plan:
 def clear() -> None:
     with _lock:
         _plans.clear()
-        recent.runners.clear()
+        fast_cache.runners.clear()
 
 
 def explain(call: Call, device: Device | None = None, nested: str | None = None) -> Decision:

@@ -29,7 +29,7 @@ from ..core.validate import validate
 from ..selection import switches
 from ..selection.selector import Verdicts, decide
 from ..selection.switches import Settings
-from . import observe
+from . import observers
 from .plans import Plan, plan_for
 
 _SCHEMA = f"{TENSOR_SCHEMA}, {SCALAR_SCHEMA}, str settings"
@@ -38,7 +38,7 @@ _SCHEMA = f"{TENSOR_SCHEMA}, {SCALAR_SCHEMA}, str settings"
 def trace(call: Call) -> Output:
     # Reading these here makes Dynamo guard on them, so a change of our switches compiles again.
     variables = environment.SDPA_BACKENDS, environment.SDPA_TUNING, environment.SDPA_DEBUG
-    settings = _frozen_settings(switches.own_state, observe.is_recording, *variables)
+    settings = _frozen_settings(switches.own_state, observers.has_observers, *variables)
     tensors, scalars = to_schema(call)
     arguments = (*tensors, *scalars, settings)
     if _compat.is_transformed():
@@ -52,7 +52,7 @@ def trace(call: Call) -> Output:
 
 @constant_result
 def _frozen_settings(own: str, *guarded: Any) -> str:
-    return json.dumps(switches.current_settings(own)._replace(is_watched=observe.is_watched()))
+    return json.dumps(switches.current_settings(own)._replace(is_watched=observers.is_watched()))
 
 
 @constant_result
@@ -156,9 +156,9 @@ def _report(*arguments: Any) -> None:
     gradients = tuple(name for name, is_wanted in zip(TENSORS, arguments[-1], strict=True) if is_wanted)
     spec = replace(describe(call, read_device(call.query.device)), gradients=gradients)
     if isinstance(stored, list):  # a program from 0.1.0 holds only its settings
-        observe.observe(decide(call, spec, Settings(*stored)), call)
+        observers.notify(decide(call, spec, Settings(*stored)), call)
     else:
-        observe.observe(Verdicts(**stored).decision(call, spec), call)
+        observers.notify(Verdicts(**stored).decision(call, spec), call)
 
 
 _report.register_fake(lambda *arguments: None)

@@ -1,4 +1,4 @@
-"""The list of backends, and how users may spell them."""
+"""The names of the backends, and how users may spell them."""
 
 import enum
 import importlib

@@ -16,6 +16,7 @@ from ..errors import NoBackendError
 from .decision import Decision, Rejection, Rejections
 from .lowerings import lowerings_for
 from .names import BACKENDS, SDPBackend
+from .priority import rank
 from .repairs import REPAIRS, Repaired, rehearse
 from .switches import Settings
 from .tables import Advice, advice_for
@@ -61,13 +62,12 @@ class Selection:
     def __init__(self, call: Call, spec: Spec, settings: Settings, advice: Advice | None = None) -> None:
         self._settings = settings
         self._advice = advice or advice_for(spec, settings.tuning)
-        self._ranks = {name: backend.rank(spec) for name, backend in BACKENDS.items()}
-        by_rank = sorted(BACKENDS, key=lambda name: self._ranks[name].place)
+        self._ranking = rank(spec)
         first = list(settings.first)
-        if settings.is_torchs_order and "flash" in first:
-            place = first.index("flash")
-            first[place:place] = [name for name, rank in self._ranks.items() if rank.promotion]
-        self._order = list(dict.fromkeys((*first, *self._advice.first, *by_rank)))
+        # To torch, "flash" means whichever flash kernel the user has activated.
+        if settings.is_torchs_order and "flash" in first and "native" in self._ranking.promotions:
+            first.insert(first.index("flash"), "native")
+        self._order = list(dict.fromkeys((*first, *self._advice.first, *self._ranking.order)))
         self._rejections: dict[str, list[Rejection]] = {}
         self.backend: str | None = None
         self._spec = spec
@@ -108,10 +108,13 @@ class Selection:
             if name not in self._rejections:
                 self._try(name, Repaired(call, spec))
         rejections = {name: self._rejections[name] for name in self._order}
-        demotions = {name: rank.demotion for name, rank in self._ranks.items() if rank.demotion}
-        promotion = self._ranks[self.backend].promotion if self.backend else None
         return Verdicts(
-            self.backend, self.repairs, rejections, demotions, self._advice.note(self.backend), promotion
+            backend=self.backend,
+            repairs=self.repairs,
+            rejections=rejections,
+            demotions=self._ranking.demotions,
+            tuning=self._advice.note(self.backend),
+            promotion=self._ranking.promotions.get(self.backend or ""),
         )
 
     def prepare(self, call: Call, spec: Spec) -> Runner:

@@ -11,11 +11,11 @@ from sdpa_dispatch_kernels.call import Call, Options
 
 from ..._compat import example_size, holds
 from ...core.backend import Memory, Output, Runner, fused_saved_bytes
-from ...core.devices import TORCH_VERSION
+from ...core.devices import TORCH_VERSION, read_device
 from ...core.readable import is_readable
 from ...core.spec import Spec, TensorSpec
-from ..autograd.captured import by_definition
-from ..autograd.reverse import safe_to_save
+from ..autograd.function import differentiate_afresh, safe_to_save
+from ..autograd.kernel import load_kernel
 from ..hidden_keys import hiding_keys
 from ..portable import seen_through
 from . import layouts
@@ -133,8 +133,8 @@ def _call_of(options: Options, query: Tensor, key: Tensor, value: Tensor, attn_m
 
 
 class _HigherOrders(torch.autograd.Function):
-    """Passes a gradient on to torch's backward, which has no derivative. Under `create_graph` it goes round
-    it, through the definition."""
+    """Passes a gradient on to torch's backward, which has no derivative. Under `create_graph` the gradients
+    come from `tiled` instead, which can be differentiated again."""
 
     @staticmethod
     def forward(ctx: Any, out: Tensor, options: Options, *inputs: Any) -> Tensor:
@@ -150,9 +150,9 @@ class _HigherOrders(torch.autograd.Function):
         if not torch.is_grad_enabled() or ctx.options.dropout_p:
             grad_out = layouts.as_planned_gradient(grad_out, ctx.plan_key) if ctx.plan_key else grad_out
             return grad_out, *[None] * 5
-        # Fresh views, so that a tensor passed twice gets each gradient once.
-        inputs: list[Any] = [
-            None if tensor is None else tensor.view_as(tensor) for tensor in ctx.saved_tensors
-        ]
-        call = _call_of(ctx.options, *inputs)
-        return None, None, *by_definition(call, inputs, ctx.needs_input_grad[2:], grad_out)
+        call = _call_of(ctx.options, *ctx.saved_tensors)
+        kernel = load_kernel("tiled", read_device(grad_out.device), ())
+        *gradients, _of_sinks = differentiate_afresh(
+            kernel, call, grad_out, None, (*ctx.needs_input_grad[2:], False)
+        )
+        return None, None, *gradients

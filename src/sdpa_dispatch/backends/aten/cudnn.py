@@ -6,11 +6,10 @@ import torch
 from torch import Tensor
 
 from sdpa_dispatch_kernels.call import Call, Gradients, Result, Wanted, stats_from_lse
-from sdpa_dispatch_kernels.tiles import FEW_ROWS
 
 from ..._compat import cudnn_backward, cudnn_forward
 from ...core import checks
-from ...core.backend import Backend, Output, Rank, Runner
+from ...core.backend import Backend, Output, Runner
 from ...core.checks import HALF
 from ...core.shapes import in_query_layout
 from ...core.spec import Spec
@@ -19,7 +18,6 @@ from ..autograd import preparing
 from . import common, layouts
 
 _BIAS_ALIGNMENT = 8  # elements
-_ROUND_LENGTH = 128
 
 
 def device(spec: Spec) -> str | None:
@@ -130,19 +128,6 @@ def torch_agrees(spec: Spec) -> str | None:
 GUARDS = (batch_and_heads, dropout, attn_mask, checks.alignment, backward_lengths, cudnn_version)
 
 
-def _rank(spec: Spec) -> Rank:
-    if spec.device.kind != "cuda" or spec.mask is not None or spec.queries <= FEW_ROWS:
-        return Rank(50)  # it skips no masked tile, and does not split the keys of a decode step
-    if why := spec.device.cudnn_demotion:
-        return Rank(50, why)
-    # Round lengths are few and recur. Others come from prompts, which seldom repeat.
-    if not spec.is_static or spec.queries % _ROUND_LENGTH or spec.keys % _ROUND_LENGTH:
-        return Rank(
-            50, f"it builds a plan for each new shape, so it leads only on multiples of {_ROUND_LENGTH}"
-        )
-    return Rank(10)
-
-
 def _bias(call: Call) -> tuple[Tensor | None, Tensor | None]:
     """And the rows with no key. They would be NaN, so they attend to every key and are cleared afterwards."""
     bias, keys = common.additive_mask(call), call.key.shape[2]
@@ -223,7 +208,6 @@ BACKEND = Backend(
         checks.mask_shape, nonzero_seq_len, checks.last_dim_stride, checks.alignment, backward_lengths,
         cudnn_version, common.scale, deterministic, checks.transforms, checks.known_sizes,
     ),
-    rank=_rank,
     prepare=_prepare,
     memory=common.memory,
     torch_members=("CUDNN_ATTENTION",),

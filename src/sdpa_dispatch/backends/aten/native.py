@@ -13,7 +13,7 @@ from sdpa_dispatch_kernels.call import Call
 from ... import _compat
 from ..._compat import TorchBackend
 from ...core import checks
-from ...core.backend import Backend, Output, Rank, Runner
+from ...core.backend import Backend, Output, Runner
 from ...core.locks import fork_safe_lock
 from ...core.shapes import heads_of, in_query_layout
 from ...core.spec import Spec
@@ -151,31 +151,24 @@ def _cudnn_switched_off() -> Iterator[None]:
 def _without_cudnn(spec: Spec) -> Any:
     """It would build a plan for each piece of a lowered call, and its guards have seen only one. It would also go
     before the flash kernel that the user has chosen."""
-    if not (spec.device.cudnn and (spec.lowered or (spec.flash_impl and _is_for_flash_impl(spec)))):
+    if not (spec.device.cudnn and (spec.lowered or (spec.flash_impl and is_for_flash_impl(spec)))):
         return _AS_IT_IS
     follows_math = spec.device.cudnn_demotion and torch.backends.cuda.math_sdp_enabled()  # in torch's order
     return _AS_IT_IS if follows_math else _cudnn_switched_off()
 
 
-def _is_for_flash_impl(spec: Spec) -> bool:
+def is_for_flash_impl(spec: Spec) -> bool:
     """Whether torch gives the call as it is to its flash kernel, which `activate_flash_attention_impl` replaces."""
     major, _ = spec.device.capability or (0, 0)
     return bool(
-        spec.flash_impl
-        and major >= 8
-        and major in _CARDS_OF_IMPLS.get(spec.flash_impl, (major,))
+        major >= 8
+        and major in _CARDS_OF_IMPLS.get(spec.flash_impl or "", (major,))
         and spec.dtype in checks.HALF
         and not (spec.features or spec.mask or spec.dropout_p)
         and spec.dim == spec.value_dim <= 256
         and (not spec.is_causal or _compat.holds(spec.queries == spec.keys))
         and torch.backends.cuda.flash_sdp_enabled()
     )
-
-
-def _rank(spec: Spec) -> Rank:
-    if _is_for_flash_impl(spec):
-        return Rank(5, promotion=f"torch's activate_flash_attention_impl has chosen {spec.flash_impl}")
-    return Rank(70)
 
 
 def _repeats_heads(spec: Spec, has_mask: bool) -> bool:
@@ -241,7 +234,6 @@ BACKEND = Backend(
         checks.mask_shape, checks.nonzero_seq_len, checks.last_dim_stride, alignment, common.scale, mps_gradient,
         mps_causal, checks.gradient, checks.transforms, checks.functions, checks.known_sizes,
     ),
-    rank=_rank,
     prepare=_prepare,
     memory=common.memory,
     features=("align",),

@@ -9,11 +9,9 @@ from ...core.backend import Output, Runner
 from ...core.dropout import draw_seed
 from ...core.spec import Spec
 from . import operators  # noqa: F401 (registers them)
-from .captured import with_captured
 from .flat import split
+from .function import Attention, AttentionUnderTransforms, safe_to_save
 from .kernel import LOADERS, Loader, OpaqueKernel, load_kernel
-from .reverse import Attention, safe_to_save
-from .transforms import TransformedAttention
 
 
 def preparing(name: str, load: Loader) -> Callable[[Spec], Runner]:
@@ -46,19 +44,17 @@ def _wrapped(name: str, spec: Spec) -> Runner:
 
     def with_gradients(call: Call) -> Output:
         call = safe_to_save(call)
-        outputs = Attention.apply(kernel, call, call.query, call.key, call.value, call.attn_mask, call.sinks)
+        captured = () if call.score_mod is None else call.score_mod.captured
+        outputs = Attention.apply(
+            kernel, call, call.query, call.key, call.value, call.attn_mask, call.sinks, *captured
+        )
         return outputs if return_lse else (outputs, None)
-
-    def with_functions(call: Call) -> Output:
-        return with_captured(kernel, safe_to_save(call))
 
     def under_transforms(call: Call) -> Output:
         tensors, frame = split(call)
-        out, lse, _ = TransformedAttention.apply(kernel, frame, *tensors)
+        out, lse, _ = AttentionUnderTransforms.apply(kernel, frame, *tensors)
         return out, lse if return_lse else None
 
     if spec.transformed:
         return under_transforms
-    if spec.traced or not spec.gradients:
-        return directly
-    return with_functions if spec.has_functions else with_gradients
+    return directly if spec.traced or not spec.gradients else with_gradients

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .flat import PLACES, Tensors, named
+from .flat import PLACES, named
 
 # A call folds only if it has no other tensor: no quantisation terms, packing, listed keys or dropout seed.
 _FOLDABLE = ("query", "key", "value", "attn_mask", "sinks", "seqused_k", "alibi_slopes")
@@ -49,7 +49,7 @@ def _with_unit_stride(tensor: Any) -> Tensor:
 
 def _folded(mapped: list[Any], tensors: Sequence[Any], dims: Sequence[int | None]) -> list[Any] | None:
     own = named(mapped)
-    others = (getattr(own, name) for name in Tensors._fields if name not in _FOLDABLE)
+    others = (tensor for name, tensor in own._asdict().items() if name not in _FOLDABLE)
     if named(dims).sinks is not None or any(tensor is not None for tensor in others):
         return None
     size, batches = own.query.shape[:2]

@@ -1,5 +1,6 @@
 """A call as flat tensors and a frame, which is what autograd and torch's operators can carry."""
 
+from collections import namedtuple
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -14,27 +15,23 @@ from ...quantization import QuantizedTensor
 DIFFERENTIABLE = ("query", "key", "value", "attn_mask", "sinks")
 
 
-class Tensors(NamedTuple):
-    """The flat tensors that every call has a place for. Those that its functions hold follow them."""
+_FUNCTIONS = ("score_mod", "mask_mod", "block_mask")
+# Any other field of a call is a tensor or None, so a new one needs nothing here.
+_TENSOR_FIELDS = (
+    *DIFFERENTIABLE,
+    *(name for name in Call._fields if name not in (*DIFFERENTIABLE, *_FUNCTIONS, "options", "packing")),
+)
+_INNER_TENSORS = (
+    "key_scales",
+    "key_zero_points",
+    "value_scales",
+    "value_zero_points",
+    "cu_seq_q",
+    "cu_seq_k",
+)
 
-    query: Any
-    key: Any  # the codes, if it is quantised
-    value: Any
-    attn_mask: Any
-    sinks: Any
-    seqused_k: Any
-    alibi_slopes: Any
-    key_scales: Any
-    key_zero_points: Any
-    value_scales: Any
-    value_zero_points: Any
-    cu_seq_q: Any
-    cu_seq_k: Any
-    block_table: Any
-    key_indices: Any
-    seed: Any
-
-
+# What every call has a place for, with codes for a quantised key or value. What its functions hold follows these.
+Tensors: Any = namedtuple("Tensors", (*_TENSOR_FIELDS, *_INNER_TENSORS))  # type: ignore[misc]
 PLACES = len(Tensors._fields)
 
 
@@ -50,61 +47,42 @@ class Frame(NamedTuple):
 
 
 def split(call: Call) -> tuple[tuple[Any, ...], Frame]:
-    key, key_scales, key_zero_points, key_kind = _parts(call.key)
-    value, value_scales, value_zero_points, value_kind = _parts(call.value)
-    packing = call.packing
-    tensors = Tensors(
-        query=call.query,
-        key=key,
-        value=value,
-        attn_mask=call.attn_mask,
-        sinks=call.sinks,
-        seqused_k=call.seqused_k,
-        alibi_slopes=call.alibi_slopes,
-        key_scales=key_scales,
-        key_zero_points=key_zero_points,
-        value_scales=value_scales,
-        value_zero_points=value_zero_points,
-        cu_seq_q=None if packing is None else packing.cu_seq_q,
-        cu_seq_k=None if packing is None else packing.cu_seq_k,
-        block_table=call.block_table,
-        key_indices=call.key_indices,
-        seed=call.seed,
-    )
+    query, key, value, *others = [getattr(call, name) for name in _TENSOR_FIELDS]
+    key, key_scales, key_zero_points, key_kind = _parts(key)
+    value, value_scales, value_zero_points, value_kind = _parts(value)
+    cu_seq_q, cu_seq_k, max_q, max_k = call.packing or (None, None, 0, 0)
+    inner = key_scales, key_zero_points, value_scales, value_zero_points, cu_seq_q, cu_seq_k
     held: list[Tensor] = []
     functions = [(name, each.with_tensors(held.append)) for name, each in functions_of(call).items()]
-    max_q, max_k = (0, 0) if packing is None else (packing.max_q, packing.max_k)
-    return (*tensors, *held), Frame(call.options, key_kind, value_kind, max_q, max_k, tuple(functions))
+    frame = Frame(call.options, key_kind, value_kind, max_q, max_k, tuple(functions))
+    return (query, key, value, *others, *inner, *held), frame
 
 
-def named(tensors: Sequence[Any]) -> Tensors:
+def differentiable_places(frame: Frame) -> list[int]:
+    """Where `DIFFERENTIABLE` and the tensors that a `score_mod` has captured lie among the flat tensors."""
+    score_mod = dict(frame.functions).get("score_mod")
+    captured = 0 if score_mod is None else len(score_mod.captured)
+    return [*range(len(DIFFERENTIABLE)), *range(PLACES, PLACES + captured)]
+
+
+def named(tensors: Sequence[Any]) -> Any:
     return Tensors(*tensors[:PLACES])
 
 
 def join(tensors: Sequence[Any], frame: Frame) -> Call:
     own, held = named(tensors), iter(tensors[PLACES:])
-    key, value, packing = own.key, own.value, None
+    fields = dict(zip(_TENSOR_FIELDS, own, strict=False))
     if frame.key_kind is not None:
-        key = QuantizedTensor(key, own.key_scales, own.key_zero_points, kind=frame.key_kind)
+        fields["key"] = QuantizedTensor(own.key, own.key_scales, own.key_zero_points, kind=frame.key_kind)
     if frame.value_kind is not None:
-        value = QuantizedTensor(value, own.value_scales, own.value_zero_points, kind=frame.value_kind)
+        fields["value"] = QuantizedTensor(
+            own.value, own.value_scales, own.value_zero_points, kind=frame.value_kind
+        )
     if own.cu_seq_q is not None:
-        packing = Packing(cu_seq_q=own.cu_seq_q, cu_seq_k=own.cu_seq_k, max_q=frame.max_q, max_k=frame.max_k)
-    return Call(
-        query=own.query,
-        key=key,
-        value=value,
-        attn_mask=own.attn_mask,
-        options=frame.options,
-        seqused_k=own.seqused_k,
-        alibi_slopes=own.alibi_slopes,
-        sinks=own.sinks,
-        packing=packing,
-        block_table=own.block_table,
-        seed=own.seed,
-        key_indices=own.key_indices,
-        **{name: each.with_tensors(lambda _: next(held)) for name, each in frame.functions},
-    )
+        fields["packing"] = Packing(own.cu_seq_q, own.cu_seq_k, frame.max_q, frame.max_k)
+    for name, function in frame.functions:
+        fields[name] = function.with_tensors(lambda _: next(held))
+    return Call(**fields, options=frame.options)
 
 
 def map_tensors(call: Call, change: Callable[[Tensor], Tensor]) -> Call:

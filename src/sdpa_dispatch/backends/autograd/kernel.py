@@ -18,8 +18,8 @@ from .schema import to_pass_arguments
 
 Loader = Callable[[Device, TileChoice], Passes]
 LOADERS: dict[str, Loader] = {}
-# Those of `flat.DIFFERENTIABLE`.
-FiveGradients = tuple[Tensor | None, ...]
+# Those of `flat.DIFFERENTIABLE`, then of the tensors that a `score_mod` has captured.
+InputGradients = tuple[Tensor | None, ...]
 _NO_GRADIENTS = Gradients(query=None, key=None, value=None, attn_mask=None)
 
 
@@ -32,19 +32,22 @@ class Kernel:
 
     def backward(
         self, call: Call, result: Result, grad_out: Tensor, grad_lse: Tensor | None, wanted: Sequence[bool]
-    ) -> FiveGradients:
+    ) -> InputGradients:
         assert result.lse is not None and result.stats is not None
         # vmap and saved-tensor hooks may have changed the layout.
         result = Result(out=result.out, lse=result.lse.contiguous(), stats=result.stats.contiguous())
-        query, key, value, attn_mask, sinks = wanted
+        query, key, value, attn_mask, sinks, *captured = wanted
         found = _NO_GRADIENTS
         # Backward may have been called inside an autocast block.
         with _compat.without_autocast():
-            if query or key or value or attn_mask:
-                of_kernel = Wanted(query=query, key=key, value=value, attn_mask=attn_mask)
+            if query or key or value or attn_mask or any(captured):
+                of_kernel = Wanted(
+                    query=query, key=key, value=value, attn_mask=attn_mask, captured=tuple(captured)
+                )
                 found = self._backward(call, result, grad_out, grad_lse, of_kernel)
             grad_sinks = _sink_gradient(call, result, grad_out, grad_lse) if sinks else None
-        return found.query, found.key, found.value, found.attn_mask, grad_sinks
+        of_captured = found.captured or [None] * len(captured)
+        return found.query, found.key, found.value, found.attn_mask, grad_sinks, *of_captured
 
 
 @functools.lru_cache(maxsize=256)
@@ -70,7 +73,7 @@ class OpaqueKernel(NamedTuple):
 
     def backward(
         self, call: Call, result: Result, grad_out: Tensor, grad_lse: Tensor | None, wanted: Sequence[bool]
-    ) -> FiveGradients:
+    ) -> InputGradients:
         computed = torch.ops.sdpa_dispatch.backward.default(
             *self._arguments(call), result.out, result.lse, result.stats, grad_out, grad_lse, list(wanted)
         )

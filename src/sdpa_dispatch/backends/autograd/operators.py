@@ -13,8 +13,8 @@ from ...core.devices import read_device
 from ...core.metadata import check_metadata, has_checked_metadata, tightened
 from ..math import attend
 from .flat import DIFFERENTIABLE, split
+from .function import differentiate, save
 from .kernel import Kernel, OpaqueKernel, load_kernel
-from .reverse import differentiate, save
 from .schema import PASS_ARGUMENTS, PASS_SCHEMA, from_pass_arguments
 
 _SHARED = PASS_ARGUMENTS + 2
@@ -114,7 +114,8 @@ def _setup_context(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) ->
 
 
 def _differentiate(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None, _: Any) -> tuple[Any, ...]:
-    gradients = differentiate(ctx, ctx.saved_tensors, grad_out, grad_lse, ctx.needs_input_grad)
+    wanted = ctx.needs_input_grad[: len(DIFFERENTIABLE)]
+    gradients = differentiate(ctx.kernel, ctx.frame, ctx.saved_tensors, grad_out, grad_lse, wanted)
     return *gradients, *[None] * (_SHARED - len(DIFFERENTIABLE))
 
 

@@ -33,6 +33,9 @@ def to_schema(call: Call) -> tuple[list[Any], list[Any]]:
     for name in Options._fields:
         if name not in SCALARS and getattr(options, name) is not Options._field_defaults[name]:
             raise NotImplementedError(f"a traced graph cannot hold the option {name}")
+    for name in call.extras:
+        if name in Tensors._fields and name not in (*TENSORS, "key_indices", "seed"):
+            raise NotImplementedError(f"a traced graph cannot hold {name}")
     if frame.functions:
         raise NotImplementedError("an operator cannot take a function")
     table = tensors.key_indices if call.packing is None else tensors.block_table
@@ -43,15 +46,14 @@ def to_schema(call: Call) -> tuple[list[Any], list[Any]]:
 
 
 def from_schema(tensors: Sequence[Any], scalars: Sequence[Any], seed: Any = None) -> Call:
-    by_name = dict(zip(TENSORS, tensors, strict=True))
-    by_name["key_indices"] = None
+    by_name = dict.fromkeys(Tensors._fields) | dict(zip(TENSORS, tensors, strict=True), seed=seed)
     if by_name["cu_seq_q"] is None:
         by_name["key_indices"], by_name["block_table"] = by_name["block_table"], None
     options = dict(zip(SCALARS, scalars, strict=True))
     if options.pop("is_causal"):
         options["right"] = 0
     of_frame = {name: options.pop(name) for name in _OF_FRAME}
-    return join(Tensors(**by_name, seed=seed), Frame(options=Options(**options), **of_frame))
+    return join(Tensors(**by_name), Frame(options=Options(**options), **of_frame))
 
 
 def to_pass_arguments(call: Call) -> tuple[Any, ...]:

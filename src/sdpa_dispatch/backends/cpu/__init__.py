@@ -9,18 +9,14 @@ from sdpa_dispatch_kernels.call import Call, Passes
 from sdpa_dispatch_kernels.cpu import footprint
 from sdpa_dispatch_kernels.cpu.vector.target import Target
 
-from ..._compat import example_size
 from ...core import checks
-from ...core.backend import Backend, Memory, Rank, Runner, fused_saved_bytes
+from ...core.backend import Backend, Memory, Runner, fused_saved_bytes
 from ...core.devices import Device
 from ...core.shapes import heads_of
 from ...core.spec import Spec, TileChoice
 from ...core.validate import FLOATS
-from ...errors import NoBackendError, dtype_name
+from ...errors import NoBackendError
 from ..autograd import preparing
-
-# torch's names for the instructions that multiply half precision without converting it.
-_HALF_PRODUCTS = {torch.bfloat16: ("amx_bf16", "avx512_bf16", "bf16"), torch.float16: ("amx_fp16",)}
 
 
 @functools.cache
@@ -44,32 +40,6 @@ def compiler(spec: Spec) -> str | None:
     if spec.device.kind != "cpu" or isinstance(problem := host_target(), Target):
         return None
     return f"needs llvmlite 0.45 or later and executable memory, got {problem}"
-
-
-def _rank(spec: Spec) -> Rank:
-    if spec.device.kind != "cpu":
-        return Rank(60)
-    # Our kernels multiply in float32, which loses to these instructions where products take most of the time.
-    instructions = next(filter(torch.cpu.get_capabilities().get, _HALF_PRODUCTS.get(spec.dtype, ())), None)
-    if instructions and torch.backends.mkldnn.is_available() and _is_better_on_native(spec):
-        return Rank(75, f"torch multiplies {dtype_name(spec.dtype)} with this processor's {instructions}")
-    return Rank(0)
-
-
-def _is_better_on_native(spec: Spec) -> bool:
-    # Triton's interpreter would come before it.
-    if spec.device.interpreted:
-        return False
-    # In a graph it can take keywords only as one mask of all the scores.
-    if spec.features and not spec.is_static:
-        return False
-    # Its gradients are wrong in a row that a mask fills with finfo.min.
-    if spec.gradients and spec.mask is not None and spec.mask.dtype != torch.bool:
-        return False
-    # It would take a call from Python for each length.
-    least_rows = 128 if {"seqused_k", "packed"}.intersection(spec.features) else 32
-    # Both are right at any size, so a graph is not tied to the answer.
-    return example_size(spec.queries) >= least_rows and example_size(spec.keys) >= 64
 
 
 def _load(device: Device, tiles: TileChoice) -> Passes:
@@ -128,7 +98,6 @@ BACKEND = Backend(
         checks.gradient,
         compiler,
     ),
-    rank=_rank,
     prepare=_prepare,
     memory=_memory,
     features=(

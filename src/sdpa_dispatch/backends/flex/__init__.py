@@ -14,7 +14,7 @@ from sdpa_dispatch_kernels.compile_notice import announced_if_slow
 
 from ... import _compat
 from ...core import checks
-from ...core.backend import Backend, Memory, Output, Rank, fused_saved_bytes
+from ...core.backend import Backend, Memory, Output, fused_saved_bytes
 from ...core.functions import FULL, functions_of, mask_functions
 from ...core.shapes import in_query_layout
 from ...core.spec import Spec
@@ -201,7 +201,6 @@ BACKEND = Backend(
         checks.nonzero_seq_len, checks.last_dim_stride, checks.gradient, checks.transforms, has_functions,
         checks.functions,
     ),
-    rank=lambda spec: Rank(45),
     prepare=lambda spec: _run,
     memory=_memory,
     features=(

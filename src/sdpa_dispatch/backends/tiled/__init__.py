@@ -1,7 +1,7 @@
 """The tiled backend's declaration. It is plain torch operations, so it runs on any device."""
 
 from ...core import checks
-from ...core.backend import Backend, Memory, Rank, fused_saved_bytes
+from ...core.backend import Backend, Memory, fused_saved_bytes
 from ...core.spec import Spec
 from ...core.validate import FLOATS
 from ..autograd import preparing
@@ -12,11 +12,6 @@ from .workspace import workspace_bytes
 def device(spec: Spec) -> str | None:
     """Any device but meta."""
     return "got meta, needs a device that holds values" if spec.device.kind == "meta" else None
-
-
-def is_first_choice(spec: Spec) -> bool:
-    """No fused CPU kernel takes a function. `native` takes some, as masks, but skips less of what they hide."""
-    return spec.device.kind == "cpu" and spec.has_functions
 
 
 BACKEND = Backend(
@@ -34,7 +29,6 @@ BACKEND = Backend(
         checks.gradient,
         checks.functions,
     ),
-    rank=lambda spec: Rank(65 if is_first_choice(spec) else 90),
     prepare=preparing("tiled", lambda device, tiles: PASSES),
     memory=lambda spec: Memory(workspace_bytes(spec), fused_saved_bytes(spec, 3)),
     features=(

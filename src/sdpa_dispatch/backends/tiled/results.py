@@ -2,12 +2,15 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 from torch import Tensor
 
 from sdpa_dispatch_kernels.call import Call, Gradients, Result, Wanted, empty_output
 
 from .conversions import wide_dtype
+
+_INPUTS = ("query", "key", "value", "attn_mask")
 
 
 def _blank(like: Tensor, dim: int, is_filled: bool) -> Tensor:
@@ -44,7 +47,7 @@ def blank_gradients(call: Call, wanted: Wanted, is_filled: bool) -> Gradients:
 
 def rounded(gradients: Gradients, call: Call) -> Gradients:
     """Each gradient in the dtype of its input."""
-    found = {name: each for name, each in gradients._asdict().items() if each is not None}
+    found = {name: each for name in _INPUTS if (each := getattr(gradients, name)) is not None}
     return gradients._replace(**{name: each.to(getattr(call, name).dtype) for name, each in found.items()})
 
 
@@ -53,5 +56,11 @@ def _zero_sum(like: Tensor, call: Call) -> Tensor:
 
 
 def _for_each_input(call: Call, wanted: Wanted, make: Callable[[str, Tensor], Tensor]) -> Gradients:
-    inputs = {name: getattr(call, name) if getattr(wanted, name) else None for name in Gradients._fields}
-    return Gradients(**{name: None if like is None else make(name, like) for name, like in inputs.items()})
+    gradients: dict[str, Any] = {
+        name: make(name, getattr(call, name)) if getattr(wanted, name) else None for name in _INPUTS
+    }
+    if not any(wanted.captured):
+        return Gradients(**gradients)
+    pairs = zip(call.score_mod.captured, wanted.captured, strict=True)
+    captured = tuple(each.new_zeros(each.shape) if is_wanted else None for each, is_wanted in pairs)
+    return Gradients(**gradients, captured=captured)

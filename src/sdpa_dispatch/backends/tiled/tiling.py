@@ -80,7 +80,7 @@ class Tiling:
         grad_rows = self._folded(tile.rows_of(grad_out) * (self.weights.kept_factor / divisor))
         if totals.value is not None:
             self._add_to_keys(totals.value, kept, grad_rows, tile)
-        if totals.query is None and totals.key is None and totals.attn_mask is None:
+        if totals.query is None and totals.key is None and totals.attn_mask is None and not totals.captured:
             return
 
         grad_scores = self._products("gradient", grad_rows, self._values, tile).mul_(kept)
@@ -91,12 +91,7 @@ class Tiling:
         if totals.attn_mask is not None:
             tile.add_to_scores(totals.attn_mask, grad_scores)
         if softmax.modified is not None:
-            before, after = softmax.modified
-            if after.requires_grad:
-                after.backward(
-                    grad_scores.to(after.dtype)
-                )  # which also adds to what the function has captured
-            grad_scores = grad_scores.zero_() if before.grad is None else before.grad
+            grad_scores = self._through_score_mod(*softmax.modified, grad_scores, totals)
             grad_scores = grad_scores.masked_fill(softmax.exponentials == 0, 0)
         if softmax.tanh is not None:
             grad_scores.addcmul_(grad_scores, softmax.tanh.square_(), value=-1)
@@ -107,6 +102,21 @@ class Tiling:
             write_into(tile.rows_of(totals.query), lambda rows: torch.mul(grad_query, scale, out=rows))
         if totals.key is not None:
             self._add_to_keys(totals.key, grad_scores, queries * scale, tile)
+
+    def _through_score_mod(
+        self, before: Tensor, after: Tensor, grad_after: Tensor, totals: Gradients
+    ) -> Tensor:
+        """The gradient of the scores before it. Those of the tensors that it has captured are added to `totals`."""
+        if not after.requires_grad:
+            return grad_after.zero_()
+        pairs = zip(self._call.score_mod.captured, totals.captured or (), strict=False)
+        learned = {tensor: total for tensor, total in pairs if total is not None}
+        grad_before, *of_learned = torch.autograd.grad(
+            after, [before, *learned], grad_after.to(after.dtype), materialize_grads=True
+        )
+        for total, gradient in zip(learned.values(), of_learned, strict=True):
+            total += gradient
+        return grad_before
 
     def _queries(self, tile: Tile) -> Tensor:
         return self._folded(tile.rows_of(self._call.query).to(self.weights.dtype))

@@ -5,7 +5,7 @@ import torch
 from sdpa_dispatch_kernels import tiles
 
 from ...core import checks
-from ...core.backend import Backend, Rank
+from ...core.backend import Backend
 from ...core.checks import HALF
 from ...core.spec import Spec
 from ...errors import dtype_name
@@ -62,7 +62,6 @@ BACKEND = Backend(
         checks.gradient,
         listed_keys,
     ),
-    rank=lambda spec: Rank(40),
     prepare=common.launching("efficient"),
     memory=lambda spec: common.memory(spec, _table(spec)),
     features=(

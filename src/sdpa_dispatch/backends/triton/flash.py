@@ -3,7 +3,7 @@
 from sdpa_dispatch_kernels import tiles
 
 from ...core import checks
-from ...core.backend import Backend, Rank
+from ...core.backend import Backend
 from ...core.checks import HALF
 from ...core.spec import Spec
 from . import common
@@ -42,7 +42,6 @@ BACKEND = Backend(
         checks.seq_len,
         checks.gradient,
     ),
-    rank=lambda spec: Rank(30),
     prepare=common.launching("flash"),
     memory=lambda spec: common.memory(spec, tiles.FLASH),
     features=(

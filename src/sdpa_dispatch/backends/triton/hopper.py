@@ -1,10 +1,10 @@
 """The hopper backend's declaration."""
 
 from sdpa_dispatch_kernels.hopper import addressing, variants
-from sdpa_dispatch_kernels.tiles import FEW_ROWS, LONGEST
+from sdpa_dispatch_kernels.tiles import LONGEST
 
 from ...core import checks
-from ...core.backend import Backend, Memory, Rank, fused_saved_bytes
+from ...core.backend import Backend, Memory, fused_saved_bytes
 from ...core.checks import HALF
 from ...core.spec import Spec
 from . import common
@@ -63,12 +63,6 @@ def total_size(spec: Spec) -> str | None:
     return None
 
 
-def _rank(spec: Spec) -> Rank:
-    if spec.device.kind == "cuda" and spec.is_static and spec.queries <= FEW_ROWS:
-        return Rank(45, "it does not split the keys of a decode step")
-    return Rank(20)
-
-
 BACKEND = Backend(
     "Our Gluon kernels for H100 and H200, built as FlashAttention-3 is. It runs only when named or tuned.",
     HALF,
@@ -77,7 +71,6 @@ BACKEND = Backend(
         dropout, attn_mask, checks.nonzero_seq_len, checks.last_dim_stride, checks.alignment, checks.seq_len,
         total_size, checks.gradient, triton_version,
     ),
-    rank=_rank,
     prepare=common.launching("hopper"),
     memory=lambda spec: Memory(0, fused_saved_bytes(spec, 3)),
     features=("align", "window_size", "seqused_k", "softcap", "sinks", "return_lse", "packed"),

@@ -4,7 +4,8 @@ import contextlib
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,13 +14,14 @@ from torch import Tensor
 from sdpa_dispatch_kernels.call import Call
 
 from .. import _compat
+from ..backends.autograd.flat import DIFFERENTIABLE
+from ..core.readable import is_capturing
+from ..runtime.debug_log import call_site
+from ..runtime.observers import Run, observing
 from ..selection.decision import Decision
-from . import observe
 from .advice import Adviser
 from .report import Report, Site
 from .stopwatch import Stopwatch
-
-_DIFFERENTIABLE = ("query", "key", "value", "attn_mask", "sinks")
 
 
 class _Tally:
@@ -56,11 +58,9 @@ class _Profiler:
         self._reading = Stopwatch()  # our own time, which is no part of the run
         self._start = time.perf_counter()
 
-    def __call__(
-        self, site: tuple[str, int], decision: Decision, call: Call | None, run: Callable[[Call], Any] | None
-    ) -> Any:
-        is_real = call is not None and not _compat.is_fake(call.query)
-        is_real = is_real and not (call.query.is_cuda and torch.cuda.is_current_stream_capturing())  # type: ignore[union-attr]
+    def __call__(self, decision: Decision, call: Call | None, run: Run | None) -> Run | None:
+        site = call_site()
+        is_real = call is not None and not (_compat.is_fake(call.query) or is_capturing(call.query.device))
         device = call.query.device if call is not None and is_real else torch.device("cpu")
         with self._lock:
             start = Stopwatch.now(device)
@@ -69,11 +69,11 @@ class _Profiler:
             tally.adviser.read(decision, call)
             tally.untimed += run is None or not is_real
             self._reading.add(start, Stopwatch.now(device))
-        if call is None or run is None:
-            return None
-        return self._timed(tally, call, run, bool(decision.spec.gradients)) if is_real else run(call)
+        if run is None or not is_real:
+            return run
+        return partial(self._timed, tally, run, bool(decision.spec.gradients))
 
-    def _timed(self, tally: _Tally, call: Call, run: Callable[[Call], Any], has_backward: bool) -> Any:
+    def _timed(self, tally: _Tally, run: Run, has_backward: bool, call: Call) -> Any:
         device, started = call.query.device, list[Any]()
 
         def begin_backward(gradients: Any) -> None:
@@ -87,7 +87,7 @@ class _Profiler:
 
         if has_backward := has_backward and not _compat.is_transformed():
             # Autograd runs its newest nodes first, so it reaches these aliases just after all of the call's.
-            tensors = {name: getattr(call, name) for name in _DIFFERENTIABLE}
+            tensors = {name: getattr(call, name) for name in DIFFERENTIABLE}
             aliases: dict[str, Any] = {
                 name: x[...] for name, x in tensors.items() if isinstance(x, Tensor) and x.requires_grad
             }
@@ -118,7 +118,7 @@ def profile() -> Iterator[Report]:
     """Times every call in the block, from any thread, and reads its mask. The `Report` is filled in at the end."""
     profiler, report = _Profiler(), Report()
     try:
-        with observe.listening(observe.profilers, profiler):
+        with observing(profiler):
             yield report
     finally:
         profiler.fill(report)

@@ -12,10 +12,9 @@ from torch import Tensor
 from sdpa_dispatch_kernels.call import Call
 
 from .. import _compat
-from ..backends import tiled
 from ..selection.decision import Decision
 from . import patterns
-from .observe import passed_over
+from .record import passed_over
 
 _PLACING_ROWS = {"align", "window_size", "seqused_k", "alibi_slopes"}
 _SLOW = {"math": "math, which holds every score in memory", "tiled": "tiled, which is not a fused kernel"}
@@ -54,7 +53,7 @@ class Adviser:
 
     def _read_decision(self, decision: Decision) -> None:
         name = decision.backend.value if decision.backend else ""
-        has_fallen = name in _SLOW and not (name == "tiled" and tiled.is_first_choice(decision.spec))
+        has_fallen = name in _SLOW and decision.promotion is None
         if has_fallen and name not in self._notes:
             self._notes[name] = "\n".join(
                 [f"it fell to {_SLOW[name]}. To leave it, cure one of these:", *passed_over(decision)]

@@ -1,0 +1,177 @@
+"""The autograd function of every kernel. The first order runs the kernel's own backward pass, and higher orders
+differentiate the definition."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sdpa_dispatch_kernels.call import Call, Result
+
+from ... import _compat
+from ...core.shapes import compact
+from ..math import attend
+from .batching import over_batch
+from .flat import DIFFERENTIABLE, PLACES, Frame, differentiable_places, join, split
+from .kernel import InputGradients, Kernel, OpaqueKernel
+
+
+def safe_to_save(call: Call) -> Call:
+    """torch saves a bool mask's float form, so its callers may refill the mask or make it under `inference_mode`."""
+    mask = call.attn_mask
+    if mask is None or mask.dtype != torch.bool:
+        return call
+    return call._replace(attn_mask=compact(mask).clone().expand(mask.shape))
+
+
+def save(ctx: Any, kernel: Kernel | OpaqueKernel, frame: Frame, *tensors: Any) -> None:
+    ctx.kernel, ctx.frame = kernel, frame
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(*tensors)
+
+
+def differentiate(
+    kernel: Kernel | OpaqueKernel,
+    frame: Frame,
+    saved: Sequence[Any],
+    grad_out: Tensor | None,
+    grad_lse: Tensor | None,
+    wanted: Sequence[bool],
+) -> InputGradients:
+    """`saved` is the flat call, then its output, log-sum-exp and statistics."""
+    *tensors, out, lse, stats = saved
+    if grad_out is None:
+        grad_out = torch.zeros_like(out)
+    # `is_grads_batched` has a vmap of its own, which can loop over an operator.
+    if _compat.is_legacy_batched(grad_out) or (grad_lse is not None and _compat.is_legacy_batched(grad_lse)):
+        kernel = OpaqueKernel(kernel.name, kernel.tiles)
+    if torch.is_grad_enabled() or _compat.is_transformed():
+        return AttentionBackward.apply(kernel, frame, wanted, *saved, grad_out, grad_lse)
+    result = Result(out=out, lse=lse, stats=stats)
+    return kernel.backward(join(tensors, frame), result, grad_out, grad_lse, wanted)
+
+
+def differentiate_afresh(
+    kernel: Kernel, call: Call, grad_out: Tensor | None, grad_lse: Tensor | None, wanted: Sequence[bool]
+) -> InputGradients:
+    """For a forward pass that another kernel ran, whose statistics need not suit this one's rounding."""
+    with torch.no_grad():
+        result = kernel.forward(call, True)
+    tensors, frame = split(call)
+    return differentiate(kernel, frame, (*tensors, *result), grad_out, grad_lse, wanted)
+
+
+class Attention(torch.autograd.Function):
+    """After the call come the tensors of it that may get a gradient: `DIFFERENTIABLE`, then what its `score_mod`
+    has captured.
+
+    Every kernel saves tensors of the same shapes, so a checkpoint may recompute the call on another.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, kernel: Kernel, call: Call, *differentiable: Any) -> Any:
+        result = kernel.forward(call, True)
+        tensors, frame = split(call)
+        save(ctx, kernel, frame, *tensors, *result, kernel.marker)
+        return (result.out, result.lse) if call.options.return_lse else result.out
+
+    @staticmethod
+    def backward(ctx: Any, grad_out: Any, grad_lse: Any = None) -> tuple[Any, ...]:
+        *saved, marker = ctx.saved_tensors
+        kernel, wanted = ctx.kernel, ctx.needs_input_grad[2:]
+        if marker is kernel.marker or marker.item() == kernel.number:
+            gradients = differentiate(kernel, ctx.frame, saved, grad_out, grad_lse, wanted)
+        else:
+            call = join(saved[: -len(Result._fields)], ctx.frame)
+            gradients = differentiate_afresh(kernel, call, grad_out, grad_lse, wanted)
+        return None, None, *gradients
+
+
+class AttentionUnderTransforms(torch.autograd.Function):
+    """The form that torch.func needs. Its `setup_context` would make each eager call cost several times more."""
+
+    @staticmethod
+    def forward(kernel: Kernel, frame: Frame, *inputs: Any) -> tuple[Any, ...]:
+        return tuple(kernel.forward(join(inputs, frame), True))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        save(ctx, *inputs, *output)
+        ctx.mark_non_differentiable(Result(*output).stats)
+
+    @staticmethod
+    def backward(ctx: Any, grad_out: Any, grad_lse: Any, _: Any) -> tuple[Any, ...]:
+        wanted = ctx.needs_input_grad[2 : 2 + len(DIFFERENTIABLE)]
+        gradients = differentiate(ctx.kernel, ctx.frame, ctx.saved_tensors, grad_out, grad_lse, wanted)
+        return None, None, *gradients, *[None] * (PLACES - len(DIFFERENTIABLE))
+
+    @staticmethod
+    def vmap(
+        info: Any, in_dims: Sequence[Any], kernel: Kernel, frame: Frame, *inputs: Any
+    ) -> tuple[Any, ...]:
+        def run(*folded: Any) -> Any:
+            return AttentionUnderTransforms.apply(kernel, frame, *folded)
+
+        return over_batch(run, inputs, in_dims[2:], info.batch_size)
+
+
+class AttentionBackward(torch.autograd.Function):
+    """The kernel's backward pass as a function of the inputs and the upstream gradients. It takes linear memory
+    unless it is differentiated in turn."""
+
+    @staticmethod
+    def forward(kernel: Kernel, frame: Frame, wanted: Sequence[bool], *tensors: Any) -> tuple[Any, ...]:
+        *inputs, out, lse, stats, grad_out, grad_lse = tensors
+        result = Result(out=out, lse=lse, stats=stats)
+        return kernel.backward(join(inputs, frame), result, grad_out, grad_lse, wanted)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        _, ctx.frame, ctx.wanted, *tensors, _out, _lse, _stats, grad_out, grad_lse = inputs
+        ctx.save_for_backward(*tensors, grad_out, grad_lse)
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Any) -> tuple[Any, ...]:
+        *inputs, grad_out, grad_lse = ctx.saved_tensors
+        places = differentiable_places(ctx.frame)
+        variables = [place for place in places if _is_float(inputs[place])]
+        cotangent_at = {
+            place: each
+            for place, each, is_wanted in zip(places, cotangents, ctx.wanted, strict=True)
+            if is_wanted
+        }
+
+        def definition(*values: Tensor) -> Any:
+            changed = dict(zip(variables, values, strict=True))
+            tensors = [changed.get(place, tensor) for place, tensor in enumerate(inputs)]
+            out, lse = attend(join(tensors, ctx.frame))
+            return (out,) if grad_lse is None else (out, lse)
+
+        def first_order(values: tuple[Tensor, ...], upstream: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+            gradient_at = dict(zip(variables, torch.func.vjp(definition, *values)[1](upstream), strict=True))
+            return tuple(gradient_at[place] for place in cotangent_at)
+
+        upstream = (grad_out,) if grad_lse is None else (grad_out, grad_lse)
+        pull_back = torch.func.vjp(first_order, tuple(inputs[place] for place in variables), upstream)[1]
+        of_values, (of_grad_out, *of_grad_lse) = pull_back(tuple(cotangent_at.values()))
+        of_inputs = map(dict(zip(variables, of_values, strict=True)).get, range(len(inputs)))
+        # The definition recomputes the result, so nothing flows through the saved one.
+        of_result = [None] * len(Result._fields)
+        return None, None, None, *of_inputs, *of_result, of_grad_out, *(of_grad_lse or [None])
+
+    @staticmethod
+    def vmap(
+        info: Any, in_dims: Sequence[Any], kernel: Kernel, frame: Frame, wanted: Sequence[bool], *tensors: Any
+    ) -> tuple[Any, ...]:
+        def run(*folded: Any) -> Any:
+            return AttentionBackward.apply(kernel, frame, wanted, *folded)
+
+        # All other gradients are sums over the batch, which must not take in the mapped dimension.
+        _query, _key, _value, *wants_sums = wanted
+        may_fold = not (any(wants_sums) or frame.functions)
+        return over_batch(run, tensors, in_dims[3:], info.batch_size, may_fold)
+
+
+def _is_float(tensor: Tensor | None) -> bool:
+    return tensor is not None and tensor.is_floating_point()
