@@ -5,7 +5,7 @@ from torch import Tensor
 
 from sdpa_dispatch_kernels.call import Call, Packing
 
-from ..core.metadata import band_of, check_metadata, seen_pages, tightened, visible_keys
+from ..core.metadata import check_metadata, seen_pages, tightened, visible_keys
 from ..core.readable import is_readable
 from ..core.validate import validate
 
@@ -70,7 +70,7 @@ def _seen_pages(call: Call, packing: Packing, table: Tensor) -> Call:
     assert call.seqused_k is not None
     page_size, longest = call.key.shape[2], _longest(call.seqused_k)
     table = table[:, : -(-longest // page_size)]
-    start, stop = visible_keys(packing.cu_seq_q.diff().long(), call.seqused_k.long(), band_of(call))
+    start, stop = visible_keys(call.options, packing.cu_seq_q, call.seqused_k)
     is_seen = seen_pages(table, start, stop, page_size)
     pages, renumbered = torch.where(is_seen, table, 0).unique(return_inverse=True)
     # A page may be a whole row of a cache, and longer than any sequence.

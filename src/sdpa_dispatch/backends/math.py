@@ -11,6 +11,7 @@ from sdpa_dispatch_kernels.call import Call
 
 from .._compat import holds
 from ..core.backend import Backend, Memory, Output
+from ..core.band import Band
 from ..core.dropout import draw_seed, is_kept
 from ..core.functions import Grid, allowed_by_functions, grid_of, mask_functions
 from ..core.shapes import batch_shape_of, broadcast_size, has_row_sinks, heads_of, in_query_layout
@@ -56,27 +57,21 @@ def softmax_terms(call: Call, first_row: Tensor | int = 0) -> tuple[Tensor, Tens
 def _scores(call: Call) -> Tensor:
     """-inf where a key takes no part."""
     query, key = call.query.to(_wide(call)), for_each_head(call.key, call)
-    keys = torch.arange(key.shape[-2], device=query.device)
-    positions = torch.arange(query.shape[-2], device=query.device)[:, None]
-    if call.options.bottom_right:
-        positions = positions + (_keys_in_use(call) - query.shape[-2])
+    band = Band.of(call.options, query.shape[-2], _keys_in_use(call))
 
     scores = query @ key.transpose(-2, -1) * call.scale
     if call.options.softcap is not None:
         scores = call.options.softcap * torch.tanh(scores / call.options.softcap)
     if call.alibi_slopes is not None:
-        scores = scores - _by_head(call.alibi_slopes, call) * (positions - keys).abs()
+        distances = (band.positions(query.device) - torch.arange(key.shape[-2], device=query.device)).abs()
+        scores = scores - _by_head(call.alibi_slopes, call) * distances
 
     mask, conditions = call.attn_mask, []
     if mask is not None:
         # A new tensor either way: the caller may refill a bool mask before backward.
         conditions.append(mask.clone() if mask.dtype == torch.bool else mask != -math.inf)
-    if call.seqused_k is not None:
-        conditions.append(keys < _keys_in_use(call))
-    if call.options.left is not None:
-        conditions.append(positions - keys <= call.options.left)
-    if call.options.right is not None:
-        conditions.append(keys - positions <= call.options.right)
+    if call.seqused_k is not None or band.left is not None or band.right is not None:
+        conditions.append(band.as_mask(key.shape[-2], query.device))
     if mask_functions(call):
         conditions.append(allowed_by_functions(call, whole_grid(call)))
     if call.key_indices is not None:

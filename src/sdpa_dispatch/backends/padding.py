@@ -11,7 +11,7 @@ from sdpa_dispatch_kernels.call import Call
 
 from .._compat import holds
 from ..core.backend import Output
-from ..core.metadata import band_of, visible_keys
+from ..core.band import Band
 from ..core.shapes import rearranged
 from ..quantization import QuantizedTensor
 
@@ -51,7 +51,7 @@ def run_padded(run: Callable[[Call, Tensor], Output], call: Call) -> Output:
     key, value = (rearranged(operand, gathered) for operand in (call.key, call.value))
     if call.block_table is not None and used is not None:
         # A page that no row sees may hold NaN, which a weight of 0 would not hide.
-        start, stop = visible_keys(ends - starts, used[:, None].long(), band_of(call))
+        start, stop = Band.of(call.options, ends - starts, used[:, None].long()).key_range()
         is_seen = ((start <= keys) & (keys < stop))[:, None, :, None]
         key, value = (
             torch.where(

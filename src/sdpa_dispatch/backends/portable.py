@@ -10,6 +10,7 @@ from sdpa_dispatch_kernels.call import Call
 
 from .._compat import torch_attention
 from ..core.backend import Output
+from ..core.band import is_visible
 from ..core.shapes import heads_of
 from . import math
 
@@ -21,17 +22,13 @@ def keywords_as_mask(
     """The one mask that stands for all of them."""
     rows, keys = query.size(-2), torch.arange(key.size(-2), device=query.device)
     positions = torch.arange(rows, device=query.device)[:, None]
-    visible = (keys >= 0)[None]
+    used: Tensor | None = None
     if seqused_k is not None:
         used = _by_batch(seqused_k.clamp(0, key.size(-2)))
-        visible = visible & (keys < used)
         positions = positions + used - rows if bottom_right else positions
     elif bottom_right:
         positions = positions + key.size(-2) - rows
-    if left is not None:
-        visible = visible & (keys >= positions - left)
-    if right is not None:
-        visible = visible & (keys <= positions + right)
+    visible = is_visible(positions, keys[None], used, left, right)
     if mask is not None and not mask.is_floating_point():
         visible, mask = visible & mask, None
     if alibi_slopes is not None:

@@ -1,32 +1,76 @@
-"""The diagonal band of keys that causality and a window leave to each row."""
+"""The keys that causality, a window and `seqused_k` leave to each row.
+
+Everything that builds a mask or skips keys in Python asks this module. The kernels have their own form of it.
+"""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from sdpa_dispatch_kernels.call import Call
+from sdpa_dispatch_kernels.call import Call, Options
 
 from .views import add_into
 
 
-class Band(NamedTuple):
-    """Row `i` sits at position `i + offset`, and sees the keys from `i + low` to `i + high` that exist."""
+def is_visible(
+    position: Tensor, key: Tensor, used: Tensor | None, left: int | None, right: int | None
+) -> Tensor:
+    """Whether a row at `position` sees `key`. A function, so that TorchScript and FlexAttention can take it too."""
+    visible = key >= 0 if used is None else key < used
+    if left is not None:
+        visible = visible & (key >= position - left)
+    if right is not None:
+        visible = visible & (key <= position + right)
+    return visible
 
-    rows: int
-    keys: int
-    offset: int
-    low: int
-    high: int
+
+class Band(NamedTuple):
+    """Row `i` sits at position `i + offset`, and sees `left` keys before that and `right` after it.
+
+    `rows`, `keys` and `offset` are numbers, or tensors with an entry for each sequence.
+    """
+
+    rows: Any
+    keys: Any  # those in use
+    offset: Any
+    left: int | None  # None is all of them
+    right: int | None  # 0 is causal
 
     @classmethod
-    def of(cls, call: Call, keys: int) -> "Band":
-        rows = call.query.shape[2]
-        offset = keys - rows if call.options.bottom_right else 0
-        low = -rows if call.options.left is None else max(offset - call.options.left, -rows)
-        high = keys if call.options.right is None else min(offset + call.options.right, keys)
-        return cls(rows, keys, offset, low, high)
+    def of(cls, options: Options, rows: Any, keys: Any) -> "Band":
+        return cls(rows, keys, keys - rows if options.bottom_right else 0, options.left, options.right)
+
+    def positions(self, device: torch.device) -> Tensor:
+        """A column."""
+        return torch.arange(self.rows, device=device)[:, None] + self.offset
+
+    def as_mask(self, stored_keys: int, device: torch.device) -> Tensor:
+        """True where a row sees a key. It broadcasts to (..., rows, stored_keys)."""
+        used = self.keys if isinstance(self.keys, Tensor) else None
+        keys = torch.arange(stored_keys, device=device)
+        return is_visible(self.positions(device), keys, used, self.left, self.right)
+
+    def key_range(self) -> tuple[Tensor, Tensor]:
+        """For each sequence: the first key that any row sees, and the one after the last."""
+        start, stop = torch.zeros_like(self.keys), self.keys
+        if self.left is not None:
+            start = start.clamp_min(self.offset - self.left)
+        if self.right is not None:
+            stop = torch.minimum(self.offset + self.rows + self.right, stop)
+        return start, stop * (self.rows > 0)
+
+    # The rest is for one sequence, whose sizes are numbers.
+
+    @property
+    def low(self) -> int:
+        """The least that key minus row can be."""
+        return -self.rows if self.left is None else max(self.offset - self.left, -self.rows)
+
+    @property
+    def high(self) -> int:
+        return self.keys if self.right is None else min(self.offset + self.right, self.keys)
 
     @property
     def is_open(self) -> bool:

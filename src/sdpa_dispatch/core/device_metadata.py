@@ -11,7 +11,7 @@ from torch import Tensor
 from sdpa_dispatch_kernels.call import Call
 
 from .backend import Output, Runner
-from .metadata import band_of, has_checked_metadata, has_metadata, pages_outside, visible_keys
+from .metadata import has_checked_metadata, has_metadata, pages_outside, visible_keys
 
 
 def has_unchecked_metadata(call: Call) -> bool:
@@ -43,7 +43,7 @@ def _faults(call: Call) -> Iterator[Tensor]:
     else:
         assert call.block_table is not None and used is not None
         room = call.block_table.shape[1] * keys
-        visible = visible_keys(rows.long(), used.long(), band_of(call))
+        visible = visible_keys(call.options, packing.cu_seq_q, used)
         yield pages_outside(call.block_table, *visible, call.key.shape[0], keys)
     yield _outside(used, 0, room) | (used > packing.max_k)
 

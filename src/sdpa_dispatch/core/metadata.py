@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sdpa_dispatch_kernels.call import Call
+from sdpa_dispatch_kernels.call import Call, Options
 
 from ..errors import InvalidArgumentError
+from .band import Band
 
 
 def has_metadata(call: Call) -> bool:
@@ -46,13 +47,8 @@ def tightened(call: Call) -> Call:
     return call._replace(packing=call.packing._replace(max_q=max_q, max_k=max_k))
 
 
-def visible_keys(rows: Tensor, used: Tensor, band: Sequence[int]) -> tuple[Tensor, Tensor]:
-    """For sequences of so many rows and keys: the first key that any row sees, and the one after the last."""
-    left, right, bottom_right = band
-    shift = (used - rows) * bottom_right
-    start = (shift - left).clamp_min(0) if left >= 0 else torch.zeros_like(used)
-    stop = torch.minimum(shift + rows + right, used) if right >= 0 else used
-    return start, stop * (rows > 0)
+def visible_keys(options: Options, cu_seq_q: Tensor, seqused_k: Tensor) -> tuple[Tensor, Tensor]:
+    return Band.of(options, cu_seq_q.diff().long(), seqused_k.long()).key_range()
 
 
 def seen_pages(table: Tensor, start: Tensor, stop: Tensor, page_size: int) -> Tensor:
@@ -61,12 +57,16 @@ def seen_pages(table: Tensor, start: Tensor, stop: Tensor, page_size: int) -> Te
     return torch.maximum(firsts, start[:, None]) < torch.minimum(firsts + page_size, stop[:, None])
 
 
-def band_of(call: Call) -> list[int]:
-    options = call.options
-    return [
-        *(-1 if side is None else side for side in (options.left, options.right)),
-        int(options.bottom_right),
-    ]
+def _encode_band(options: Options) -> list[int]:
+    """As the operator takes it, and so as exported programs hold it."""
+    left, right = (-1 if side is None else side for side in (options.left, options.right))
+    return [left, right, int(options.bottom_right)]
+
+
+def _decode_band(left: int, right: int, bottom_right: int) -> Options:
+    return Options(
+        left=None if left < 0 else left, right=None if right < 0 else right, bottom_right=bool(bottom_right)
+    )
 
 
 def _metadata(call: Call) -> tuple[Any, ...]:
@@ -75,7 +75,7 @@ def _metadata(call: Call) -> tuple[Any, ...]:
     max_q, max_k = (0, 0) if packing is None else (packing.max_q, packing.max_k)
     sizes = [call.query.shape[-2], call.key.shape[-2], call.key.shape[0], max_q, max_k]
     table = call.key_indices if call.packing is None else call.block_table
-    return call.seqused_k, cu_seq_q, cu_seq_k, table, sizes, band_of(call)
+    return call.seqused_k, cu_seq_q, cu_seq_k, table, sizes, _encode_band(call.options)
 
 
 def _check(
@@ -92,7 +92,7 @@ def _check(
     if table is not None:
         _check_used(used, [table.shape[1] * keys] * len(table), "what its row of block_table can hold")
         if not _lies_within(table, 0, pages):  # Entries that no row reaches may hold anything.
-            _check_pages(table, *visible_keys(cu_seq_q.diff().long(), seqused_k.long(), band), pages, keys)
+            _check_pages(table, *visible_keys(_decode_band(*band), cu_seq_q, seqused_k), pages, keys)
     else:
         stored = _lengths("cu_seq_k", cu_seq_k, keys)
         _check_used(used, stored, "the sequence's length in cu_seq_k")

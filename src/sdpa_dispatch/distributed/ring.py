@@ -155,7 +155,7 @@ def ring_attention(
             "the dtype": spec.dtype,
             "the need for gradients": bool(set(spec.gradients) & set(spec.operands)),
             "layout": layout,
-            "the band": (spec.window[0], 0 if spec.is_causal else spec.window[1]),
+            "the band": (spec.options.left, spec.options.right),
             **keywords,
         }
 

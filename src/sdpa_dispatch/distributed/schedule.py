@@ -3,6 +3,7 @@
 import functools
 from typing import NamedTuple
 
+from ..core.band import Band
 from .shards import Chunk, chunks_of
 
 
@@ -45,9 +46,8 @@ def schedule(pattern: Pattern, rank: int) -> list[list[Block]]:
 def _block(rows: Chunk, keys: Chunk, pattern: Pattern) -> Block | None:
     """The part of two chunks' product that the band crosses."""
     # A key is live where lowest <= key - row <= highest, both counted within their chunks.
-    offset = rows.position - keys.position
-    lowest = -rows.length if pattern.left is None else offset - pattern.left
-    highest = keys.length if pattern.right is None else offset + pattern.right
+    band = Band(rows.length, keys.length, rows.position - keys.position, pattern.left, pattern.right)
+    lowest, highest = band.low, band.high
     first_row, first_key = max(0, -highest), max(0, lowest)
     end_row, end_key = min(rows.length, keys.length - lowest), min(keys.length, rows.length + highest)
     if first_row >= end_row or first_key >= end_key:

@@ -5,7 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sdpa_dispatch_kernels.call import Options
+
 from .. import _compat
+from ..core.band import Band
 
 
 class KeywordMask(Tensor):
@@ -53,15 +56,11 @@ class KeywordMask(Tensor):
     def materialize(self) -> Tensor:
         rows, keys = self.shape[2:]
         used = keys if self.seqused_k is None else self.seqused_k.view(-1, 1, 1, 1)
-        positions = torch.arange(rows, device=self.device)[:, None]
-        if self.align == "bottom_right":
-            positions = positions + (used - rows)
-        ahead = torch.arange(keys, device=self.device) - positions
-        live = ahead + positions < used
-        if self.is_causal:
-            live = live & (ahead <= 0)
-        if self.window_size is not None:
-            live = live & (ahead >= -self.window_size[0]) & (ahead <= self.window_size[1])
+        left, right = self.window_size or (None, None)
+        options = Options(
+            left=left, right=0 if self.is_causal else right, bottom_right=self.align == "bottom_right"
+        )
+        live = Band.of(options, rows, used).as_mask(keys, self.device)
         if self.attn_mask is not None:
             live = live & self.attn_mask
         if self.documents is not None:

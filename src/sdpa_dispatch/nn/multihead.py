@@ -7,8 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from sdpa_dispatch_kernels.call import Options
+
 from ..adapters.autocast import autocast_dtype
 from ..api import explain, scaled_dot_product_attention
+from ..core.band import Band
 from ..errors import InvalidArgumentError
 from ..selection.decision import Decision
 from .inputs import LayerInputs, check, merged_mask
@@ -229,9 +232,8 @@ class MultiheadAttention(nn.Module):
         # is_causal vouches for attn_mask, which then need not be read, unless it lets every row see extra keys.
         mask = inputs.attn_mask
         if is_causal and extra_keys and mask is None:
-            mask = torch.ones(
-                query.shape[2], key.shape[2] - extra_keys, dtype=torch.bool, device=query.device
-            ).triu(1)
+            keys = key.shape[2] - extra_keys
+            mask = ~Band.of(Options(right=0), query.shape[2], keys).as_mask(keys, query.device)
         is_causal = bool(is_causal) and not extra_keys
         keywords |= {
             "attn_mask": merged_mask(inputs.key_padding_mask, None if is_causal else mask, query, extra_keys),

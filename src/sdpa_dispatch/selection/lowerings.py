@@ -99,7 +99,7 @@ def sequences(run: Runner, call: Call) -> Output:
 
 
 def row_blocks(run: Runner, call: Call) -> Output:
-    band = Band.of(call, call.key.shape[2])
+    band = Band.of(call.options, call.query.shape[2], call.key.shape[2])
     if call.alibi_slopes is None and not mask_functions(call) and (band.is_open or band.is_triangle):
         plain = _plain(call, call.attn_mask)
         return run(plain if band.is_open else plain._replace(options=plain.options._replace(right=0)))

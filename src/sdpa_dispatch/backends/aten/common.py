@@ -11,6 +11,7 @@ from sdpa_dispatch_kernels.call import Call, Options
 
 from ..._compat import example_size, holds
 from ...core.backend import Memory, Output, Runner, fused_saved_bytes
+from ...core.band import Band
 from ...core.devices import TORCH_VERSION, read_device
 from ...core.readable import is_readable
 from ...core.spec import Spec, TensorSpec
@@ -33,8 +34,7 @@ def additive_mask(call: Call) -> Tensor | None:
         mask = torch.where(mask, query.new_zeros(()), -math.inf)
     if call.options.is_causal and not has_plain_causality(call):
         rows, keys = query.shape[2], call.key.shape[2]
-        visible = torch.ones((1, 1, rows, keys), dtype=torch.bool, device=query.device)
-        visible = visible.tril(keys - rows if call.options.bottom_right else 0)
+        visible = Band.of(call.options, rows, keys).as_mask(keys, query.device)[None, None]
         mask = torch.where(visible, query.new_zeros(()) if mask is None else mask, -math.inf)
     return mask
 

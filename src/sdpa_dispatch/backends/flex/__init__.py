@@ -15,6 +15,7 @@ from sdpa_dispatch_kernels.compile_notice import announced_if_slow
 from ... import _compat
 from ...core import checks
 from ...core.backend import Backend, Memory, Output, fused_saved_bytes
+from ...core.band import Band, is_visible
 from ...core.functions import FULL, functions_of, mask_functions
 from ...core.shapes import in_query_layout
 from ...core.spec import Spec
@@ -97,7 +98,7 @@ def _terms(call: Call) -> tuple[Any, Any, Any]:
     # As tensors, so that a new length is no new function.
     used = torch.full((batches,), keys, device=call.query.device)
     used = used if call.seqused_k is None else torch.minimum(used, call.seqused_k)
-    return mask, used, (used - rows) * int(call.options.bottom_right)
+    return mask, used, torch.zeros_like(used) + Band.of(call.options, rows, used).offset
 
 
 def _score_mod(call: Call) -> Callable[..., Tensor]:
@@ -128,16 +129,12 @@ def _block_mask(call: Call) -> Any:
     left, right, has_lengths = call.options.left, call.options.right, call.seqused_k is not None
     has_flags = mask is not None and mask.dtype == torch.bool
     own = None if call.mask_mod is None else call.mask_mod.source
-    has_own_rules = not left is right is own is None or has_lengths or has_flags
+    has_own_rules = left is not None or right is not None or own is not None or has_lengths or has_flags
     if not has_own_rules and (tiled is None or all(side % _TILE == 0 for side in tiled.source.BLOCK_SIZE)):
         return None if tiled is None else tiled.source
 
     def mask_mod(b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
-        is_live = j < used[b]
-        if left is not None:
-            is_live = is_live & (i + offsets[b] - j <= left)
-        if right is not None:
-            is_live = is_live & (j - i - offsets[b] <= right)
+        is_live = is_visible(i + offsets[b], j, used[b], left, right)
         if has_flags:
             is_live = is_live & mask[b, h, i, j]
         if own is not None:

@@ -11,7 +11,9 @@ from .tiling import Tiling
 
 
 def _tiling(call: Call, keys: int) -> Tiling:
-    return (Tiling if call.key_indices is None else ListedTiling)(call, Band.of(call, keys))
+    return (Tiling if call.key_indices is None else ListedTiling)(
+        call, Band.of(call.options, call.query.shape[2], keys)
+    )
 
 
 def _forward(call: Call, keys: int, keep_stats: bool) -> Result:
