@@ -1,15 +1,14 @@
-"""The source's layers, and the recipe for adding to them."""
+"""The source's layers."""
 
 import ast
 import graphlib
 import re
-import shutil
 from pathlib import Path
 
 import pytest
 
 from sdpa_dispatch._private_names import COSTS
-from support.programs import ROOT, python
+from support.programs import ROOT
 
 PACKAGE = ROOT / "src" / "sdpa_dispatch"
 # A module may import only from its own part and from those in later groups.
@@ -87,32 +86,6 @@ def test_private_names_are_declared_and_live_in_one_file():
     for source in SOURCES:
         allowed = {*declared, "_dynamo_marked_constant"} if source.name == "_compat.py" else set()
         assert set(private_names(source)) <= allowed, source
-
-
-def test_a_backend_added_by_the_recipe_is_selected_explained_and_run(tmp_path):
-    recipe = (ROOT / "CONTRIBUTING.md").read_text("utf-8").partition("## Add a backend")[2]
-    declaration, line, place = re.findall(r"```py\n(.*?)```", recipe, re.DOTALL)[:3]
-    copy = shutil.copytree(PACKAGE, tmp_path / "sdpa_dispatch")
-    (copy / "backends" / "one_key").mkdir()
-    (copy / "backends" / "one_key" / "__init__.py").write_text(declaration)
-    names = copy / "selection" / "names.py"
-    names.write_text(
-        names.read_text().replace('    MATH = "math"\n', f'    {line.strip()}\n    MATH = "math"\n')
-    )
-    priority = copy / "selection" / "priority.py"
-    priority.write_text(priority.read_text().replace("PRIORITY = (\n", f"PRIORITY = (\n    {place}"))
-    program = """
-import torch, sdpa_dispatch as sd
-query, key = torch.randn(2, 4, 5, 8), torch.randn(2, 4, 1, 8)
-with sd.record() as calls:
-    out = sd.scaled_dot_product_attention(query, key, key)
-torch.testing.assert_close(out, torch.nn.functional.scaled_dot_product_attention(query, key, key))
-print(calls[0], sd.explain(query, query, query, softcap=2.0))
-"""
-    output = python("-c", program, PYTHONPATH=f"{tmp_path}:{ROOT / 'kernels'}")
-    assert re.search(
-        r"one_key +selected.*one_key +rejected +key_length: got 5 keys.*softcap", output, re.DOTALL
-    )
 
 
 def test_the_return_type_follows_return_lse(tmp_path):

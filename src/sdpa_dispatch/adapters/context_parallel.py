@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from sdpa_dispatch_kernels.call import Call
+from sdpa_dispatch_kernels.call import KEYWORD_FIELDS, Call
 
 from .._compat import context_parallel_layout
 from ..core.backend import Output
@@ -54,7 +54,7 @@ def run_context_parallel(call: Call, run: Callable[[Call], Output]) -> Output:
 
 
 def _check(call: Call) -> None:
-    for name in ("attn_mask", "seqused_k", "alibi_slopes", "sinks"):
+    for name in ("attn_mask", *KEYWORD_FIELDS):
         if getattr(call, name) is not None:
             raise InvalidArgumentError(
                 f"context_parallel takes no {name}: it shards every tensor as if it held tokens"

@@ -6,13 +6,17 @@
 import torch
 from torch import Tensor
 
-from sdpa_dispatch_kernels.call import Call
+from sdpa_dispatch_kernels.call import Call, Options
 
 from .._compat import torch_attention
 from ..core.backend import Output
 from ..core.band import is_visible
 from ..core.shapes import heads_of
 from . import math
+
+# What `attention` computes. A call with anything else runs as the definition.
+_OPTIONS_AS_MASK = ("dropout_p", "scale", "enable_gqa", "left", "right", "bottom_right", "num_splits")
+_FIELDS_AS_MASK = ("seqused_k", "alibi_slopes")
 
 
 def keywords_as_mask(
@@ -112,9 +116,9 @@ def attention(
 def attend(call: Call) -> Output:
     """torch's attention where a mask can say what the call does, and the definition elsewhere."""
     (query, key, value), mask, options = call.qkv, call.attn_mask, call.options
-    has_own_softmax = options.softcap is not None or options.return_lse or call.sinks is not None
-    is_gathered = call.key_indices is not None or not (isinstance(key, Tensor) and isinstance(value, Tensor))
-    if call.packing is not None or has_own_softmax or is_gathered:
+    plain = Options(**{name: getattr(options, name) for name in _OPTIONS_AS_MASK})
+    fits_a_mask = options == plain and all(name in _FIELDS_AS_MASK for name in call.extras)
+    if not (fits_a_mask and isinstance(key, Tensor) and isinstance(value, Tensor)):
         return math.attend(call)
     if options.enable_gqa:  # which not every exporter knows
         heads = int(heads_of(query.shape))

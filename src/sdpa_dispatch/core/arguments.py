@@ -65,31 +65,21 @@ def as_call(
     has_tensors = (
         seqused_k is not None or alibi_slopes is not None or sinks is not None or key_indices is not None
     )
-    has_functions = score_mod is not None or mask_mod is not None
-    if not (has_tensors or has_functions):
+    if not (has_tensors or score_mod is not None or mask_mod is not None):
         return _new(Call, (query, key, value, attn_mask, options, *_OTHER_FIELDS))
-    if has_tensors:
-        _check_kinds(
-            "tensor", seqused_k=seqused_k, alibi_slopes=alibi_slopes, sinks=sinks, key_indices=key_indices
-        )
-    if has_functions:
-        _check_kinds("function", score_mod=score_mod, mask_mod=mask_mod)
-    return Call(
-        query=query,
-        key=key,
-        value=value,
-        attn_mask=attn_mask,
-        options=options,
-        seqused_k=seqused_k,
-        alibi_slopes=alibi_slopes,
-        sinks=sinks,
-        key_indices=key_indices,
-        score_mod=score_mod,
-        mask_mod=mask_mod,
-    )
+    tensors = {
+        "seqused_k": seqused_k,
+        "alibi_slopes": alibi_slopes,
+        "sinks": sinks,
+        "key_indices": key_indices,
+    }
+    functions = {"score_mod": score_mod, "mask_mod": mask_mod}
+    _check_kinds("tensor", tensors)
+    _check_kinds("function", functions)
+    return Call(query, key, value, attn_mask, options, **tensors, **functions)
 
 
-def _check_kinds(kind: str, **arguments: Any) -> None:
+def _check_kinds(kind: str, arguments: dict[str, Any]) -> None:
     for name, each in arguments.items():
         if each is not None and not (isinstance(each, Tensor) if kind == "tensor" else callable(each)):
             got = type(each).__name__

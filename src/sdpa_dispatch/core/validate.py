@@ -100,9 +100,10 @@ def _check_numbers(call: Call) -> None:
 
 
 def _beside_query(call: Call) -> Iterator[tuple[str, Any]]:
-    for name in ("key", "value", "attn_mask", "seqused_k", "alibi_slopes", "sinks", "key_indices"):
-        if getattr(call, name) is not None:
-            yield name, getattr(call, name)
+    for name, each in zip(Call._fields, call, strict=True):
+        # A packed call's offsets and pages are checked where it is made.
+        if isinstance(each, (Tensor, QuantizedTensor)) and name not in ("query", "block_table", "seed"):
+            yield name, each
 
 
 def _listed(dtypes: tuple[torch.dtype, ...]) -> str:
