@@ -6,12 +6,17 @@
 import torch
 from torch import Tensor
 
-from sdpa_dispatch_kernels.call import Call
+from sdpa_dispatch_kernels.call import Call, Options
 
 from .._compat import torch_attention
 from ..core.backend import Output
+from ..core.band import is_visible
 from ..core.shapes import heads_of
 from . import math
+
+# What `attention` computes. A call with anything else runs as the definition.
+_OPTIONS_AS_MASK = ("dropout_p", "scale", "enable_gqa", "left", "right", "bottom_right", "num_splits")
+_FIELDS_AS_MASK = ("seqused_k", "alibi_slopes")
 
 
 def keywords_as_mask(
@@ -21,17 +26,13 @@ def keywords_as_mask(
     """The one mask that stands for all of them."""
     rows, keys = query.size(-2), torch.arange(key.size(-2), device=query.device)
     positions = torch.arange(rows, device=query.device)[:, None]
-    visible = (keys >= 0)[None]
+    used: Tensor | None = None
     if seqused_k is not None:
         used = _by_batch(seqused_k.clamp(0, key.size(-2)))
-        visible = visible & (keys < used)
         positions = positions + used - rows if bottom_right else positions
     elif bottom_right:
         positions = positions + key.size(-2) - rows
-    if left is not None:
-        visible = visible & (keys >= positions - left)
-    if right is not None:
-        visible = visible & (keys <= positions + right)
+    visible = is_visible(positions, keys[None], used, left, right)
     if mask is not None and not mask.is_floating_point():
         visible, mask = visible & mask, None
     if alibi_slopes is not None:
@@ -115,9 +116,9 @@ def attention(
 def attend(call: Call) -> Output:
     """torch's attention where a mask can say what the call does, and the definition elsewhere."""
     (query, key, value), mask, options = call.qkv, call.attn_mask, call.options
-    has_own_softmax = options.softcap is not None or options.return_lse or call.sinks is not None
-    is_gathered = call.key_indices is not None or not (isinstance(key, Tensor) and isinstance(value, Tensor))
-    if call.packing is not None or has_own_softmax or is_gathered:
+    plain = Options(**{name: getattr(options, name) for name in _OPTIONS_AS_MASK})
+    fits_a_mask = options == plain and all(name in _FIELDS_AS_MASK for name in call.extras)
+    if not (fits_a_mask and isinstance(key, Tensor) and isinstance(value, Tensor)):
         return math.attend(call)
     if options.enable_gqa:  # which not every exporter knows
         heads = int(heads_of(query.shape))
