@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..call import Call, Gradients, Result, Wanted, is_prefix_of
 from ..tiles import MAIN_DIM, Gpu
-from .kernel_cache import KernelCache
+from .kernel_cache import KernelCache, pointer_specialization
 
 # A growing cache or a changing scale leaves a launcher behind at each step. Making one again compiles nothing.
 _MAX_LAUNCHERS = 256
@@ -80,7 +80,7 @@ class LauncherCache:
         assert result.stats is not None, "forward must keep its statistics"
         if grad_out.stride(3) != 1:
             grad_out = grad_out.contiguous()
-        saved = _describe_tensor(result.out), _describe_tensor(result.stats)
+        saved = _describe_tensor(result.out), pointer_specialization(result.stats.contiguous())
         grads = _describe_tensor(grad_out), None if grad_lse is None else _describe_tensor(grad_lse)
         key = _signature(call), saved, grads, wanted
         launcher = self._launchers.get(key) or self._add(

@@ -173,7 +173,7 @@ class BackwardLauncher(StridedLauncher):
         arguments = self.preprocess(call, result, grad_out, grad_lse)
         dq = self.compute_dq(call, arguments)
         dk, dv = self.compute_dk_dv(call, arguments)
-        return make(Gradients, (dq, dk, dv, None))  # no mask, so no gradient for one
+        return Gradients(query=dq, key=dk, value=dv, attn_mask=None)
 
     def preprocess(
         self, call: Call, result: Any, grad_out: Tensor, grad_lse: Tensor | None
