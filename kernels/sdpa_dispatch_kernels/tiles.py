@@ -28,12 +28,12 @@ class Gpu(NamedTuple):
 
 
 # A call with at most this many query rows is decode: it packs GQA heads into one tile, and may split KV.
-FEW_ROWS = 32
+MAX_DECODE_Q_LEN = 32
 MAX_SPLITS = 64
 MAX_BOUNDING_PROGRAMS = 256
 # The limit on rows, keys, packed tokens, pages, batches and heads. Addresses may be 64-bit, but positions, their
 # sums and split ranges are always 32-bit.
-LONGEST = 2**28
+MAX_LENGTH = 2**28
 # Scanning a mask adds a launch, of the order of 10 microseconds. By published throughput, a program needs
 # about that long for 512 keys, so a smaller mask cannot skip enough to repay it.
 MIN_SCANNED_SCORES = 512 * 512
@@ -188,7 +188,7 @@ def lookup(table: Table, family: str, head_dim: int) -> Tiles:
     raise ValueError(f"no tiles for a head dim of {head_dim} on {family}")
 
 
-def for_few_rows(tile: Tile, rows: int) -> Tile:
+def for_decode(tile: Tile, rows: int) -> Tile:
     """Shrinks a forward tile to the `rows` of a decode step: q_len times the query heads per KV head."""
     fitted = min(tile.rows, 64, max(16, 1 << (rows - 1).bit_length()))
     return Tile(fitted, min(tile.keys, 64), 4 if tile.rows > 32 else tile.warps, tile.stages)
@@ -226,7 +226,7 @@ def key_splits(programs: int | None, keys: int, tile: Tile, requested: int | Non
 
 def mask_scan_pays(queries: int, keys: int) -> bool:
     """Whether a mask can skip enough work to repay the scan that builds its block mask."""
-    return queries > FEW_ROWS and queries * keys >= MIN_SCANNED_SCORES
+    return queries > MAX_DECODE_Q_LEN and queries * keys >= MIN_SCANNED_SCORES
 
 
 def bounding_programs(rows: int) -> int:

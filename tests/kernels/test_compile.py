@@ -20,7 +20,7 @@ from variants import (
     table_entries,
 )
 
-from sdpa_dispatch_kernels.tiles import FEW_ROWS
+from sdpa_dispatch_kernels.tiles import MAX_DECODE_Q_LEN
 from support.stand_in_driver import ARCHITECTURES, TENSOR_MEMORY_COLUMNS
 
 pytestmark = pytest.mark.compiles
@@ -113,7 +113,7 @@ def test_packed_and_paged_float32_fits(compiled, architecture):
     packed = Variant(
         "efficient", 64, torch.float32, packed=True, dropout=True, backward=architecture == "sm_90"
     )
-    for variant in (packed, packed._replace(queries=FEW_ROWS, page_size=16, backward=False)):
+    for variant in (packed, packed._replace(queries=MAX_DECODE_Q_LEN, page_size=16, backward=False)):
         assert_fits(compiled(variant, architecture, to_binary=False), architecture)
 
 

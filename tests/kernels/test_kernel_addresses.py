@@ -8,7 +8,7 @@ from harness import DEVICE, GPU, every_gradient, integers, randn, random_call
 from sdpa_dispatch_kernels.call import Packing
 from sdpa_dispatch_kernels.efficient import launch as efficient
 from sdpa_dispatch_kernels.flash import launch as flash
-from sdpa_dispatch_kernels.tiles import LONGEST
+from sdpa_dispatch_kernels.tiles import MAX_LENGTH
 
 # Each reserves gigabytes, so they take turns.
 pytestmark = [pytest.mark.xdist_group("large"), pytest.mark.usefixtures("small_masks_are_listed")]
@@ -78,6 +78,6 @@ def test_far_pages_of_codes_and_scales(axis):
 
 def test_a_length_whose_positions_could_wrap_is_refused():
     call = random_call(1, 1)
-    cache = call.key.expand(-1, -1, LONGEST + 1, -1)
+    cache = call.key.expand(-1, -1, MAX_LENGTH + 1, -1)
     with pytest.raises(ValueError, match="at most 268435456 rows"):
         flash.prepare(GPU).forward(call._replace(key=cache, value=cache), False)

@@ -9,7 +9,7 @@ from machine_code import machine_code
 from sdpa_dispatch_kernels.call import Call, Options, Packing, Wanted
 from sdpa_dispatch_kernels.efficient import launch as efficient
 from sdpa_dispatch_kernels.flash import launch as flash
-from sdpa_dispatch_kernels.tiles import BY_ROW_FLOAT32, FEW_ROWS, FLASH, Gpu, Tiles, efficient_table
+from sdpa_dispatch_kernels.tiles import BY_ROW_FLOAT32, FLASH, MAX_DECODE_Q_LEN, Gpu, Tiles, efficient_table
 from support.stand_in_driver import ARCHITECTURES, compiling_for, only_triton_ir
 
 
@@ -154,7 +154,7 @@ def table_entries(architecture):
     for dim in FLASH[family]:
         largest = Variant("flash", dim, every_option=True)
         yield largest
-        for queries in (FEW_ROWS, 4096):
+        for queries in (MAX_DECODE_Q_LEN, 4096):
             cached = largest._replace(queries=queries, backward=False)
             yield cached._replace(page_size=16)
             yield cached._replace(kind="uint8", groups=dim // 16)
@@ -163,9 +163,11 @@ def table_entries(architecture):
     for dtype in (torch.bfloat16, torch.float32):
         for dim in efficient_table(dtype.itemsize)[family]:
             largest = Variant("efficient", dim, dtype, mask=torch.float32, every_option=True)
-            yield largest._replace(queries=FEW_ROWS, backward=False)
+            yield largest._replace(queries=MAX_DECODE_Q_LEN, backward=False)
             yield largest
-            yield largest._replace(mask=None, packed=True, queries=FEW_ROWS, backward=False, page_size=16)
+            yield largest._replace(
+                mask=None, packed=True, queries=MAX_DECODE_Q_LEN, backward=False, page_size=16
+            )
             yield largest._replace(mask=None, packed=True, backward=False, page_size=16)
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..call import Call, outer_axes
-from ..tiles import LONGEST, Gpu
+from ..tiles import MAX_LENGTH, Gpu
 from .arguments import Sizes, encode_unspecialized, make
 from .kernel_cache import KernelCache, pointer_specialization
 
@@ -48,8 +48,10 @@ class Launcher:
         if packing is not None:
             self.batches = packing.cu_seq_q.shape[0] - 1
             self.q_len = max(1, min(packing.max_q, self.q_len))
-        if (longest := max(*self.lse_shape, self.batches, self.kv_len, self.key_slots)) > LONGEST:
-            raise ValueError(f"the Triton kernels take at most {LONGEST} rows, keys or pages, got {longest}")
+        if (longest := max(*self.lse_shape, self.batches, self.kv_len, self.key_slots)) > MAX_LENGTH:
+            raise ValueError(
+                f"the Triton kernels take at most {MAX_LENGTH} rows, keys or pages, got {longest}"
+            )
         self.specialization: list[Hashable] = [self.device]
 
     def specialize_on(self, *tensors: Tensor | None) -> None:

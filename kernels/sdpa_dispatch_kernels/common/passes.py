@@ -7,14 +7,14 @@ from torch import Tensor
 
 from ..call import Call, Gradients, Result, Wanted
 from ..tiles import (
-    FEW_ROWS,
+    MAX_DECODE_Q_LEN,
     Gpu,
     Table,
     Tile,
     Tiles,
     ceil_div,
     fits_dk_and_dv,
-    for_few_rows,
+    for_decode,
     for_pages,
     for_quantized,
     key_splits,
@@ -55,7 +55,7 @@ class ForwardLauncher(StridedLauncher):
         self.out_strides = self.add_output(self.out)
         num_splits = call.options.num_splits
         # A tile chosen by the longest packed sequence would make one's rounding depend on the others.
-        is_decode = self.q_len <= FEW_ROWS and not (self.packed and num_splits == 1)
+        is_decode = self.q_len <= MAX_DECODE_Q_LEN and not (self.packed and num_splits == 1)
         self.pack_gqa = self.by_row or is_decode
         self.specialization += (keep_stats, self.pack_gqa)
         if self.by_row:
@@ -85,7 +85,7 @@ class ForwardLauncher(StridedLauncher):
                 tile, _has_fine_scales(keys, self.dim) or _has_fine_scales(values, self.value_dim)
             )
         if self.pack_gqa:
-            tile = for_few_rows(tile, rows)
+            tile = for_decode(tile, rows)
             if self.page_size:
                 tile = for_pages(tile)
         return tile

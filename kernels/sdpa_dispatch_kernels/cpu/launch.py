@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, get_num_threads
 
 from ..call import Call, Quantized, dropout_terms
-from ..tiles import LONGEST
+from ..tiles import MAX_LENGTH
 from . import host
 from .arguments import CHANGING, pack_named
 from .host import KEPT_SCRATCH_BYTES, kept_scratch
@@ -20,7 +20,7 @@ from .vector import compiler
 from .vector.formats import STORED
 from .vector.target import Target
 
-_NO_WINDOW = 2 * LONGEST  # a window side that hides nothing
+_NO_WINDOW = 2 * MAX_LENGTH  # a window side that hides nothing
 # A tensor with no storage has its offset as its address. Comparing with this is quicker than `in_memory`.
 _MIN_REAL_ADDRESS = 2**40
 _pack = CHANGING.pack
@@ -43,7 +43,7 @@ def _source_digest() -> str:
 
 @functools.cache
 def _entry(name: str, variant: Variant, target: Target) -> compiler.Entry:
-    label = repr((name, variant, _source_digest(), LONGEST))
+    label = repr((name, variant, _source_digest(), MAX_LENGTH))
     return compiler.load(label, target, functools.partial(write_ir, name, variant, target))
 
 

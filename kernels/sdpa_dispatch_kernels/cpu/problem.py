@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from ..tiles import LONGEST
+from ..tiles import MAX_LENGTH
 from .arguments import WORDS
 from .variant import Tiling, Variant
 from .vector import formats, ir
@@ -100,7 +100,7 @@ class Problem:
     def sequence(self, index: Value) -> Sequence:
         first_row, rows = self._span("cu_seq_q", index, self.rows)
         is_paged = self.indices("block_table").is_given
-        room = minimum(self.keys * ir.where(is_paged, self.integer("table_width"), 1), LONGEST)
+        room = minimum(self.keys * ir.where(is_paged, self.integer("table_width"), 1), MAX_LENGTH)
         first_key, stored = self._span("cu_seq_k", index, room)
         used, lengths = Variable(stored), self.indices("seqused_k")
         with when(lengths.is_given):

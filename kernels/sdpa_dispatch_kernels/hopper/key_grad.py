@@ -30,7 +30,7 @@ from .pipeline import (
     producer_load,
     stage_of,
 )
-from .preprocess import DELTA, DP_SCALE, LSE, NUM_STATS, TERM_ROWS, lse_offset, row_stats_offset
+from .preprocess import DELTA, DP_SCALE, LSE, NUM_STATS, STATS_ROWS, lse_offset, row_stats_offset
 from .scores import log_probs, times_softcap_grad, to_scores
 from .tile_scheduler import KeyWorkTile, key_and_value_rows, program_key_work, query_rows, tile_at
 from .wgmma import (
@@ -106,7 +106,7 @@ def producer(descriptors: Descriptors, pipelines: Pipelines, problem: Problem, c
                     target = pipelines.row_stats.index(stage * NUM_STATS + stat)
                     async_load(
                         descriptors.row_stats,
-                        [lse + stat * TERM_ROWS],
+                        [lse + stat * STATS_ROWS],
                         pipelines.q.full.index(stage),
                         target,
                     )

@@ -12,7 +12,7 @@ from ..common.arguments import encode_unspecialized, make
 from ..common.kernel_cache import CompiledKernel, KernelCache
 from ..common.launcher import Buffer, Launcher
 from ..common.launcher_cache import LauncherCache
-from ..tiles import LONGEST, Gpu, Tile, ceil_div
+from ..tiles import MAX_LENGTH, Gpu, Tile, ceil_div
 from .arguments import Config, Inputs, Steps
 from .descriptors import TmaOperand, row_stats_descriptor, tma_input, tma_output
 from .forward import hopper_forward
@@ -20,9 +20,9 @@ from .key_grad import hopper_key_grad
 from .preprocess import hopper_preprocess
 from .query_grad import hopper_query_grad
 from .variants import (
-    MOST_ROW_TILES,
+    MAX_ROW_TILES,
     NUM_STATS,
-    TERM_ROWS,
+    STATS_ROWS,
     WARPGROUP_ROWS,
     WIDEST_BACKWARD,
     Overlap,
@@ -63,8 +63,8 @@ class _HopperLauncher(Launcher):
         if refused := [name for name in given if name not in _SUPPORTED_FIELDS]:
             raise ValueError(f"hopper takes no {' or '.join(refused)}")
         super().__init__(gpu, kernels, call)
-        if (all_heads := self.batches * self.heads) > LONGEST:
-            raise ValueError(f"hopper takes at most {LONGEST} heads over all batches, got {all_heads}")
+        if (all_heads := self.batches * self.heads) > MAX_LENGTH:
+            raise ValueError(f"hopper takes at most {MAX_LENGTH} heads over all batches, got {all_heads}")
         self.dtype, self.width = call.query.dtype, width_for(self.dim, self.value_dim)
         self.tiles, self.sizes = tiles_for(self.width, gpu.tiles), self.make_sizes()
         has_ragged_keys = self.packed or call.seqused_k is not None
@@ -188,12 +188,12 @@ class _Backward(_HopperLauncher):
         super().__init__(gpu, kernels, call)
         if self.width > WIDEST_BACKWARD:
             raise ValueError(f"hopper's backward pass takes head dims up to {WIDEST_BACKWARD}")
-        row_tiles = self.heads * self.count_tile_ids(call.query.shape[2], TERM_ROWS)
-        if row_tiles >= MOST_ROW_TILES:
-            raise ValueError(f"hopper's backward pass takes under {MOST_ROW_TILES} tiles, got {row_tiles}")
+        row_tiles = self.heads * self.count_tile_ids(call.query.shape[2], STATS_ROWS)
+        if row_tiles >= MAX_ROW_TILES:
+            raise ValueError(f"hopper's backward pass takes under {MAX_ROW_TILES} tiles, got {row_tiles}")
         key_tiles = self.kv_heads * self.count_tile_ids(call.key.shape[2], self.tiles.key_grad.keys)
         self.query_grid, self.key_grid = (row_tiles, 1, 1), (key_tiles, 1, 1)
-        self.row_stats_size, self.wanted = row_tiles * NUM_STATS * TERM_ROWS, wanted
+        self.row_stats_size, self.wanted = row_tiles * NUM_STATS * STATS_ROWS, wanted
         self.out = tma_input(result.out, self.width, self.packed)
         self.grad_out = tma_input(grad_out, self.width, self.packed)
         self.dq_buffer, self.dq = self.output_like(call.query, self.dim)
@@ -213,8 +213,8 @@ class _Backward(_HopperLauncher):
         row_stats = grad_out.new_empty(self.row_stats_size, dtype=torch.float32)
         self.preprocess_kernel(
             self.query_grid,
-            self.out.descriptor(self.out.addressable(result.out), TERM_ROWS),
-            self.grad_out.descriptor(grad_out, TERM_ROWS),
+            self.out.descriptor(self.out.addressable(result.out), STATS_ROWS),
+            self.grad_out.descriptor(grad_out, STATS_ROWS),
             _as_forward_wrote(result.lse),
             _contiguous(result.stats),
             _contiguous(grad_lse),

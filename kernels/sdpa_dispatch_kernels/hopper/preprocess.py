@@ -1,7 +1,7 @@
 """Backward's preprocess kernel. For each query row it stores the lse in base 2, delta and, with sinks, the
 factor on dP.
 
-The layout is (head, tile id, `NUM_STATS`, `TERM_ROWS`), so that each tile of them is whole and aligned for TMA.
+The layout is (head, tile id, `NUM_STATS`, `STATS_ROWS`), so that each tile of them is whole and aligned for TMA.
 """
 
 from triton.experimental import gluon
@@ -23,22 +23,22 @@ from .arguments import Inputs, Problem
 from .pipeline import consumer_wait, make_pipeline, producer_load
 from .tile_scheduler import count_tile_ids, first_tile_id, program_query_work, query_rows
 
-TERM_ROWS, NUM_STATS = gl.constexpr(variants.TERM_ROWS), gl.constexpr(variants.NUM_STATS)
+STATS_ROWS, NUM_STATS = gl.constexpr(variants.STATS_ROWS), gl.constexpr(variants.NUM_STATS)
 LSE, DELTA, DP_SCALE = gl.constexpr(0), gl.constexpr(1), gl.constexpr(2)
 
 
 @gluon.jit
 def row_stats_offset(problem: Problem, sequence: Sequence, head: gl.tensor) -> gl.tensor:
     sizes, offsets = problem.sizes, problem.inputs.cu_seq_q
-    tile_ids = count_tile_ids(offsets, sizes.batches, sizes.stored_q_len, TERM_ROWS)
-    tile_id = first_tile_id(offsets, sequence.batch, sizes.stored_q_len, TERM_ROWS)
-    return (head * tile_ids + tile_id) * (NUM_STATS * TERM_ROWS)
+    tile_ids = count_tile_ids(offsets, sizes.batches, sizes.stored_q_len, STATS_ROWS)
+    tile_id = first_tile_id(offsets, sequence.batch, sizes.stored_q_len, STATS_ROWS)
+    return (head * tile_ids + tile_id) * (NUM_STATS * STATS_ROWS)
 
 
 @gluon.jit
 def lse_offset(row: gl.tensor) -> gl.tensor:
-    """Relative to `row_stats_offset`. Each further statistic of the row follows at a stride of `TERM_ROWS`."""
-    return row + row // TERM_ROWS * ((NUM_STATS - 1) * TERM_ROWS)
+    """Relative to `row_stats_offset`. Each further statistic of the row follows at a stride of `STATS_ROWS`."""
+    return row + row // STATS_ROWS * ((NUM_STATS - 1) * STATS_ROWS)
 
 
 @gluon.jit
@@ -53,7 +53,7 @@ def hopper_preprocess(
     sizes: Sizes,
 ) -> None:
     problem = Problem(inputs, decode_sizes(sizes))
-    work = program_query_work(problem, TERM_ROWS)
+    work = program_query_work(problem, STATS_ROWS)
     sequence = work.sequence
     if work.first_row < sequence.q_len:
         pipeline = make_pipeline(out, 2, 1)
@@ -61,8 +61,8 @@ def hopper_preprocess(
         producer_load(pipeline, 0, out, query_rows(sequence, work.head), work.first_row)
         producer_load(pipeline, 1, grad_out, query_rows(sequence, work.head), work.first_row)
 
-        LAYOUT: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [gl.num_warps(), 1], [16, TERM_ROWS, 16])
-        within = gl.arange(0, TERM_ROWS, gl.SliceLayout(1, LAYOUT))
+        LAYOUT: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [gl.num_warps(), 1], [16, STATS_ROWS, 16])
+        within = gl.arange(0, STATS_ROWS, gl.SliceLayout(1, LAYOUT))
         rows = work.first_row + within
         in_bounds = rows < sequence.q_len
         row = flat_row(problem, sequence.query_slot, work.head, rows)
@@ -71,7 +71,7 @@ def hopper_preprocess(
         lse_log2 = gl.where(lse_log2 == NEGATIVE_INFINITY, -NEGATIVE_INFINITY, lse_log2 * LOG2_E)
 
         # The diagonal of a matmul, for the reason that `backward_preprocess` gives.
-        unused = gl.zeros([TERM_ROWS, TERM_ROWS], gl.float32, LAYOUT)
+        unused = gl.zeros([STATS_ROWS, STATS_ROWS], gl.float32, LAYOUT)
         products = warpgroup_mma(
             consumer_wait(pipeline, 1),
             consumer_wait(pipeline, 0).permute([1, 0]),
@@ -79,7 +79,7 @@ def hopper_preprocess(
             use_acc=False,
             is_async=True,
         )
-        is_diagonal = within[:, None] == gl.arange(0, TERM_ROWS, gl.SliceLayout(0, LAYOUT))[None, :]
+        is_diagonal = within[:, None] == gl.arange(0, STATS_ROWS, gl.SliceLayout(0, LAYOUT))[None, :]
         delta = gl.sum(gl.where(is_diagonal, warpgroup_mma_wait(0, deps=[products]), 0.0), 1)
         row_stats_ptr = row_stats + row_stats_offset(problem, sequence, work.head) + lse_offset(rows)
         if inputs.sinks is not None:
@@ -89,8 +89,8 @@ def hopper_preprocess(
             )
             sink = gl.load(inputs.sinks + work.head).to(gl.float32)
             delta, dp_scale = cancel_lone_key(delta, row_max, log_sum, sink, True)
-            gl.store(row_stats_ptr + DP_SCALE * TERM_ROWS, dp_scale)
+            gl.store(row_stats_ptr + DP_SCALE * STATS_ROWS, dp_scale)
         if grad_lse is not None:
             delta -= gl.load(grad_lse + row, in_bounds, 0.0)
         gl.store(row_stats_ptr, lse_log2)
-        gl.store(row_stats_ptr + DELTA * TERM_ROWS, delta)
+        gl.store(row_stats_ptr + DELTA * STATS_ROWS, delta)

@@ -24,7 +24,7 @@ from .pipeline import (
     pin_arithmetic,
     producer_load,
 )
-from .preprocess import DELTA, DP_SCALE, TERM_ROWS, lse_offset, row_stats_offset
+from .preprocess import DELTA, DP_SCALE, STATS_ROWS, lse_offset, row_stats_offset
 from .scores import log_probs, times_softcap_grad, to_scores
 from .tile_scheduler import QueryWorkTile, key_and_value_rows, program_query_work, query_rows, tile_at
 from .wgmma import (
@@ -142,10 +142,10 @@ def consumer(
         first_row = work.first_row + WARPGROUP * WARPGROUP_ROWS
         rows = row_numbers(first_row, config.tile_keys)
         row_stats_ptr = row_stats + row_stats_offset(problem, work.sequence, work.head) + lse_offset(rows)
-        lse, delta = gl.load(row_stats_ptr), gl.load(row_stats_ptr + DELTA * TERM_ROWS)
+        lse, delta = gl.load(row_stats_ptr), gl.load(row_stats_ptr + DELTA * STATS_ROWS)
         dp_scale = 1.0
         if problem.inputs.sinks is not None:
-            dp_scale = gl.load(row_stats_ptr + DP_SCALE * TERM_ROWS)
+            dp_scale = gl.load(row_stats_ptr + DP_SCALE * STATS_ROWS)
         resident = ResidentRows(
             work,
             consumer_wait(pipelines.q, WARPGROUP),

@@ -16,9 +16,9 @@ SHARED_MEMORY = 227 * 1024
 WIDEST_FORWARD = 256
 WIDEST_BACKWARD = 128
 WARPGROUP_ROWS = 64  # of one warpgroup's wgmma
-TERM_ROWS = 128  # backward pads each sequence's row statistics to a multiple of this
+STATS_ROWS = 128  # backward pads each sequence's row statistics to a multiple of this
 NUM_STATS = 3  # lse, delta and the factor on dP
-MOST_ROW_TILES = 2**29 // TERM_ROWS  # the limit of 32-bit offsets into the row statistics
+MAX_ROW_TILES = 2**29 // STATS_ROWS  # the limit of 32-bit offsets into the row statistics
 _BARRIER_BYTES = 1024
 
 

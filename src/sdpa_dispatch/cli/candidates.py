@@ -45,7 +45,7 @@ def candidates(default: Decision, decision: Decision) -> Iterator[Candidate]:
     order = dict.fromkeys([default.backend, *decision.order])
     eligible = [backend.value for backend in order if backend and not decision.rejections[backend]]
     # What skipping gains depends on the mask's values, which a table does not see.
-    if spec.mask is not None and spec.queries > tiles.FEW_ROWS:
+    if spec.mask is not None and spec.queries > tiles.MAX_DECODE_Q_LEN:
         eligible = eligible[:1]
     for name in eligible:
         is_too_large = name == "math" and spec.score_bytes > _LARGEST_SCORES

@@ -6,7 +6,7 @@ first line of its docstring is its rule in docs/backends.md.
 
 import torch
 
-from sdpa_dispatch_kernels.tiles import LONGEST
+from sdpa_dispatch_kernels.tiles import MAX_LENGTH
 
 from ..errors import dtype_name
 from .shapes import heads_of
@@ -89,8 +89,8 @@ def seq_len(spec: Spec) -> str | None:
         ("keys", spec.keys if "block_table" in spec.features else 0),
         ("pages", spec.key.shape[0] if "block_table" in spec.features else 0),
     ):
-        if size >= LONGEST:
-            return f"got {LONGEST} {name} or more, needs fewer"
+        if size >= MAX_LENGTH:
+            return f"got {MAX_LENGTH} {name} or more, needs fewer"
     return None
 
 

@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor, is_grad_enabled
 
 from sdpa_dispatch_kernels.call import KEYWORD_FIELDS, Call, Options
-from sdpa_dispatch_kernels.tiles import FEW_ROWS
+from sdpa_dispatch_kernels.tiles import MAX_DECODE_Q_LEN
 
 from .._compat import has_tensor_guards, is_function_mode_on, tensor_guards, torch_state
 from ..core.backend import Runner
@@ -34,7 +34,7 @@ def _unguarded_key(call: Call) -> Hashable:
     if (types != _UNMASKED and types != _MASKED) or observers.has_observers or getenv(DEBUG_KEY):
         return None
     shape, keys, mask = call.query.shape, call.key.shape[2], call.attn_mask
-    is_decode = shape[2] <= FEW_ROWS and shape[2] < keys
+    is_decode = shape[2] <= MAX_DECODE_Q_LEN and shape[2] < keys
     return (
         shape,
         -keys.bit_length() if is_decode else keys,

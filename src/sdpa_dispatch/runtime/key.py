@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, is_grad_enabled
 
 from sdpa_dispatch_kernels.call import KEYWORD_FIELDS, Call, Options, Packing
-from sdpa_dispatch_kernels.tiles import FEW_ROWS
+from sdpa_dispatch_kernels.tiles import MAX_DECODE_Q_LEN
 
 from .._compat import is_transformed, torch_state
 from ..core.spec import is_aligned, needed_gradients
@@ -50,7 +50,9 @@ def key_of(call: Call) -> PlanKey | None:
         return None
     gradients = is_grad_enabled() and (query.requires_grad, key.requires_grad, value.requires_grad)
     is_decode = (
-        rows <= FEW_ROWS and rows < keys and not (options.dropout_p or (gradients and True in gradients))
+        rows <= MAX_DECODE_Q_LEN
+        and rows < keys
+        and not (options.dropout_p or (gradients and True in gradients))
     )
     is_packed = call.packing is not None
     strides = query.stride(), key.stride(), value.stride()
@@ -112,7 +114,7 @@ def _keyword(each: Any) -> Hashable:
 def _packing(packing: Packing) -> Hashable:
     """A server's batches differ at each step, so every count but the sequences' goes by its power of two."""
     max_q, max_k = packing.max_q, packing.max_k
-    return packing.cu_seq_q.shape, max_q.bit_length(), max_k.bit_length(), max_q > FEW_ROWS
+    return packing.cu_seq_q.shape, max_q.bit_length(), max_k.bit_length(), max_q > MAX_DECODE_Q_LEN
 
 
 def _only_its_presence(_: Any) -> None:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from sdpa_dispatch_kernels.call import Call
-from sdpa_dispatch_kernels.tiles import FEW_ROWS
+from sdpa_dispatch_kernels.tiles import MAX_DECODE_Q_LEN
 
 from ..core import checks
 from ..core.backend import Output
@@ -59,7 +59,9 @@ class Plan:
         """Whether nothing but sizes, types and last strides matters to it."""
         backend = BACKENDS[self.backend]
         # The fast cache buckets the key length of any call with few rows, and a plan that trains is for one length.
-        needs_exact_length = spec.may_backward and spec.queries < spec.keys and spec.queries <= FEW_ROWS
+        needs_exact_length = (
+            spec.may_backward and spec.queries < spec.keys and spec.queries <= MAX_DECODE_Q_LEN
+        )
         asks_a_gpu = backend.probe and self.device.kind != "cpu"
         minds_addresses = checks.alignment in backend.checks or asks_a_gpu or not settings.repair
         return not (needs_exact_length or minds_addresses)

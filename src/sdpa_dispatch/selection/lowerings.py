@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from sdpa_dispatch_kernels.call import Call, empty_output
-from sdpa_dispatch_kernels.tiles import FEW_ROWS
+from sdpa_dispatch_kernels.tiles import MAX_DECODE_Q_LEN
 
 from ..backends.hidden_keys import hiding_keys
 from ..backends.math import attend, each_query_head, times_listed
@@ -45,7 +45,12 @@ def lowerings_for(spec: Spec, lacking: set[str]) -> tuple[str, ...]:
 def _lists_many_keys(spec: Spec) -> bool:
     """Whether gathering takes longer than a mask, by nanoseconds for each key on a CPU. The mask is then at most a
     small multiple of the indices in size."""
-    if spec.indices is None or not spec.is_static or spec.queries <= FEW_ROWS or "quantized" in spec.features:
+    if (
+        spec.indices is None
+        or not spec.is_static
+        or spec.queries <= MAX_DECODE_Q_LEN
+        or "quantized" in spec.features
+    ):
         return False
     group = spec.heads // spec.key.shape[1]
     return spec.device.kind == "cpu" and spec.indices.shape[3] * (150 + 7 * group) > spec.keys * (

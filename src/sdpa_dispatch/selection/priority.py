@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from sdpa_dispatch_kernels.tiles import FEW_ROWS
+from sdpa_dispatch_kernels.tiles import MAX_DECODE_Q_LEN
 
 from .._compat import example_size
 from ..backends.aten.native import is_for_flash_impl
@@ -58,7 +58,7 @@ def _user_chose_a_flash_kernel(spec: Spec) -> str | None:
 
 
 def _is_decode(spec: Spec) -> str | None:
-    is_decode = spec.device.kind == "cuda" and spec.is_static and spec.queries <= FEW_ROWS
+    is_decode = spec.device.kind == "cuda" and spec.is_static and spec.queries <= MAX_DECODE_Q_LEN
     return "it does not split the keys of a decode step" if is_decode else None
 
 

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from sdpa_dispatch_kernels.call import Call
-from sdpa_dispatch_kernels.tiles import FEW_ROWS
+from sdpa_dispatch_kernels.tiles import MAX_DECODE_Q_LEN
 
 from .. import _compat
 from ..backends.autograd.flat import map_tensors
@@ -111,7 +111,9 @@ def _is_worth_widening(backend: Backend, spec: Spec) -> bool:
     """For bfloat16 on a card that has none. A decode step would convert a whole cache to read a part of it."""
     if spec.dtype != torch.bfloat16 or not backend.is_fallback:
         return False
-    reads_a_part = {"seqused_k", "window_size"}.intersection(spec.features) and spec.queries <= FEW_ROWS
+    reads_a_part = {"seqused_k", "window_size"}.intersection(
+        spec.features
+    ) and spec.queries <= MAX_DECODE_Q_LEN
     return {*backend.features, *backend.lowered}.issuperset(spec.features) and not reads_a_part
 
 

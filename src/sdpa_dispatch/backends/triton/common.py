@@ -97,10 +97,10 @@ def memory(spec: Spec, table: tiles.Table) -> Memory:
 def _split_bytes(spec: Spec, tile: tiles.Tile) -> int:
     """Each share of the keys leaves a row its output, maximum and sum."""
     programs = None
-    if spec.queries <= tiles.FEW_ROWS:
+    if spec.queries <= tiles.MAX_DECODE_Q_LEN:
         kv_heads = heads_of(spec.key.shape)
         rows = spec.queries * spec.heads // kv_heads
-        tile = tiles.for_few_rows(tile, rows)
+        tile = tiles.for_decode(tile, rows)
         programs = spec.batches * kv_heads * tiles.ceil_div(rows, tile.rows)
     splits = tiles.key_splits(
         programs,

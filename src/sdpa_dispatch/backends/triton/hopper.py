@@ -1,7 +1,7 @@
 """The hopper backend's declaration."""
 
 from sdpa_dispatch_kernels.hopper import addressing, variants
-from sdpa_dispatch_kernels.tiles import LONGEST
+from sdpa_dispatch_kernels.tiles import MAX_LENGTH
 
 from ...core import checks
 from ...core.backend import Backend, Memory, fused_saved_bytes
@@ -11,7 +11,7 @@ from . import common
 from .flash import attn_mask
 
 # Calls that share a plan may differ by a factor of 2.
-_MOST_TILES = variants.MOST_ROW_TILES // 2
+_MOST_TILES = variants.MAX_ROW_TILES // 2
 
 
 def device(spec: Spec) -> str | None:
@@ -56,10 +56,10 @@ def dropout(spec: Spec) -> str | None:
 
 def total_size(spec: Spec) -> str | None:
     """Over all batches and heads, under 2 ** 21 tiles of 128 rows; with `seqused_k`, under 2 ** 28 keys a head."""
-    if spec.rows // variants.TERM_ROWS + spec.batches * spec.heads >= _MOST_TILES:
+    if spec.rows // variants.STATS_ROWS + spec.batches * spec.heads >= _MOST_TILES:
         return f"got {_MOST_TILES} tiles of query rows or more, needs fewer"
-    if "seqused_k" in spec.features and spec.sequences is None and spec.batches * spec.keys >= LONGEST:
-        return f"got {LONGEST} keys or more over all batches, needs fewer with seqused_k"
+    if "seqused_k" in spec.features and spec.sequences is None and spec.batches * spec.keys >= MAX_LENGTH:
+        return f"got {MAX_LENGTH} keys or more over all batches, needs fewer with seqused_k"
     return None
 
 
