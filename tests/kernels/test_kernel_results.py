@@ -10,6 +10,7 @@ from harness import (
     GPU,
     check,
     checking,
+    every_gradient,
     integers,
     interpreted_only,
     randn,
@@ -39,6 +40,11 @@ bands = st.fixed_dictionaries(
 )
 
 
+def within(band, keys):
+    """A `seqused_k` beyond the keys is bad metadata, which gives NaN."""
+    return band | {"seqused_k": band["seqused_k"].clamp(max=keys)} if "seqused_k" in band else band
+
+
 @st.composite
 def masks(draw, queries, keys):
     """Rectangles and diagonal strips painted over one another."""
@@ -63,7 +69,7 @@ def masks(draw, queries, keys):
 @given(lengths, lengths, bands)
 def test_any_band(queries, keys, band):
     torch.manual_seed(0)
-    check(flash, random_call(queries, keys, **band))
+    check(flash, random_call(queries, keys, **within(band, keys)))
 
 
 @seeded
@@ -73,7 +79,7 @@ def test_any_band(queries, keys, band):
 def test_any_mask(data, queries, keys, band):
     torch.manual_seed(0)
     mask = data.draw(masks(queries, keys))
-    check(efficient, random_call(queries, keys, heads=2, kv_heads=1, attn_mask=mask, **band))
+    check(efficient, random_call(queries, keys, heads=2, kv_heads=1, attn_mask=mask, **within(band, keys)))
 
 
 @pytest.mark.parametrize(
@@ -110,7 +116,13 @@ def test_any_seqused_k_stays_in_bounds(launcher, queries, dtype):
     used = integers(torch.iinfo(dtype).min, -1, 0, 69, 71, torch.iinfo(dtype).max, dtype=dtype)
     call = random_call(queries, 70, batches=6, seqused_k=used, right=0, bottom_right=True)
     call.key[:3] = call.value[:3] = call.key[3, :, 69] = call.value[3, :, 69] = torch.nan
-    check(launcher, call)
+    passes = launcher.prepare(GPU)
+    with checking():
+        result = passes.forward(call, True)
+        passes.backward(call, result, torch.ones_like(result.out), None, every_gradient(call))
+    assert result.out[[0, 1, 4, 5]].isnan().all()
+    valid = {name: getattr(call, name)[2:4] for name in ("query", "key", "value", "seqused_k")}
+    assert torch.equal(result.out[2:4], check(launcher, call._replace(**valid))["out"])
 
 
 def test_unused_keys_do_not_spoil_the_bound_on_scores():
