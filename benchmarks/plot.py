@@ -13,6 +13,40 @@ from .results import DOCS, RECORDED, load
 
 _OURS, _TORCH, _LOSS = "#1f6fb2", "#777777", "#d9730d"
 _INCHES_PER_ROW = 0.175
+_HEADLINE = {
+    "core": {
+        "window mask": "Sliding-window mask",
+        "document mask, train": "Training with a document mask",
+        "dropout, causal, train": "Training with dropout",
+        "GQA decode": "Decode with grouped heads",
+        "dense": "Plain dense call",
+        "tiny": "Tiny call",
+    },
+    "models": {
+        "Mistral long prefill": "Small Mistral, 4,096 tokens with a window",
+        "Llama packed training": "Small Llama, training on packed documents",
+        "Llama generation": "Small Llama, generation with a short cache",
+    },
+}
+
+
+def headline(document):
+    """The README's few rows, from the largest gains to a loss."""
+    found = {(row["group"], row["name"]): row for row in document["rows"] if "torch / ours" in row["figures"]}
+    rows = [
+        found[group, name] | {"name": label}
+        for group, labels in _HEADLINE.items()
+        for name, label in labels.items()
+        if (group, name) in found
+    ]
+    if not rows:
+        return None
+    figure = Figure((7, 0.9 + len(rows) * _INCHES_PER_ROW), layout="constrained")
+    axes = figure.subplots()
+    _bars(axes, rows, _limits(rows))
+    axes.invert_yaxis()
+    figure.suptitle(f"Torch's default time over ours. {_setup(document)}", size="medium")
+    return figure
 
 
 def speed(document):
@@ -29,10 +63,8 @@ def speed(document):
     columns = [column for column in (lines[:middle], lines[middle:]) if column]
     height = max(map(len, columns))
     figure = Figure((5.5 * len(columns), 1.4 + height * _INCHES_PER_ROW), layout="constrained")
-    ratios = [row["figures"]["torch / ours"] for row in rows]
-    limits = min(*ratios, 1) / 1.8, max(*ratios, 1) * 1.8
     for axes, column in zip(figure.subplots(1, len(columns), squeeze=False)[0], columns, strict=True):
-        _bars(axes, column, limits)
+        _bars(axes, column, _limits(rows))
         axes.set_ylim(height - 0.3, -0.7)
     figure.suptitle(f"Speed against torch's default. {_setup(document)}")
     figure.supxlabel("torch's time over ours. A whisker is the two spreads, combined.", size="small")
@@ -64,11 +96,16 @@ def main(argv=None):
     options = parser.parse_args(argv)
     document = load(options.results)
     options.output.mkdir(parents=True, exist_ok=True)
-    for draw in (speed, scaling):
+    for draw in (headline, speed, scaling):
         path = options.output / f"{draw.__name__}.png"
         if figure := draw(document):
             figure.savefig(path, dpi=110)
         print(f"Wrote {path}" if figure else f"No timed row belongs in {path.name}")
+
+
+def _limits(rows):
+    ratios = [row["figures"]["torch / ours"] for row in rows]
+    return min(*ratios, 1) / 1.8, max(*ratios, 1) * 1.8
 
 
 def _bars(axes, lines, limits):

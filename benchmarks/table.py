@@ -29,7 +29,11 @@ _NOTES = (
     *(f"{name} / ours" for name in YARDSTICKS),
     "quantisation error",
 )
-_SHOWN_AS_SHARES = ("peers", "dense", "decode")
+_MEANS = {
+    "core": "calls above",
+    "models": "rows of `models`",
+    "pretrained": "rows of `pretrained`",
+}
 _GENERATED = re.compile(r"(<!-- generated: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 
@@ -97,13 +101,40 @@ def groups(document):
 
 
 def highlights(document):
-    """The groups that a reader decides on, with their times and ratios."""
-    return _excerpt(document, ("core", "programmed", "models", "pretrained"), (*_COLUMNS[1:6], _COLUMNS[7]))
+    """The rows of `core`, with the columns that a reader decides on."""
+    columns = ("row", "call", "ours", "ratio", "best of torch", "MiB, ours / torch")
+    rows = (
+        dict(zip(_COLUMNS, _cells(row), strict=True)) for row in document["rows"] if row["group"] == "core"
+    )
+    return "\n".join([header(columns), *(_joined(row[name] for name in columns) for row in rows)])
 
 
-def costs(document):
-    """The rows that look for a cost beside the arithmetic."""
-    return _excerpt(document, ("first step", "costs"), (*_COLUMNS[1:5], *_COLUMNS[7:]))
+def means(document):
+    lines = [
+        f"- The {mean['rows']} {label}: {mean['torch / ours']:.2f}, "
+        f"or {mean['best of torch / ours']:.2f} against the best of torch."
+        for group, label in _MEANS.items()
+        if (mean := document["means"].get(group))
+    ]
+    if AGAINST_PEERS in (mean := document["means"].get("peers", {})):
+        attendance = _attendance([row for row in document["rows"] if "peers" in row])
+        lines.append(
+            f"- The {mean['rows']} inference calls of `peers`: {mean[AGAINST_PEERS]:.2f} "
+            f"against each one's fastest peer. {attendance}"
+        )
+    return "\n".join(lines)
+
+
+def losses(document):
+    """Every row on which torch's default is faster."""
+    found = [
+        f"`{_place(row)}` {ratio:.3f}"
+        for row in document["rows"]
+        if (ratio := row["figures"].get("torch / ours", 1)) < 1
+    ]
+    return (
+        f"Torch is faster on {len(found)} of the {len(document['rows'])} rows: {'; '.join(found) or 'none'}."
+    )
 
 
 def peers(document):
@@ -120,17 +151,9 @@ def peers(document):
     return "\n".join([header(columns), *lines, "", _attendance(rows)])
 
 
-def multiply_adds(document):
-    return _shares(document, OF_RATE, "GFLOP/s", lambda figures: figures["TFLOP/s"] * 1e3)
-
-
-def bandwidth(document):
-    return _shares(document, OF_BANDWIDTH, "GB/s", lambda figures: figures["GB/s"])
-
-
 def filled(page, document):
     """The page, with each part between `<!-- generated: NAME -->` and `<!-- end -->` written again."""
-    every = (setup, limits, summary, misses, highlights, costs, peers, multiply_adds, bandwidth, groups)
+    every = (setup, highlights, means, losses, misses)
     parts = {part.__name__: part for part in every}
     return _GENERATED.sub(lambda found: f"{found[1]}\n{parts[found[2]](document)}\n\n{found[3]}", page)
 
@@ -148,24 +171,6 @@ def main(argv=None):
     else:
         parts = (setup, limits, groups, peers, summary, misses)
         print("\n\n".join(filter(None, (part(document) for part in parts))))
-
-
-def _excerpt(document, shown_groups, columns):
-    lines = [
-        _joined((_place(row), *(_cells(row)[_COLUMNS.index(name)] for name in columns)))
-        for row in document["rows"]
-        if row["group"] in shown_groups
-    ]
-    return "\n".join([header(("row", *columns)), *lines]) if lines else ""
-
-
-def _shares(document, figure, unit, rate_of):
-    lines = [
-        _joined((_place(row), row["call"], f"{rate_of(row['figures']):.1f}", f"{row['figures'][figure]:.0%}"))
-        for row in document["rows"]
-        if row["group"] in _SHOWN_AS_SHARES and figure in row["figures"]
-    ]
-    return "\n".join([header(("row", "call", unit, figure)), *lines]) if lines else ""
 
 
 def _peer_cell(peer, row):

@@ -2,11 +2,7 @@
 
 import enum
 import inspect
-import os
 import re
-import subprocess
-import sys
-import tempfile
 import textwrap
 from collections.abc import Iterable
 from pathlib import Path
@@ -15,6 +11,7 @@ from typing import Any
 import torch
 
 import sdpa_dispatch
+from benchmarks.figures import AGAINST_PEERS
 from benchmarks.results import RECORDED, load
 from sdpa_dispatch import explain, flash_attn
 from sdpa_dispatch.core.backend import Backend
@@ -22,69 +19,58 @@ from sdpa_dispatch.core.spec import FEATURES
 from sdpa_dispatch.selection.names import BACKENDS
 
 ROOT = Path(__file__).parent.parent
-HEADLINE_MEANS = {"pretrained": "**Pretrained models**", "models": "**Whole models**"}
-HEADLINE = {
-    "Llama generation": "Whole model, generation with a short cache",
-    "Mistral long prefill": "Whole model, 4,096 tokens with a window",
-    "Llama packed training": "Whole model, training on packed documents",
-    "window mask": "Sliding-window mask",
-    "document mask, train": "Training with a document mask",
-    "float16, train": "Training in float16",
-    "dropout, causal, train": "Training with dropout",
-    "GQA decode": "Decode with grouped heads",
-    "dense": "Plain dense call",
-    "tiny": "Tiny call",
-}
 
 
-def table(header: list[str], rows: Iterable[list[str]]) -> str:
-    return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows])
+def _quoted(names: Iterable[str]) -> str:
+    return ", ".join(f"`{name}`" for name in names)
+
+
+def _rules(backend: Backend) -> list[tuple[str, str]]:
+    """The name of each check, with the first line of its docstring."""
+    every = [*backend.checks, *([backend.probe] if backend.probe else [])]
+    return [(check.__name__, inspect.cleandoc(check.__doc__).splitlines()[0]) for check in every]
+
+
+def _shared_rules() -> dict[tuple[str, str], list[str]]:
+    """The rules that several backends have, with those backends."""
+    owners: dict[tuple[str, str], list[str]] = {}
+    for name, backend in BACKENDS.items():
+        for rule in _rules(backend):
+            owners.setdefault(rule, []).append(name)
+    return {rule: names for rule, names in owners.items() if len(names) > 1}
+
+
+def _features(backend: Backend) -> str:
+    """Names the features that it has or those that it lacks, whichever are fewer."""
+    absent = [feature for feature in FEATURES if feature not in backend.features]
+    through_lse = ["row_sinks"] if "return_lse" in backend.features else []
+    lowered = [feature for feature in absent if feature in (*backend.lowered, *through_lse)]
+    lacking = [feature for feature in absent if feature not in lowered]
+    if len(backend.features) < len(lacking):
+        text = f"Features: {_quoted(backend.features) or 'none'}."
+    else:
+        text = f"Features: all but {_quoted(lacking)}." if lacking else "Features: all."
+    return f"{text} Lowered: {_quoted(lowered)}." if lowered else text
 
 
 def backends() -> str:
-    rows = (
-        [f"`{name}`", backend.summary, ", ".join(str(d).removeprefix("torch.") for d in backend.dtypes)]
-        for name, backend in BACKENDS.items()
-    )
-    return table(["Backend", "What it is", "Dtypes"], rows)
-
-
-def _support(backend: Backend, feature: str) -> str:
-    is_lowered = feature in backend.lowered or (feature == "row_sinks" and "return_lse" in backend.features)
-    return "yes" if feature in backend.features else "lowered" if is_lowered else ""
-
-
-def features() -> str:
-    rows = (
-        [f"`{feature}`", *(_support(backend, feature) for backend in BACKENDS.values())]
-        for feature in FEATURES
-    )
-    return table(["Feature", *BACKENDS], rows)
-
-
-def checks() -> str:
-    sections = []
+    shared, sections = _shared_rules(), []
     for name, backend in BACKENDS.items():
-        every = [*backend.checks, *([backend.probe] if backend.probe else [])]
-        rows = [[f"`{check.__name__}`", inspect.cleandoc(check.__doc__).splitlines()[0]] for check in every]
-        if rows:
-            sections.append(f"### {name}\n\n{table(['Check', 'Rule'], rows)}")
+        own = "\n".join(
+            f"- `{check}`: {rule}" for check, rule in _rules(backend) if (check, rule) not in shared
+        )
+        sections.append(f"## {name}\n\n{backend.summary} {_features(backend)}\n\n{own}".rstrip())
     return "\n\n".join(sections)
 
 
-def debug_example() -> str:
-    """From a fresh process, since TRITON_INTERPRET changes the answer."""
-    program = (
-        "import torch, sdpa_dispatch as sd; sd.scaled_dot_product_attention(*torch.randn(3, 2, 8, 1024, 64))"
-    )
-    environment = os.environ | {"SDPA_DEBUG": "1", "TRITON_INTERPRET": "0"}
-    with tempfile.TemporaryDirectory() as folder:
-        script = Path(folder, "model.py")
-        script.write_text(program)
-        result = subprocess.run(
-            [sys.executable, script], env=environment, capture_output=True, text=True, check=True
-        )
-    return f"```text\n{result.stderr[result.stderr.index('sdpa:') :]}```"
+def shared_checks() -> str:
+    checked = [name for name, backend in BACKENDS.items() if backend.checks]
+    lines = []
+    for (check, rule), names in sorted(_shared_rules().items(), key=lambda item: -len(item[1])):
+        others = [name for name in checked if name not in names]
+        who = "all" if not others else f"all but {', '.join(others)}" if len(others) < 3 else ", ".join(names)
+        lines.append(f"- `{check}` ({who}): {rule}")
+    return "\n".join(lines)
 
 
 def h100_example() -> str:
@@ -94,19 +80,17 @@ def h100_example() -> str:
 
 
 def headline() -> str:
-    document = load(RECORDED)
-    figures = {row["name"]: row["figures"] for row in document["rows"] if row["group"] in ("core", "models")}
-    lines = {
-        f"{label}, geometric mean of the {mean['rows']} rows of `{group}`": mean
-        for group, label in HEADLINE_MEANS.items()
-        if (mean := document["means"].get(group))
-    }
-    lines |= {label: figures[name] for name, label in HEADLINE.items()}
-    rows = (
-        [label, *(f"{own[peer + ' / ours']:.2f}" for peer in ("torch", "best of torch"))]
-        for label, own in lines.items()
+    models, pretrained, peers = (
+        load(RECORDED)["means"][group] for group in ("models", "pretrained", "peers")
     )
-    return table(["Call", "Against the same call in torch", "Against torch's best"], rows)
+    return (
+        f"- **{models['torch / ours']:.2f}** over the {models['rows']} whole-model rows of `models`. "
+        "Most of that comes from long, windowed or packed inputs.\n"
+        f"- **{pretrained['torch / ours']:.2f}** over the {pretrained['rows']} rows of `pretrained`: "
+        "SmolLM2, Whisper and DINOv2.\n"
+        f"- **{peers[AGAINST_PEERS]:.2f}** over the {peers['rows']} inference calls of `peers`, "
+        "against the fastest of torch, OpenVINO, ONNX Runtime and ggml."
+    )
 
 
 def _entry(name: str, thing: Any, depth: int) -> str:
@@ -152,8 +136,8 @@ def api() -> str:
 
 PAGES = {
     "docs/api.md": {"api": api},
-    "docs/backends.md": {"backends": backends, "features": features, "checks": checks},
-    "README.md": {"debug": debug_example, "h100": h100_example, "headline": headline},
+    "docs/backends.md": {"backends": backends, "shared_checks": shared_checks},
+    "README.md": {"h100": h100_example, "headline": headline},
 }
 
 

@@ -73,7 +73,7 @@ def test_every_target_of_the_costs_is_measured_and_means_name_their_rows(rehears
     document = rehearsed("^costs/", seconds="0.001")
     assert torch.get_num_threads() == threads
     assert all(target["value"] is not None for row in document["rows"] for target in row["targets"])
-    assert table.costs(document).count("one thread / ours") == 2
+    assert table.groups(document).count("one thread / ours") == 2
     assert len(document["means"]["costs"]["holds"]) == len(document["rows"]) - 2
     assert "one side: costs/window of 32, 131072; costs/window of 32, 1048576." in table.summary(document)
 
@@ -126,9 +126,8 @@ def test_rows_are_shares_of_the_latest_limits(output, monkeypatch):
     dense, decode = (row["figures"] for row in document["rows"])
     assert dense[OF_RATE] == pytest.approx(dense["TFLOP/s"] * 1000 / 50, rel=1e-3)
     assert decode[OF_BANDWIDTH] == pytest.approx(decode["GB/s"] / 20, rel=1e-3)
-    page = "".join(f"<!-- generated: {x} -->\n<!-- end -->" for x in ("limits", "bandwidth"))
-    assert "50 GFLOP/s" in table.filled(page, document)
-    assert "| decode/1 x 1024 |" in table.filled(page, document)
+    assert "50 GFLOP/s" in table.limits(document)
+    assert f"{OF_BANDWIDTH} {decode[OF_BANDWIDTH]:.3g}" in table.groups(document)
 
 
 @pytest.mark.parametrize("factor", [1.01, math.nan])
@@ -181,10 +180,10 @@ def test_a_damaged_file_is_named(output, text, message):
         table.main([str(output)])
 
 
-def test_both_plots_are_drawn(tmp_path):
+def test_every_plot_is_drawn(tmp_path):
     pytest.importorskip("matplotlib")
     from benchmarks import plot
 
     plot.main(["--output", str(tmp_path)])
-    for name in ("speed.png", "scaling.png"):
+    for name in ("headline.png", "speed.png", "scaling.png"):
         assert (tmp_path / name).read_bytes().startswith(b"\x89PNG")

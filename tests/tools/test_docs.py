@@ -44,6 +44,12 @@ def test_generated_parts_are_current(page):
     assert GENERATOR["rewritten"](page) == PAGES[page], "run `make docs`"
 
 
+def test_each_rule_of_each_backend_is_stated_once():
+    rules = {rule for backend in GENERATOR["BACKENDS"].values() for rule in GENERATOR["_rules"](backend)}
+    stated = re.findall(r"(?m)^- `(\w+)`(?: \([^)]*\))?: (.*)", PAGES["docs/backends.md"])
+    assert sorted(stated) == sorted(rules)
+
+
 @pytest.mark.parametrize("page", sorted(PAGES))
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", PAGES[page]):
