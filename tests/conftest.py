@@ -25,11 +25,11 @@ for name in ("SDPA_DEBUG", "SDPA_BACKENDS", "SDPA_TUNING"):
     os.environ.pop(name, None)
 if INTERPRETS:
     os.environ["TRITON_INTERPRET"] = "1"
-    from sdpa_dispatch.backends.triton.common import interpreted_dtypes
+    from sdpa_dispatch.backends.triton import common
     from support.interpreter import mend_low_precision_floats, quickly
 
     mend_low_precision_floats()
-    interpreted_dtypes.add(torch.bfloat16)
+    common._INTERPRETED_DTYPES += (torch.bfloat16,)
 
 
 def pytest_addoption(parser):

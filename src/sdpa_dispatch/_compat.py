@@ -141,7 +141,7 @@ _is_deterministic = private(
 )
 _has_dual_level = _has(declare("torch.autograd.forward_ad:_current_level", _SLOWER))
 _dual: Any = forward_ad if _has_dual_level else _ProbedDualLevel()
-is_any_autocast_on = private("torch._C:_is_any_autocast_enabled", _SLOWER, lambda: True)  # but for MPS's
+is_any_autocast_on = private("torch._C:_is_any_autocast_enabled", _SLOWER, lambda: True)  # except on MPS
 without_autocast = private("torch._C:_DisableAutocast", _SLOWER, _disable_each_autocast)
 is_transformed = private("torch._C:_are_functorch_transforms_active", _SLOWER, _probe_for_transforms)
 is_jit_tracing = private("torch._C:_is_tracing", _SLOWER, torch.jit.is_tracing)
@@ -165,10 +165,17 @@ TORCH_SWITCHES = ("CUDNN_ATTENTION", "FLASH_ATTENTION", "EFFICIENT_ATTENTION", "
 def torch_state() -> tuple[Any, ...]:
     """`TORCH_SWITCHES`, then all else of torch's state that a plan depends on. Every call pays for this."""
     return (
-        _is_cudnn_on(), _is_flash_on(), _is_efficient_on(), _is_overrideable_on(), _is_math_on(), *_priority_order(),
+        _is_cudnn_on(),
+        _is_flash_on(),
+        _is_efficient_on(),
+        _is_overrideable_on(),
+        _is_math_on(),
+        *_priority_order(),
         _is_deterministic() and (torch.is_deterministic_algorithms_warn_only_enabled(),),
-        _dual._current_level, count_dispatch_modes(), current_flash_attention_impl(),
-    )  # fmt: skip
+        _dual._current_level,
+        count_dispatch_modes(),
+        current_flash_attention_impl(),
+    )
 
 
 def torch_priority() -> list[str]:
@@ -182,7 +189,7 @@ def is_forward_mode() -> bool:
 def tensor_guards(
     tensors: list[Tensor], sizes: list[list[Any]], strides: list[list[Any]]
 ) -> Callable[..., bool]:
-    """A test of whether other tensors are like these, under the same modes. A None lets that number differ."""
+    """A predicate: whether other tensors match these, under the same modes. A size or stride of None matches any."""
     return require(TENSOR_GUARDS)(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
 
 
@@ -274,8 +281,8 @@ def is_exporting() -> bool:
     return torch.compiler.is_exporting() if flag is None else flag
 
 
-def holds(condition: Any) -> bool:
-    """Whether it is known to. Of a size that depends on data, little is."""
+def statically_known(condition: Any) -> bool:
+    """Whether the condition is known to be true. For a size that depends on data, it seldom is."""
     if not (torch.compiler.is_dynamo_compiling() or isinstance(condition, torch.SymBool)):
         return bool(condition)
     from torch.fx.experimental.symbolic_shapes import guard_or_false
@@ -283,11 +290,11 @@ def holds(condition: Any) -> bool:
     return guard_or_false(condition)
 
 
-def depends_on_data(size: Any) -> bool:
+def is_unbacked(size: Any) -> bool:
     return isinstance(size, torch.SymInt) and size.node.hint is None and not size.node.expr.is_number
 
 
-def example_size(size: Any) -> int:
+def size_hint(size: Any) -> int:
     """A symbolic size's present value, with no guard on it. Each one that depends on data gets its own."""
     if isinstance(size, int):
         return size
@@ -397,7 +404,7 @@ def beneath_function_modes(mode: Any) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def off_the_record(has_fake_tensors: bool) -> Iterator[None]:
+def disable_tracing(has_fake_tensors: bool) -> Iterator[None]:
     """No graph, counter or selective checkpoint sees the operations inside."""
     with torch.no_grad(), _without_function_modes():
         if has_fake_tensors:
@@ -472,7 +479,7 @@ def multihead_helpers() -> list[Any]:
 
 
 def has_forward_hooks(module: torch.nn.Module) -> bool:
-    """True where it cannot be told, which costs only a slower way."""
+    """True where it cannot be told, which only disables a fast path."""
     return bool(getattr(module, "_forward_hooks", True) or getattr(module, "_forward_pre_hooks", True))
 
 
@@ -486,7 +493,7 @@ def context_parallel_layout() -> str | None:
     module = sys.modules.get(_CONTEXT_PARALLEL)
     if module is not None and _has(_HANDLERS) and _has(_CUDNN_FORWARD):
         is_inside = cudnn_forward in module.DTensor._op_dispatcher._custom_op_handlers
-    else:  # The wrapper is the lesser sign, since a later patch can cover it.
+    else:  # The wrapper is weaker evidence, since a later patch can hide it.
         is_inside = _is_context_parallel_wrapper(F.scaled_dot_product_attention)
     if not is_inside:
         return None

@@ -45,19 +45,40 @@ class DenseKeywords(Keywords, total=False):
 
 @overload
 def scaled_dot_product_attention(
-    query: Tensor, key: Operand, value: Operand, attn_mask: Mask | None = ..., dropout_p: float = ...,
-    is_causal: bool = ..., *, return_lse: Literal[False] = ..., **keywords: Unpack[DenseKeywords],
-) -> Tensor: ...  # fmt: skip
+    query: Tensor,
+    key: Operand,
+    value: Operand,
+    attn_mask: Mask | None = ...,
+    dropout_p: float = ...,
+    is_causal: bool = ...,
+    *,
+    return_lse: Literal[False] = ...,
+    **keywords: Unpack[DenseKeywords],
+) -> Tensor: ...
 @overload
 def scaled_dot_product_attention(
-    query: Tensor, key: Operand, value: Operand, attn_mask: Mask | None = ..., dropout_p: float = ...,
-    is_causal: bool = ..., *, return_lse: Literal[True], **keywords: Unpack[DenseKeywords],
-) -> tuple[Tensor, Tensor]: ...  # fmt: skip
+    query: Tensor,
+    key: Operand,
+    value: Operand,
+    attn_mask: Mask | None = ...,
+    dropout_p: float = ...,
+    is_causal: bool = ...,
+    *,
+    return_lse: Literal[True],
+    **keywords: Unpack[DenseKeywords],
+) -> tuple[Tensor, Tensor]: ...
 @overload
 def scaled_dot_product_attention(
-    query: Tensor, key: Operand, value: Operand, attn_mask: Mask | None = ..., dropout_p: float = ...,
-    is_causal: bool = ..., *, return_lse: bool, **keywords: Unpack[DenseKeywords],
-) -> Tensor | tuple[Tensor, Tensor]: ...  # fmt: skip
+    query: Tensor,
+    key: Operand,
+    value: Operand,
+    attn_mask: Mask | None = ...,
+    dropout_p: float = ...,
+    is_causal: bool = ...,
+    *,
+    return_lse: bool,
+    **keywords: Unpack[DenseKeywords],
+) -> Tensor | tuple[Tensor, Tensor]: ...
 def scaled_dot_product_attention(
     query: Tensor,
     key: Operand,
@@ -99,9 +120,25 @@ def scaled_dot_product_attention(
     if type(query) is not Tensor and isinstance(query, Proxy):
         return handle_torch_function(scaled_dot_product_attention, (query,), **locals())
     call = as_call(
-        query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa,
-        align, window_size, seqused_k, softcap, alibi_slopes, sinks, return_lse, score_mod, mask_mod, key_indices,
-    )  # fmt: skip
+        query,
+        key,
+        value,
+        attn_mask,
+        dropout_p,
+        is_causal,
+        scale,
+        enable_gqa,
+        align,
+        window_size,
+        seqused_k,
+        softcap,
+        alibi_slopes,
+        sinks,
+        return_lse,
+        score_mod,
+        mask_mod,
+        key_indices,
+    )
     output = entry.run(call)
     return output if return_lse else output[0]
 
@@ -135,7 +172,23 @@ def explain(
     """The `Decision` for a call, with nothing run. `device` may name a profile such as "h100", in which case
     the tensors may be anywhere, on meta too."""
     call = as_call(
-        query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa,
-        align, window_size, seqused_k, softcap, alibi_slopes, sinks, return_lse, score_mod, mask_mod, key_indices,
-    )  # fmt: skip
+        query,
+        key,
+        value,
+        attn_mask,
+        dropout_p,
+        is_causal,
+        scale,
+        enable_gqa,
+        align,
+        window_size,
+        seqused_k,
+        softcap,
+        alibi_slopes,
+        sinks,
+        return_lse,
+        score_mod,
+        mask_mod,
+        key_indices,
+    )
     return entry.explain(call, None if device is None else find_device(device))

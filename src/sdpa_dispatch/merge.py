@@ -26,15 +26,17 @@ def merge_attention(
     outputs, lses = list(outputs), list(lses)
     _check(outputs, lses, None if packed is None else as_flag("packed", packed))
     stacked = torch.stack(lses).to(torch.promote_types(lses[0].dtype, torch.float32))
-    top = stacked.detach().amax(0)
-    is_empty = top == -math.inf
-    weights = exp_from(stacked, top.masked_fill(is_empty, 0))
-    total = weights.sum(0).masked_fill(is_empty, 1)
-    shares = ((weights / total).mT if packed else weights / total).unsqueeze(-1)
+    row_max = stacked.detach().amax(0)
+    is_empty = row_max == -math.inf
+    weights = exp_from(stacked, row_max.masked_fill(is_empty, 0))
+    row_sum = weights.sum(0).masked_fill(is_empty, 1)
+    shares = ((weights / row_sum).mT if packed else weights / row_sum).unsqueeze(-1)
     merged = outputs[0] * shares[0]
     for output, share in zip(outputs[1:], shares[1:], strict=True):
         merged = torch.addcmul(merged, output, share)
-    return merged.to(outputs[0].dtype), top + total.log() + infinite_part(stacked).sum(0) / total.detach()
+    return merged.to(outputs[0].dtype), row_max + row_sum.log() + infinite_part(stacked).sum(
+        0
+    ) / row_sum.detach()
 
 
 def _check(outputs: list[Tensor], lses: list[Tensor], packed: bool | None) -> None:

@@ -11,12 +11,12 @@ from typing_extensions import Unpack
 
 from sdpa_dispatch_kernels.call import Call, Packing
 
-from ._compat import holds
+from ._compat import statically_known
 from .adapters import entry
 from .api import Keywords, Operand, Window
 from .core.arguments import as_call, as_count, check_types
 from .core.devices import find_device
-from .core.metadata import tightened
+from .core.metadata import with_tight_bounds
 from .core.shapes import rearranged
 from .core.validate import INDICES
 from .errors import InvalidArgumentError, dtype_name
@@ -40,19 +40,46 @@ class PackedKeywords(Keywords, total=False):
 
 @overload
 def varlen_attn(
-    query: Tensor, key: Operand, value: Operand, cu_seq_q: Tensor, cu_seq_k: Tensor | None, max_q: Bound,
-    max_k: Bound, *, return_aux: None = ..., return_lse: Literal[False] = ..., **keywords: Unpack[PackedKeywords],
-) -> Tensor: ...  # fmt: skip
+    query: Tensor,
+    key: Operand,
+    value: Operand,
+    cu_seq_q: Tensor,
+    cu_seq_k: Tensor | None,
+    max_q: Bound,
+    max_k: Bound,
+    *,
+    return_aux: None = ...,
+    return_lse: Literal[False] = ...,
+    **keywords: Unpack[PackedKeywords],
+) -> Tensor: ...
 @overload
 def varlen_attn(
-    query: Tensor, key: Operand, value: Operand, cu_seq_q: Tensor, cu_seq_k: Tensor | None, max_q: Bound,
-    max_k: Bound, *, return_aux: Any = ..., return_lse: Literal[True], **keywords: Unpack[PackedKeywords],
-) -> tuple[Tensor, Tensor]: ...  # fmt: skip
+    query: Tensor,
+    key: Operand,
+    value: Operand,
+    cu_seq_q: Tensor,
+    cu_seq_k: Tensor | None,
+    max_q: Bound,
+    max_k: Bound,
+    *,
+    return_aux: Any = ...,
+    return_lse: Literal[True],
+    **keywords: Unpack[PackedKeywords],
+) -> tuple[Tensor, Tensor]: ...
 @overload
 def varlen_attn(
-    query: Tensor, key: Operand, value: Operand, cu_seq_q: Tensor, cu_seq_k: Tensor | None, max_q: Bound,
-    max_k: Bound, *, return_aux: Any = ..., return_lse: bool = ..., **keywords: Unpack[PackedKeywords],
-) -> Tensor | tuple[Tensor, Tensor]: ...  # fmt: skip
+    query: Tensor,
+    key: Operand,
+    value: Operand,
+    cu_seq_q: Tensor,
+    cu_seq_k: Tensor | None,
+    max_q: Bound,
+    max_k: Bound,
+    *,
+    return_aux: Any = ...,
+    return_lse: bool = ...,
+    **keywords: Unpack[PackedKeywords],
+) -> Tensor | tuple[Tensor, Tensor]: ...
 def varlen_attn(
     query: Tensor,
     key: Operand,
@@ -94,11 +121,28 @@ def varlen_attn(
     if type(query) is not Tensor and isinstance(query, Proxy):
         return handle_torch_function(varlen_attn, (query,), **locals())
     call = _packed_call(
-        query, key, value, cu_seq_q, cu_seq_k, max_q, max_k,
-        return_aux=return_aux, scale=scale, window_size=window_size, enable_gqa=enable_gqa,
-        seqused_k=seqused_k, block_table=block_table, num_splits=num_splits, is_causal=is_causal, align=align,
-        softcap=softcap, alibi_slopes=alibi_slopes, sinks=sinks, return_lse=return_lse, dropout_p=dropout_p,
-    )  # fmt: skip
+        query,
+        key,
+        value,
+        cu_seq_q,
+        cu_seq_k,
+        max_q,
+        max_k,
+        return_aux=return_aux,
+        scale=scale,
+        window_size=window_size,
+        enable_gqa=enable_gqa,
+        seqused_k=seqused_k,
+        block_table=block_table,
+        num_splits=num_splits,
+        is_causal=is_causal,
+        align=align,
+        softcap=softcap,
+        alibi_slopes=alibi_slopes,
+        sinks=sinks,
+        return_lse=return_lse,
+        dropout_p=dropout_p,
+    )
     out, lse = entry.run(call)
     out = out.squeeze(0).transpose(0, 1).contiguous()
     return out if lse is None else (out, lse.squeeze(0))
@@ -111,17 +155,48 @@ def explain_varlen(*arguments: Any, device: str | torch.device | None = None, **
 
 
 def _packed_call(
-    query: Any, key: Any, value: Any, cu_seq_q: Any, cu_seq_k: Any, max_q: Any, max_k: Any, *,
-    return_aux: Any, scale: Any, window_size: Any, enable_gqa: Any, seqused_k: Any, block_table: Any,
-    num_splits: Any, is_causal: Any, align: Any, softcap: Any, alibi_slopes: Any, sinks: Any, return_lse: Any,
+    query: Any,
+    key: Any,
+    value: Any,
+    cu_seq_q: Any,
+    cu_seq_k: Any,
+    max_q: Any,
+    max_k: Any,
+    *,
+    return_aux: Any,
+    scale: Any,
+    window_size: Any,
+    enable_gqa: Any,
+    seqused_k: Any,
+    block_table: Any,
+    num_splits: Any,
+    is_causal: Any,
+    align: Any,
+    softcap: Any,
+    alibi_slopes: Any,
+    sinks: Any,
+    return_lse: Any,
     dropout_p: Any,
-) -> Call:  # fmt: skip
+) -> Call:
     if return_aux is not None and not hasattr(return_aux, "lse"):
         raise InvalidArgumentError(f"return_aux takes an AuxRequest or None, got {type(return_aux).__name__}")
     call = as_call(
-        query, key, value, None, dropout_p, is_causal, scale, enable_gqa, align, window_size, seqused_k, softcap,
-        alibi_slopes, sinks, return_lse or (return_aux is not None and bool(return_aux.lse)),
-    )  # fmt: skip
+        query,
+        key,
+        value,
+        None,
+        dropout_p,
+        is_causal,
+        scale,
+        enable_gqa,
+        align,
+        window_size,
+        seqused_k,
+        softcap,
+        alibi_slopes,
+        sinks,
+        return_lse or (return_aux is not None and bool(return_aux.lse)),
+    )
     check_types(call)
     _check_operands(call, is_paged=block_table is not None)
     _check_indices("cu_seq_q", cu_seq_q, query, 1, None)
@@ -150,7 +225,7 @@ def _packed_call(
         options=call.options._replace(num_splits=splits) if splits else call.options,
     )
     # A graph would be tied to the comparison, so its operator does this when it runs.
-    return call if is_compiling() or type(query.shape[0]) is not int else tightened(call)
+    return call if is_compiling() or type(query.shape[0]) is not int else with_tight_bounds(call)
 
 
 def _check_operands(call: Call, is_paged: bool) -> None:
@@ -165,11 +240,11 @@ def _check_operands(call: Call, is_paged: bool) -> None:
             got = "a nested tensor" if operand.is_nested else tuple(operand.shape)
             raise InvalidArgumentError(f"{name} must be {takes}, got {got}")
     key, value = call.key.shape, call.value.shape
-    if any(holds(one != other) for one, other in zip(key[:-1], value[:-1], strict=True)):
+    if any(statically_known(one != other) for one, other in zip(key[:-1], value[:-1], strict=True)):
         raise InvalidArgumentError(
             f"key and value may differ only in head dim, not in key length or KV heads: {tuple(key)} and {tuple(value)}"
         )
-    if is_paged and holds(key[1] == 0):
+    if is_paged and statically_known(key[1] == 0):
         raise InvalidArgumentError(f"the page size must be at least 1, got a pool of shape {tuple(key)}")
     heads, kv_heads = call.query.shape[1], key[-2]
     if heads != kv_heads and not call.options.enable_gqa:
@@ -186,7 +261,9 @@ def _check_indices(name: str, tensor: Any, query: Tensor, rank: int, length: int
         raise InvalidArgumentError(
             f"{name} is on device {tensor.device}, but query is on device {query.device}"
         )
-    if tensor.dim() != rank or holds(tensor.shape[0] < 1 if length is None else tensor.shape[0] != length):
+    if tensor.dim() != rank or statically_known(
+        tensor.shape[0] < 1 if length is None else tensor.shape[0] != length
+    ):
         first = "sequences + 1" if length is None else length
         takes = f"({first},)" if rank == 1 else f"({first}, pages for each sequence)"
         raise InvalidArgumentError(f"{name} has shape {tuple(tensor.shape)}; it takes {takes}")

@@ -1,5 +1,6 @@
 """`score_mod`, `mask_mod` and `BlockMask`, against the same functions applied to whole tensors."""
 
+import functools
 import random
 from unittest import mock
 
@@ -25,7 +26,7 @@ def with_flex(monkeypatch):
     """With no GPU, FlexAttention's own unfused definition stands in for its kernel."""
     if not HAS_GPU:
         monkeypatch.setitem(BACKENDS, "flex", flex.BACKEND._replace(checks=flex.BACKEND.checks[1:]))
-        monkeypatch.setattr(flex, "compiler", "eager")
+        monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="eager"))
         monkeypatch.setattr(torchs, "_validate_device", lambda *tensors: None)
     yield
     plans.clear()
@@ -114,7 +115,7 @@ def check(backend, seed, attend=attention):
 @pytest.mark.parametrize("backend", ["math", "tiled", "native"])
 def test_functions_with_any_keywords(monkeypatch, backend, seed):
     if seed % 2:
-        for name, size in (("TILE_ROWS", 48), ("ASKED_AT_ONCE", 2**12), ("SCORES_PER_THREAD", 2**13)):
+        for name, size in (("TILE_ROWS", 48), ("MASK_MOD_SCORES", 2**12), ("SCORES_PER_THREAD", 2**13)):
             monkeypatch.setattr(budgets, name, size)
     check(backend, seed)
 
@@ -155,7 +156,8 @@ def without_donated_buffers():
 @pytest.mark.usefixtures("without_donated_buffers")
 def test_flex_retains_a_graph_after_other_steps_with_the_documented_setting(with_flex, monkeypatch):
     if not HAS_GPU:
-        monkeypatch.setattr(flex, "compiler", "aot_eager")  # it manages saved tensors as inductor does
+        # It manages saved tensors as inductor does.
+        monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="aot_eager"))
     query = torch.randn(1, 2, 16, 16, device=device_of("flex"), requires_grad=True)
     with sd.sdpa_kernel("flex"):
         first, second = [attention(query, query, query, score_mod=lambda s, *_: s * 2).sum() for _ in "12"]
@@ -256,7 +258,7 @@ def test_tiles_read_no_key_that_is_hidden_from_a_whole_stripe(form):
     with sd.sdpa_kernel("math"):
         expected = attention(query, key, value, **keywords)
     value[0, :, 200:1600] = value[1, :, 200:900] = torch.nan
-    with mock.patch.object(budgets, "ASKED_AT_ONCE", 1), sd.record() as calls:
+    with mock.patch.object(budgets, "MASK_MOD_SCORES", 1), sd.record() as calls:
         out = attention(query, key, value, **keywords)
     assert [call.backend.value for call in calls] == ["tiled"]
     torch.testing.assert_close(out[:, :, 1792:], expected[:, :, 1792:])

@@ -36,7 +36,7 @@ from triton._C.libtriton import nvidia
 from triton.backends.nvidia.compiler import CUDABackend
 from triton.compiler import ASTSource
 
-from sdpa_dispatch.adapters.functions import prepared
+from sdpa_dispatch.adapters.functions import with_recorded_mods
 from sdpa_dispatch.backends import flex
 from sdpa_dispatch.core.arguments import as_call
 from sdpa_dispatch.core.devices import PROFILES
@@ -163,14 +163,14 @@ def sources_of(case):
         _on_a_card(case.architecture),
         torch._inductor.config.patch(compile_threads=1),
         torch._functorch.config.patch(enable_autograd_cache=False, force_non_lazy_backward_lowering=True),
-        mock.patch.object(flex, "compiler", compiler),
+        mock.patch.object(torch, "compile", functools.partial(torch.compile, backend=compiler)),
         # torch 2.16 would write the kernels into the wrapper as code, and not as strings that can be cut out.
         mock.patch.object(
             PythonWrapperCodegen, "defines_triton_kernels_as_code", lambda _: False, create=True
         ),
     ):
         try:
-            flex._run(prepared(call_of(case)))
+            flex._run(with_recorded_mods(call_of(case)))
         except BackendCompilerFailed as error:
             if not isinstance(error.inner_exception, _GeneratedError):
                 raise

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import types
 from unittest import mock
 
 import pytest
@@ -79,10 +80,14 @@ def test_fused_backends_recompute_each_other(first, again):
         torch.testing.assert_close(gradients(out, leaves), expected, atol=2**-7, rtol=2**-7)
 
 
-def test_a_recomputation_with_another_dropout_pattern_is_refused():
-    # Only a GPU has two kinds of pattern, so this stands in for its generator's state.
+def test_a_recomputation_with_another_dropout_pattern_is_refused(monkeypatch):
+    # Only a GPU has two kinds of pattern, so this stands in for its generator.
+    generator = types.SimpleNamespace(initial_seed=lambda: 1, get_offset=lambda: 2)
+    cuda = types.SimpleNamespace(default_generators=[generator], is_current_stream_capturing=lambda: False)
+    monkeypatch.setattr(dropout_source, "torch", types.SimpleNamespace(cuda=cuda))
+
     def noting(backends, tensor):
-        dropout_source.note((0, 1, 2), backends.pop(0))
+        dropout_source.check_dropout_source(backends.pop(0), torch.device("cuda", 0))
         return tensor * 2
 
     def train(*backends):

@@ -20,7 +20,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import sdpa_dispatch as sd
 from sdpa_dispatch import _compat
-from sdpa_dispatch.adapters.functions import is_programmed, prepared, with_block_mask
+from sdpa_dispatch.adapters.functions import has_mods_or_indices, with_block_mask, with_recorded_mods
 from sdpa_dispatch.core.arguments import as_call
 from sdpa_dispatch.core.devices import PROFILES, read_device
 from sdpa_dispatch.core.spec import describe
@@ -71,7 +71,7 @@ def case(rows=40, keys=64, dtype=torch.float32, context=contextlib.nullcontext, 
     for name, change in changes.items():
         arguments[name] = change(arguments[name]) if name in QKV and callable(change) else change
     call = with_block_mask(as_call(**arguments))
-    return Case(prepared(call) if is_programmed(call) else call, context, is_mapped)
+    return Case(with_recorded_mods(call) if has_mods_or_indices(call) else call, context, is_mapped)
 
 
 def packed(heads=2, dim=8, tokens=80, sequences=2, max_q=40, max_k=40, is_paged=False):

@@ -5,7 +5,7 @@ import torch
 from torch.nn.attention.flex_attention import create_block_mask
 
 import sdpa_dispatch as sd
-from sdpa_dispatch.adapters.functions import prepared, with_block_mask
+from sdpa_dispatch.adapters.functions import with_block_mask, with_recorded_mods
 from sdpa_dispatch.backends.autograd import flat, schema
 from sdpa_dispatch.core.arguments import as_call
 from sdpa_dispatch.core.functions import grid_of
@@ -30,7 +30,7 @@ def test_a_plain_call_is_what_keywords_would_build():
 
 def test_every_tensor_has_a_place_of_its_own():
     tensors = distinct_tensors()
-    joined = flat.join(*flat.split(Call(**tensors)))
+    joined = flat.unflatten(*flat.flatten(Call(**tensors)))
     assert [name for name, tensor in tensors.items() if getattr(joined, name) is not tensor] == []
 
 
@@ -54,7 +54,7 @@ def test_a_change_reaches_codes_and_what_functions_hold():
         score_mod=lambda score, b, h, i, j: score + bias[j],
         mask_mod=lambda b, h, i, j: j < limits[i],
     )
-    zeroed = flat.map_tensors(prepared(with_block_mask(call)), torch.zeros_like)
+    zeroed = flat.map_tensors(with_recorded_mods(with_block_mask(call)), torch.zeros_like)
     grid = grid_of(query.device, slice(0, 1), slice(0, 1), slice(0, 4), slice(0, 4))
     assert not any(part.any() for part in zeroed.key.parts())
     assert not zeroed.score_mod(grid, torch.zeros(1, 1, 4, 4)).any()

@@ -69,7 +69,7 @@ def test_faulty_releases_of_cudnn(monkeypatch, capability, version, arguments, i
 
 
 def torch_picks(monkeypatch, choice):
-    monkeypatch.setattr(common, "stand_ins", lambda *arguments: ())
+    monkeypatch.setattr(common, "example_inputs", lambda *arguments: ())
     monkeypatch.setattr(native, "_ask_torch", lambda *arguments, **keywords: choice)
 
 
@@ -106,7 +106,7 @@ def test_native_gets_aligned_rows(like, dtype, dim, is_copied):
 def test_the_probe_sees_the_real_alignment():
     query, key = meta(2, 8, 256, 64, dtype=torch.float32), meta(2, 8, 256, 67, dtype=torch.float32)[..., 3:]
     spec = describe(as_call(query, key, query), dataclasses.replace(devices.PROFILES["xpu"], label="meta"))
-    assert [each.storage_offset() % 4 == 0 for each in common.stand_ins(spec)[:3]] == [True, False, True]
+    assert [each.storage_offset() % 4 == 0 for each in common.example_inputs(spec)[:3]] == [True, False, True]
 
 
 @pytest.mark.gpu

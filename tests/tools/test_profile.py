@@ -15,7 +15,7 @@ from sdpa_dispatch.diagnostics.stopwatch import Stopwatch
 attention = sd.scaled_dot_product_attention
 
 
-def advice_for(*calls):
+def tuning_for(*calls):
     with sd.profile() as report:
         for arguments in calls:
             attention(**arguments)
@@ -53,7 +53,7 @@ CAUSAL, LOWEST = J <= I, torch.finfo(torch.float32).min
     ],
 )
 def test_a_mask_is_named_only_for_what_it_is(mask, words):
-    advice = advice_for(masked(mask))
+    advice = tuning_for(masked(mask))
     assert len(advice) == bool(words) and (not words or re.search(words, advice[0])), advice
 
 
@@ -82,7 +82,7 @@ def test_pasted_advice_gives_the_same_results():
             calls.append(
                 masked(None if rng.random() < 0.1 else mask, rows, keys, is_causal=rng.random() < 0.3)
             )
-        for advice in advice_for(*calls):
+        for advice in tuning_for(*calls):
             for call in calls if "documents" not in advice else ():
                 mask = (
                     torch.ones(2, 1, 1, call["key"].shape[2], dtype=torch.bool)
@@ -99,8 +99,8 @@ def test_pasted_advice_gives_the_same_results():
 
 
 def test_advice_must_suit_every_call_of_a_site():
-    assert not advice_for(masked(CAUSAL), masked(~CAUSAL | (I == J)))
-    (advice,) = advice_for(masked(CAUSAL), masked(None, rows=1))
+    assert not tuning_for(masked(CAUSAL), masked(~CAUSAL | (I == J)))
+    (advice,) = tuning_for(masked(CAUSAL), masked(None, rows=1))
     assert advice.endswith('is_causal=True, align="bottom_right"')
 
 
@@ -113,7 +113,7 @@ def test_advice_must_suit_every_call_of_a_site():
     ],
 )
 def test_advice_does_not_move_a_calls_own_causality(calls):
-    assert not [each for each in advice_for(*calls) if "bottom_right" in each]
+    assert not [each for each in tuning_for(*calls) if "bottom_right" in each]
 
 
 def test_a_mask_that_changes_in_place_is_read_again():
@@ -128,10 +128,10 @@ def test_a_mask_that_changes_in_place_is_read_again():
 def test_repeated_heads_a_copy_and_a_fall_to_math():
     plain = masked(None)
     repeated = {name: plain[name][:, :2].repeat_interleave(2, 1) for name in ("key", "value")}
-    assert "repeat each head 2 times: pass their 2 own heads" in advice_for(plain | repeated)[0]
-    assert not advice_for(plain | {"key": repeated["key"]}) and not advice_for(plain | repeated, plain)
-    assert "copied key" in advice_for(plain | {"key": torch.randn(2, 4, 8, 100).mT})[0]
-    (fall,) = advice_for(plain | {"alibi_slopes": torch.ones(4, requires_grad=True)})
+    assert "repeat each head 2 times: pass their 2 own heads" in tuning_for(plain | repeated)[0]
+    assert not tuning_for(plain | {"key": repeated["key"]}) and not tuning_for(plain | repeated, plain)
+    assert "copied key" in tuning_for(plain | {"key": torch.randn(2, 4, 8, 100).mT})[0]
+    (fall,) = tuning_for(plain | {"alibi_slopes": torch.ones(4, requires_grad=True)})
     assert "fell to math" in fall and "not cpu: gradient: alibi_slopes requires" in fall
 
 

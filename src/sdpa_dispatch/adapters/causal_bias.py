@@ -9,7 +9,7 @@ from ..errors import InvalidArgumentError
 
 def without_causal_bias(call: Call) -> Call:
     """Turns torch's `causal_upper_left` and `causal_lower_right` into `is_causal` and an alignment."""
-    # Importing their module imports Triton. Whoever holds one of them has imported it already.
+    # Importing their module would import Triton, and no such object exists until it has been imported.
     module = sys.modules.get("torch.nn.attention.bias")
     if module is None or not isinstance(call.attn_mask, module.CausalBias):
         return call

@@ -1,4 +1,4 @@
-"""Sends a call the way that its kind of tensors needs: dense, nested or sharded; eager or traced."""
+"""Routes a call by its kind of tensors (dense, nested or sharded), and by whether it is being traced."""
 
 from torch import Tensor
 from torch.compiler import is_compiling
@@ -16,8 +16,8 @@ from ..selection.decision import Decision
 from .autocast import autocast_inputs
 from .causal_bias import without_causal_bias
 from .context_parallel import is_context_parallel, run_context_parallel
-from .functions import is_programmed, prepared, run_programmed, with_block_mask
-from .modes import is_watched_by_modes, run_through_modes
+from .functions import has_mods_or_indices, run_with_mods_or_indices, with_block_mask, with_recorded_mods
+from .modes import is_visible_to_modes, run_through_modes
 from .nested import explain_nested, is_nested, run_nested
 from .sharded import is_sharded, local_call, run_sharded
 
@@ -28,9 +28,9 @@ def run(call: Call) -> Output:
     if _needs_no_adapter(call):
         return plans.run(call, needed_adapter=False)
     call = _unwrapped(call)
-    if is_programmed(call):
-        return run_programmed(autocast_inputs(call), _run_dense)
-    if not is_compiling() and is_watched_by_modes(call):
+    if has_mods_or_indices(call):
+        return run_with_mods_or_indices(autocast_inputs(call), _run_dense)
+    if not is_compiling() and is_visible_to_modes(call):
         return run_through_modes(call, run)
     if is_sharded(call):
         return (run_context_parallel if is_context_parallel(call) else run_sharded)(call, run)
@@ -53,7 +53,7 @@ def _needs_no_adapter(call: Call) -> bool:
         or call.mask_mod is not None
     ):
         return False
-    # MPS has an autocast that torch's one test for all devices does not see.
+    # `is_any_autocast_on` does not see autocast on MPS.
     return not (
         is_compiling() or is_any_autocast_on() or is_function_mode_on() or is_jit_tracing() or query.is_mps
     )
@@ -71,8 +71,8 @@ def _run_dense(call: Call, nested: str | None = None) -> Output:
 
 def explain(call: Call, device: Device | None) -> Decision:
     call = _unwrapped(call)
-    if is_programmed(call):
-        call = prepared(autocast_inputs(call))
+    if has_mods_or_indices(call):
+        call = with_recorded_mods(autocast_inputs(call))
     if is_sharded(call):
         call = local_call(call)[0]
     return explain_nested(call, device) if is_nested(call) else plans.explain(autocast_inputs(call), device)

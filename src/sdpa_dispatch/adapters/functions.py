@@ -17,7 +17,7 @@ from ..core import functions
 from ..core.backend import Output
 from ..core.devices import read_device
 from ..core.functions import TiledMask, allowed_by_functions, functions_of
-from ..core.metadata import checked_when_run, has_checked_metadata
+from ..core.metadata import has_checked_metadata, with_deferred_check
 from ..core.spec import describe
 from ..core.validate import validate
 from ..errors import InvalidArgumentError, NoBackendError
@@ -30,18 +30,18 @@ _NOT_IN_A_GRAPH = "a graph with no break cannot hand score_mod to this backend"
 
 def with_block_mask(call: Call) -> Call:
     """Moves a `BlockMask` out of `attn_mask`."""
-    # Whoever holds one has imported its module, which imports Triton.
+    # Importing its module would import Triton, and no BlockMask exists until it has been imported.
     module = sys.modules.get("torch.nn.attention.flex_attention")
     if module is None or not isinstance(call.attn_mask, module.BlockMask):
         return call
     return call._replace(attn_mask=None, block_mask=call.attn_mask)
 
 
-def is_programmed(call: Call) -> bool:
+def has_mods_or_indices(call: Call) -> bool:
     return call.key_indices is not None or len(functions_of(call)) > 0
 
 
-def prepared(call: Call, as_function: Callable[..., Any] | None = None) -> Call:
+def with_recorded_mods(call: Call, as_function: Callable[..., Any] | None = None) -> Call:
     """With its functions recorded, or made by `as_function`."""
     name = next(iter(functions_of(call)), "key_indices").replace("block_mask", "a BlockMask")
     for operand in call.qkv:
@@ -53,7 +53,7 @@ def prepared(call: Call, as_function: Callable[..., Any] | None = None) -> Call:
     validate(call)
     if call.key_indices is not None and call.key_indices.shape[3] == 0:
         call = call._replace(key_indices=torch.nn.functional.pad(call.key_indices, (0, 1), value=-1))
-    if 0 in (*call.query.shape[:3], *call.key.shape[:3]):  # no score to ask about
+    if 0 in (*call.query.shape[:3], *call.key.shape[:3]):  # no scores, so the functions are never called
         return call._replace(score_mod=None, mask_mod=None, block_mask=None)
 
     def function(role: str, source: Any) -> Any:
@@ -72,30 +72,30 @@ def prepared(call: Call, as_function: Callable[..., Any] | None = None) -> Call:
     )
 
 
-def run_programmed(call: Call, run: Callable[[Call], Output]) -> Output:
+def run_with_mods_or_indices(call: Call, run: Callable[[Call], Output]) -> Output:
     if not functions_of(call):
-        return run(prepared(call))
+        return run(with_recorded_mods(call))
     if torch.jit.is_tracing():
         raise InvalidArgumentError(
             "torch.jit.trace cannot follow score_mod, mask_mod or a BlockMask; use torch.export"
         )
     if not is_compiling():
-        return run(prepared(call))
+        return run(with_recorded_mods(call))
     if _compat.may_break_graph():
         return _outside_the_graph(call, run)
-    return _in_the_graph(prepared(call, functions.in_place), run)
+    return _in_the_graph(with_recorded_mods(call, functions.traced_inline), run)
 
 
 @_compat.never_compiled
 def _outside_the_graph(call: Call, run: Callable[[Call], Output]) -> Output:
-    return run(prepared(call))
+    return run(with_recorded_mods(call))
 
 
 def _in_the_graph(call: Call, run: Callable[[Call], Output]) -> Output:
     """An operator cannot carry a function. So flex or math is traced, or a mask function becomes its mask."""
     query, mask = call.query, call.attn_mask
     backend = _select(
-        switches.own_state,
+        switches.serialized_state,
         (query.device, query.dtype, int(query.shape[3]), int(call.value.shape[3])),
         (call.options.dropout_p > 0, None if mask is None else mask.dtype, torch.is_grad_enabled()),
         call.key_indices is not None
@@ -118,16 +118,18 @@ def _in_the_graph(call: Call, run: Callable[[Call], Output]) -> Output:
     if call.score_mod is None:
         return run(call)
     with torch.autocast(query.device.type, enabled=False):
-        return attend(checked_when_run(call) if has_checked_metadata(call) else call)
+        return attend(with_deferred_check(call) if has_checked_metadata(call) else call)
 
 
 @_compat.constant_result
-def _select(own_state: str, operands: Any, extras: Any, is_gathered: bool, has_score_mod: bool) -> str | None:
-    """The selection for a call of no particular length, which is all that these two backends ask about."""
+def _select(
+    serialized_state: str, operands: Any, extras: Any, is_gathered: bool, has_score_mod: bool
+) -> str | None:
+    """Selects between flex and math. Neither checks a length, so a call of any length will do."""
     (device, dtype, dim, value_dim), (has_dropout, mask_dtype, trains) = operands, extras
-    settings = switches.current_settings(own_state)
+    settings = switches.current_settings(serialized_state)
     disabled = {name: _NOT_IN_A_GRAPH for name in NAMES if name not in ("flex", "math")}
-    with _compat.off_the_record(has_fake_tensors=False), torch.enable_grad():
+    with _compat.disable_tracing(has_fake_tensors=False), torch.enable_grad():
         query, value = (
             torch.empty(1, 1, 2, size, dtype=dtype, device="meta", requires_grad=trains)
             for size in (dim, value_dim)
@@ -137,7 +139,7 @@ def _select(own_state: str, operands: Any, extras: Any, is_gathered: bool, has_s
             query=query, key=query, value=value, attn_mask=mask, options=Options(dropout_p=0.5 * has_dropout)
         )
         call = call._replace(
-            score_mod=functions.in_place("score_mod", lambda score, *indices: score),
+            score_mod=functions.traced_inline("score_mod", lambda score, *indices: score),
             key_indices=query if is_gathered else None,
         )
         decision = decide(

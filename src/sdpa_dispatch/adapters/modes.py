@@ -1,4 +1,4 @@
-"""Shows a call to whatever watches torch's functions: a `TorchFunctionMode`, or torch.fx."""
+"""Makes a call visible to a `TorchFunctionMode` or to torch.fx, as a call of torch's own function."""
 
 from collections.abc import Callable
 from typing import Any
@@ -14,7 +14,7 @@ from ..core.arguments import as_call
 from ..core.backend import Output
 
 
-def is_watched_by_modes(call: Call) -> bool:
+def is_visible_to_modes(call: Call) -> bool:
     """Only a call that torch's function would take can be shown as one."""
     if not _compat.has_function_modes() or call.extras:
         return False
@@ -29,9 +29,9 @@ def is_watched_by_modes(call: Call) -> bool:
 
 
 def run_through_modes(call: Call, run: Callable[[Call], Output]) -> Output:
-    """Calls torch's function, and takes the call back once every mode has passed it on."""
+    """Calls torch's function, and intercepts it in an innermost mode once every other mode has seen it."""
     options, installed = call.options, F.scaled_dot_product_attention
-    # Under `patch`, a mode may compare with the name as it finds it then.
+    # Under `patch`, a mode's `func is F.scaled_dot_product_attention` must still be true.
     is_patched = getattr(installed, "__module__", "").startswith(__name__.partition(".")[0])
 
     def restore() -> None:
@@ -50,9 +50,13 @@ def run_through_modes(call: Call, run: Callable[[Call], Output]) -> Output:
     try:
         with _compat.beneath_function_modes(TakeBack()):
             out = _compat.torch_attention(
-                *call.qkv, attn_mask=call.attn_mask, dropout_p=options.dropout_p, is_causal=options.is_causal,
-                scale=options.scale, enable_gqa=options.enable_gqa,
-            )  # fmt: skip
+                *call.qkv,
+                attn_mask=call.attn_mask,
+                dropout_p=options.dropout_p,
+                is_causal=options.is_causal,
+                scale=options.scale,
+                enable_gqa=options.enable_gqa,
+            )
     finally:
         restore()
     return out, None

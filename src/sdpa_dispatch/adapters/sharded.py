@@ -24,7 +24,7 @@ _AFTER_HEADS = {
 
 
 def is_sharded(call: Call) -> bool:
-    # Whoever holds a DTensor has imported its module.
+    # No DTensor exists until its module has been imported.
     module = sys.modules.get("torch.distributed.tensor")
     return module is not None and any(
         isinstance(getattr(call, name), module.DTensor) for name in _AFTER_HEADS
@@ -74,14 +74,14 @@ def local_call(call: Call) -> tuple[Call, list[Any]]:
             tensor = DTensor.from_local(tensor, mesh, [Replicate()] * mesh.ndim)
         after_heads = 1 if name == "sinks" and tensor.dim() != 1 else _AFTER_HEADS[name]
         wanted: list[Any] = []
-        of_gradient: list[Any] = []
+        grad_placements: list[Any] = []
         for axis in axes:
             own = -1 if axis is None else tensor.dim() - 1 - after_heads - axis
             is_split = 0 <= own < tensor.dim() and tensor.shape[own] > 1
             wanted.append(Shard(own) if is_split else Replicate())
-            # What every shard reads gathers a part of its gradient from each.
-            of_gradient.append(wanted[-1] if is_split or axis is None else Partial())
-        return tensor.redistribute(mesh, wanted).to_local(grad_placements=of_gradient)
+            # A replicated input's gradient is a sum over the shards.
+            grad_placements.append(wanted[-1] if is_split or axis is None else Partial())
+        return tensor.redistribute(mesh, wanted).to_local(grad_placements=grad_placements)
 
     rank = max(operand.dim() for operand in call.qkv)
     placements = [Replicate() if axis is None else Shard(rank - 3 - axis) for axis in axes]

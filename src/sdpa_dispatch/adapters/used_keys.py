@@ -5,7 +5,7 @@ from torch import Tensor
 
 from sdpa_dispatch_kernels.call import Call, Packing
 
-from ..core.metadata import check_metadata, seen_pages, tightened, visible_keys
+from ..core.metadata import check_metadata, seen_pages, visible_keys, with_tight_bounds
 from ..core.readable import is_readable
 from ..core.validate import validate
 
@@ -30,7 +30,7 @@ def with_used_keys(call: Call) -> Call:
     check_metadata(call)
     if call.packing is None:
         return _leading_keys(call)
-    return tightened(
+    return with_tight_bounds(
         _packed_keys(call, call.packing) if table is None else _seen_pages(call, call.packing, table)
     )
 

@@ -15,10 +15,10 @@ from sdpa_dispatch_kernels.call import Call
 from ..core.backend import Output, Runner
 from ..core.readable import has_values
 from ..core.shapes import in_query_layout
-from .math import each_query_head
+from .math import repeat_kv
 
 
-def hiding_keys(run: Runner, call: Call, rows_that_see: Callable[[Tensor], Tensor]) -> Output:
+def guard_masked_keys(run: Runner, call: Call, rows_that_see: Callable[[Tensor], Tensor]) -> Output:
     """`rows_that_see` maps a flag for each key, (B, H, S), to one for each row, (B, H, L)."""
     if call.key.is_meta:
         return run(call)
@@ -28,7 +28,7 @@ def hiding_keys(run: Runner, call: Call, rows_that_see: Callable[[Tensor], Tenso
         if not out.detach().sum().isnan():
             return out, lse
     key = call.key.nan_to_num(0.0, 0.0, 0.0)
-    is_replaced = each_query_head((key != call.key).any(3), call, -2)
+    is_replaced = repeat_kv((key != call.key).any(3), call, -2)
     out, lse = run(call._replace(key=key))
     # As a factor, the NaN reaches the gradients too.
     factor = torch.where(rows_that_see(is_replaced), math.nan, out.new_ones(()))

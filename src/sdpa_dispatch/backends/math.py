@@ -9,7 +9,7 @@ from torch import Tensor
 
 from sdpa_dispatch_kernels.call import Call
 
-from .._compat import holds
+from .._compat import statically_known
 from ..core.backend import Backend, Memory, Output
 from ..core.band import Band
 from ..core.dropout import draw_seed, is_kept
@@ -23,11 +23,11 @@ from .sinks import exp_from, infinite_part
 
 
 def attend(call: Call, first_row: Tensor | int = 0) -> Output:
-    """`first_row` is the number that the dropout pattern knows row 0 by."""
+    """`first_row` is row 0's index in the dropout pattern."""
     if call.packing is not None:
         return run_padded(attend, call)
-    weights, total, lse = softmax_terms(call, first_row)
-    out = (weights @ for_each_head(call.value, call) / total).to(call.query.dtype)
+    weights, row_sum, lse = softmax_terms(call, first_row)
+    out = (weights @ kv_for_each_head(call.value, call) / row_sum).to(call.query.dtype)
     return in_query_layout(out, call.query), lse.expand(out.shape[:-1]) if call.options.return_lse else None
 
 
@@ -37,26 +37,28 @@ def softmax_terms(call: Call, first_row: Tensor | int = 0) -> tuple[Tensor, Tens
     sinks = None
     if call.sinks is not None:
         sinks = call.sinks[..., None].to(scores.dtype) if has_row_sinks(call) else _by_head(call.sinks, call)
-    has_no_keys = holds(scores.shape[-1] == 0)
-    top = scores.sum(-1, keepdim=True) - math.inf if has_no_keys else scores.detach().amax(-1, keepdim=True)
-    top = (top if sinks is None else torch.maximum(top, sinks)).detach()
-    is_empty = top == -math.inf
-    origin = top.masked_fill(is_empty, 0)
-    weights = torch.exp(scores - origin)
-    total = weights.sum(-1, keepdim=True)
+    has_no_keys = statically_known(scores.shape[-1] == 0)
+    row_max = (
+        scores.sum(-1, keepdim=True) - math.inf if has_no_keys else scores.detach().amax(-1, keepdim=True)
+    )
+    row_max = (row_max if sinks is None else torch.maximum(row_max, sinks)).detach()
+    is_empty = row_max == -math.inf
+    safe_max = row_max.masked_fill(is_empty, 0)
+    weights = torch.exp(scores - safe_max)
+    row_sum = weights.sum(-1, keepdim=True)
     if sinks is not None:
-        total, top = total + exp_from(sinks, origin), top + infinite_part(sinks)
-    total = total.masked_fill(is_empty, 1)
+        row_sum, row_max = row_sum + exp_from(sinks, safe_max), row_max + infinite_part(sinks)
+    row_sum = row_sum.masked_fill(is_empty, 1)
     if call.options.dropout_p:
         weights = _dropped(
             weights, call, draw_seed(scores.device) if call.seed is None else call.seed, first_row
         )
-    return weights, total, (top + total.log()).squeeze(-1)
+    return weights, row_sum, (row_max + row_sum.log()).squeeze(-1)
 
 
 def _scores(call: Call) -> Tensor:
-    """-inf where a key takes no part."""
-    query, key = call.query.to(_wide(call)), for_each_head(call.key, call)
+    """-inf where a key is masked."""
+    query, key = call.query.to(_wide(call)), kv_for_each_head(call.key, call)
     band = Band.of(call.options, query.shape[-2], _keys_in_use(call))
 
     scores = query @ key.transpose(-2, -1) * call.scale
@@ -75,21 +77,21 @@ def _scores(call: Call) -> Tensor:
     if mask_functions(call):
         conditions.append(allowed_by_functions(call, whole_grid(call)))
     if call.key_indices is not None:
-        counts = each_query_head(times_listed(call), call)
+        counts = repeat_kv(key_counts(call), call)
         conditions.append(counts > 0)
-    takes_part = functools.reduce(operator.and_, conditions) if conditions else None
+    visible = functools.reduce(operator.and_, conditions) if conditions else None
 
     if call.score_mod is not None:
         # What the function makes of a hidden score, NaN perhaps, must not flow back.
         scores = call.score_mod(
-            whole_grid(call), scores if takes_part is None else torch.where(takes_part, scores, 0)
+            whole_grid(call), scores if visible is None else torch.where(visible, scores, 0)
         )
         scores = scores.to(query.dtype).expand(-1, -1, query.shape[-2], key.shape[-2])
     if mask is not None and mask.dtype != torch.bool:
         scores = scores + mask
     if call.key_indices is not None:
         scores = scores + counts.to(query.dtype).log()
-    return scores if takes_part is None else torch.where(takes_part, scores, -math.inf)
+    return scores if visible is None else torch.where(visible, scores, -math.inf)
 
 
 def whole_grid(call: Call) -> Grid:
@@ -98,7 +100,7 @@ def whole_grid(call: Call) -> Grid:
     return grid_of(call.query.device, *(slice(0, size) for size in sizes))
 
 
-def times_listed(call: Call) -> Tensor:
+def key_counts(call: Call) -> Tensor:
     assert call.key_indices is not None
     indices, keys = call.key_indices.long(), call.key.shape[2]
     columns = torch.where((indices >= 0) & (indices < keys), indices, keys)
@@ -124,7 +126,7 @@ def _by_head(terms: Tensor, call: Call) -> Tensor:
     return (terms[..., None, None] if _rank(call) > 2 else terms[..., None]).to(_wide(call))
 
 
-def for_each_head(operand: Tensor | QuantizedTensor, call: Call) -> Tensor:
+def kv_for_each_head(operand: Tensor | QuantizedTensor, call: Call) -> Tensor:
     """K or V as the definition sees it."""
     if isinstance(operand, QuantizedTensor):
         operand = operand.dequantize(call.query.dtype)
@@ -133,13 +135,13 @@ def for_each_head(operand: Tensor | QuantizedTensor, call: Call) -> Tensor:
         # A weight of 0 would not hide the NaN of an unwritten cache.
         keys = torch.arange(operand.shape[-2], device=operand.device)
         operand = torch.where(keys[:, None] < _keys_in_use(call), operand, 0)
-    operand = each_query_head(operand, call)
+    operand = repeat_kv(operand, call)
     if call.key_indices is None:
         return operand
-    return torch.where(each_query_head(times_listed(call).any(2), call, -2)[..., None], operand, 0)
+    return torch.where(repeat_kv(key_counts(call).any(2), call, -2)[..., None], operand, 0)
 
 
-def each_query_head(tensor: Tensor, call: Call, axis: int = -3) -> Tensor:
+def repeat_kv(tensor: Tensor, call: Call, axis: int = -3) -> Tensor:
     heads, kv_heads = heads_of(call.query.shape), tensor.shape[axis] if tensor.dim() > 2 else 1
     if not call.options.enable_gqa or kv_heads == 1 or kv_heads == heads:
         return tensor
@@ -184,9 +186,23 @@ BACKEND = Backend(
     prepare=lambda spec: attend,
     memory=_memory,
     features=(
-        "align", "window_size", "seqused_k", "softcap", "alibi_slopes", "sinks", "return_lse", "packed",
-        "block_table", "quantized", "row_sinks", "key_indices", "score_mod", "mask_mod", "block_mask", "shared_capture",
+        "align",
+        "window_size",
+        "seqused_k",
+        "softcap",
+        "alibi_slopes",
+        "sinks",
+        "return_lse",
+        "packed",
+        "block_table",
+        "quantized",
+        "row_sinks",
+        "key_indices",
+        "score_mod",
+        "mask_mod",
+        "block_mask",
+        "shared_capture",
     ),
     lowered=("packed",),
     torch_members=("MATH",),
-)  # fmt: skip
+)

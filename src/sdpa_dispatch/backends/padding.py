@@ -9,7 +9,7 @@ from torch import Tensor
 
 from sdpa_dispatch_kernels.call import Call
 
-from .._compat import holds
+from .._compat import statically_known
 from ..core.backend import Output
 from ..core.band import Band
 from ..core.shapes import rearranged
@@ -42,7 +42,7 @@ def run_padded(run: Callable[[Call, Tensor], Output], call: Call) -> Output:
         pages, slots = call.block_table[:, columns], keys % page_size
 
     def gathered(pool: Tensor) -> Tensor:
-        if holds(pool.shape[0] == 0) or holds(pool.shape[2] == 0):
+        if statically_known(pool.shape[0] == 0) or statically_known(pool.shape[2] == 0):
             return pool.sum((0, 2), keepdim=True).to(pool.dtype).expand(len(starts), -1, len(keys), -1)
         return pool[pages.clamp(0, pool.shape[0] - 1), :, slots.clamp(0, pool.shape[2] - 1)].transpose(1, 2)
 

@@ -20,9 +20,15 @@ _FIELDS_AS_MASK = ("seqused_k", "alibi_slopes")
 
 
 def keywords_as_mask(
-    query: Tensor, key: Tensor, mask: Tensor | None, left: int | None, right: int | None, bottom_right: bool,
-    seqused_k: Tensor | None, alibi_slopes: Tensor | None,
-) -> Tensor:  # fmt: skip
+    query: Tensor,
+    key: Tensor,
+    mask: Tensor | None,
+    left: int | None,
+    right: int | None,
+    bottom_right: bool,
+    seqused_k: Tensor | None,
+    alibi_slopes: Tensor | None,
+) -> Tensor:
     """The one mask that stands for all of them."""
     rows, keys = query.size(-2), torch.arange(key.size(-2), device=query.device)
     positions = torch.arange(rows, device=query.device)[:, None]
@@ -43,7 +49,7 @@ def keywords_as_mask(
     return visible if mask is None else torch.where(visible, mask, float("-inf"))
 
 
-def cleared(operand: Tensor, seqused_k: Tensor | None) -> Tensor:
+def zero_unused_keys(operand: Tensor, seqused_k: Tensor | None) -> Tensor:
     """A weight of 0 would not hide the NaN of an unwritten cache."""
     if seqused_k is None:
         return operand
@@ -51,7 +57,7 @@ def cleared(operand: Tensor, seqused_k: Tensor | None) -> Tensor:
     return torch.where(keys[:, None] < _by_batch(seqused_k), operand, 0.0)
 
 
-def in_dtype(bias: Tensor, query: Tensor) -> Tensor:
+def bias_in_query_dtype(bias: Tensor, query: Tensor) -> Tensor:
     """Off the CPU a bias has the query's dtype. Each row's best entry becomes 0, so that it rounds least."""
     if query.dtype == torch.float64 and bias.is_floating_point():
         return bias.to(query.dtype)
@@ -60,7 +66,7 @@ def in_dtype(bias: Tensor, query: Tensor) -> Tensor:
     return (bias - bias.detach().amax(-1, keepdim=True).clamp_min(-1e9)).to(query.dtype)
 
 
-def seen_through(mask: Tensor, flags: Tensor) -> Tensor:
+def rows_seeing(mask: Tensor, flags: Tensor) -> Tensor:
     """Whether each row of a mask, (..., L, S), shows any of the flagged keys, (..., S)."""
     shown = mask != float("-inf") if mask.is_floating_point() else mask
     for _ in range(flags.dim() + 1 - shown.dim()):
@@ -77,10 +83,19 @@ def _by_batch(lengths: Tensor) -> Tensor:
 
 
 def attention(
-    query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, dropout_p: float = 0.0,
-    is_causal: bool = False, scale: float | None = None, enable_gqa: bool = False, align: str = "top_left",
-    window_size: tuple[int, int] | None = None, seqused_k: Tensor | None = None, alibi_slopes: Tensor | None = None,
-) -> Tensor:  # fmt: skip
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    align: str = "top_left",
+    window_size: tuple[int, int] | None = None,
+    seqused_k: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
+) -> Tensor:
     if align not in ["top_left", "bottom_right"]:
         raise ValueError(f"unknown align {align}; the valid ones are top_left, bottom_right")
     left: int | None = None
@@ -100,8 +115,8 @@ def attention(
             query, key, attn_mask, left, right, align != "top_left", seqused_k, alibi_slopes
         )
     if mask is not None:
-        mask = in_dtype(mask, query)
-    key, value = cleared(key, seqused_k), cleared(value, seqused_k)
+        mask = bias_in_query_dtype(mask, query)
+    key, value = zero_unused_keys(key, seqused_k), zero_unused_keys(value, seqused_k)
     if mask is not None and not has_flag and (left is not None or right is not None):
         # As `hidden_keys.py` does in a graph.
         is_finite = torch.isfinite(key).all(-1)
@@ -109,12 +124,12 @@ def attention(
         out = torch_attention(query, key, value, mask, dropout_p, False, scale=scale, enable_gqa=enable_gqa)
         if enable_gqa and key.dim() > 2:
             is_finite = is_finite.repeat_interleave(query.size(-3) // key.size(-3), -2)
-        return out * torch.where(seen_through(mask, ~is_finite), float("nan"), 1.0).to(out.dtype)[..., None]
+        return out * torch.where(rows_seeing(mask, ~is_finite), float("nan"), 1.0).to(out.dtype)[..., None]
     return torch_attention(query, key, value, mask, dropout_p, has_flag, scale=scale, enable_gqa=enable_gqa)
 
 
 def attend(call: Call) -> Output:
-    """torch's attention where a mask can say what the call does, and the definition elsewhere."""
+    """torch's attention if the keywords can be written as a mask, and otherwise the definition."""
     (query, key, value), mask, options = call.qkv, call.attn_mask, call.options
     plain = Options(**{name: getattr(options, name) for name in _OPTIONS_AS_MASK})
     fits_a_mask = options == plain and all(name in _FIELDS_AS_MASK for name in call.extras)
@@ -127,7 +142,17 @@ def attend(call: Call) -> Output:
         )
     left, right = (-1 if side is None else side for side in (options.left, options.right))
     out = attention(
-        query, key, value, mask, options.dropout_p, options.is_causal, options.scale, False,
-        "bottom_right" if options.bottom_right else "top_left", (left, right), call.seqused_k, call.alibi_slopes,
-    )  # fmt: skip
+        query,
+        key,
+        value,
+        mask,
+        options.dropout_p,
+        options.is_causal,
+        options.scale,
+        False,
+        "bottom_right" if options.bottom_right else "top_left",
+        (left, right),
+        call.seqused_k,
+        call.alibi_slopes,
+    )
     return out, None

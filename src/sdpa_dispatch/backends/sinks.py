@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 
-def exp_from(logits: Tensor, origin: Tensor) -> Tensor:
-    """`exp(logits - origin)`. A logit of +inf is the origin itself, and their difference would be NaN."""
-    return torch.exp((logits - origin).masked_fill(logits == math.inf, 0))
+def exp_from(logits: Tensor, safe_max: Tensor) -> Tensor:
+    """`exp(logits - safe_max)`. A logit of +inf is the safe_max itself, and their difference would be NaN."""
+    return torch.exp((logits - safe_max).masked_fill(logits == math.inf, 0))
 
 
 def infinite_part(logits: Tensor) -> Tensor:
@@ -20,9 +20,11 @@ def infinite_part(logits: Tensor) -> Tensor:
 def with_sinks(out: Tensor, lse: Any, sinks: Tensor) -> tuple[Tensor, Tensor]:
     """A sink is one more key, whose value is 0. `sinks` broadcasts to the log-sum-exp."""
     sinks = sinks.to(lse.dtype)
-    top = torch.maximum(lse, sinks).detach()
-    is_empty = top == -math.inf
-    origin = top.masked_fill(is_empty, 0)
-    of_keys = torch.exp(lse - origin)
-    total = (of_keys + exp_from(sinks, origin)).masked_fill(is_empty, 1)
-    return (out * (of_keys / total)[..., None]).to(out.dtype), top + total.log() + infinite_part(sinks)
+    row_max = torch.maximum(lse, sinks).detach()
+    is_empty = row_max == -math.inf
+    safe_max = row_max.masked_fill(is_empty, 0)
+    keys_weight = torch.exp(lse - safe_max)
+    row_sum = (keys_weight + exp_from(sinks, safe_max)).masked_fill(is_empty, 1)
+    return (out * (keys_weight / row_sum)[..., None]).to(out.dtype), row_max + row_sum.log() + infinite_part(
+        sinks
+    )

@@ -20,7 +20,7 @@ _SETTINGS = (*environment.NAMES, "SDPA_CACHE_DIR", "TRITON_INTERPRET")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """It has none."""
+    """This command takes no arguments."""
 
 
 def versions() -> dict[str, str]:

@@ -145,7 +145,7 @@ def is_beyond_noise(candidate: Timing, default: Timing) -> bool:
 
 
 def _runner(candidate: Candidate, call: Call, spec: Spec) -> Runner:
-    advice = tables.Advice(entry=tables.Entry(candidate.backend, 1, candidate.tiles))
+    advice = tables.TuningChoice(entry=tables.Entry(candidate.backend, 1, candidate.tiles))
     return Selection(call, spec, _UNTOUCHED, advice).prepare(call, spec)
 
 

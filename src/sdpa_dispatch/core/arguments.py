@@ -10,7 +10,7 @@ from torch import Tensor
 
 from sdpa_dispatch_kernels.call import Call, Options
 
-from .._compat import holds
+from .._compat import statically_known
 from ..errors import InvalidArgumentError, unknown
 from ..quantization import QuantizedTensor
 
@@ -32,16 +32,30 @@ _OTHER_FIELDS = _defaults_after(Call, "options")
 
 
 def as_call(
-    query: Any, key: Any, value: Any, attn_mask: Any = None, dropout_p: Any = 0.0, is_causal: Any = False,
-    scale: Any = None, enable_gqa: Any = False, align: Any = "top_left", window_size: Any = None,
-    seqused_k: Any = None, softcap: Any = None, alibi_slopes: Any = None, sinks: Any = None, return_lse: Any = False,
-    score_mod: Any = None, mask_mod: Any = None, key_indices: Any = None,
-) -> Call:  # fmt: skip
+    query: Any,
+    key: Any,
+    value: Any,
+    attn_mask: Any = None,
+    dropout_p: Any = 0.0,
+    is_causal: Any = False,
+    scale: Any = None,
+    enable_gqa: Any = False,
+    align: Any = "top_left",
+    window_size: Any = None,
+    seqused_k: Any = None,
+    softcap: Any = None,
+    alibi_slopes: Any = None,
+    sinks: Any = None,
+    return_lse: Any = False,
+    score_mod: Any = None,
+    mask_mod: Any = None,
+    key_indices: Any = None,
+) -> Call:
     if type(dropout_p) is not float:
         dropout_p = as_number("dropout_p", dropout_p)
     if scale is not None and type(scale) is not float:
         scale = as_number("scale", scale)
-    if not type(is_causal) is type(enable_gqa) is type(return_lse) is bool:
+    if type(is_causal) is not bool or type(enable_gqa) is not bool or type(return_lse) is not bool:
         is_causal, enable_gqa = as_flag("is_causal", is_causal), as_flag("enable_gqa", enable_gqa)
         return_lse = as_flag("return_lse", return_lse)
     if window_size is None and softcap is None and align == "top_left":
@@ -102,11 +116,11 @@ def as_count(name: str, value: Any, least: int) -> int:
     if (
         isinstance(value, bool)
         or not isinstance(value, (int, numbers.Integral, torch.SymInt))
-        or holds(value < least)
+        or statically_known(value < least)
     ):
         raise InvalidArgumentError(f"{name} takes an int of {least} or more, got {value!r}")
     count: Any = value if isinstance(value, (int, torch.SymInt)) else int(value)
-    return _LARGEST_COUNT if holds(count > _LARGEST_COUNT) else count
+    return _LARGEST_COUNT if statically_known(count > _LARGEST_COUNT) else count
 
 
 def as_flag(name: str, value: Any) -> bool:

@@ -87,7 +87,7 @@ class Band(NamedTuple):
         start = min(max(rows.start + self.low, 0), self.keys)
         return slice(start, max(min(rows.stop + self.high, self.keys), start))
 
-    def holds(self, rows: slice, keys: slice) -> bool:
+    def covers(self, rows: slice, keys: slice) -> bool:
         """Whether each of these rows sees each of these keys."""
         return keys.start >= rows.stop - 1 + self.low and keys.stop - 1 <= rows.start + self.high
 

@@ -46,7 +46,7 @@ def tensor_shapes(spec: Spec) -> str | None:
 
 
 def batch_and_heads(spec: Spec) -> str | None:
-    """One batch size, above 0. Key and value have the query's heads or, under `enable_gqa`, one divisor."""
+    """One batch size, above 0. Key and value have the query's head count or, with `enable_gqa`, one that divides it."""
     if spec.batches == 0 or spec.heads == 0:
         return f"got batch {spec.batches} and {spec.heads} heads, needs at least 1 of each"
     batches = [operand.shape[:-3] for operand in spec.operands.values()]

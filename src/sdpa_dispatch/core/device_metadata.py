@@ -18,7 +18,7 @@ def has_unchecked_metadata(call: Call) -> bool:
     return has_metadata(call) and not has_checked_metadata(call)
 
 
-def marking_bad_metadata(run: Runner, call: Call) -> Output:
+def nan_on_bad_metadata(run: Runner, call: Call) -> Output:
     out, lse = run(call)
     # A factor, so that the gradients are NaN too.
     factor = torch.where(torch.stack([each.any() for each in _faults(call)]).any(), torch.nan, 1.0)

@@ -20,17 +20,17 @@ def draw_seed(device: torch.device) -> Tensor:
 
 def is_kept(seed: Tensor, flat_heads: Tensor, rows: Tensor, keys: Tensor, dropout_p: float) -> Tensor:
     """Takes int32 indices that broadcast together. A flat head is `batch * H + head`."""
-    row_words, key_words = line_words(seed, flat_heads, rows, keys)
+    row_words, key_words = row_and_key_words(seed, flat_heads, rows, keys)
     return mix_(row_words ^ key_words) >= dropout_terms(dropout_p)[0]
 
 
-def skipping_heads(seed: Tensor, heads: int) -> Tensor:
+def with_head_offset(seed: Tensor, heads: int) -> Tensor:
     """The seed for a slice of a call, which starts so many flat heads into it."""
     return torch.cat([seed[:2], seed[2:].sum(0, keepdim=True, dtype=torch.int32) + heads])
 
 
-def line_words(seed: Tensor, flat_heads: Tensor, rows: Tensor, keys: Tensor) -> tuple[Tensor, Tensor]:
-    """The strong part of the hash, paid once for each row and each key."""
+def row_and_key_words(seed: Tensor, flat_heads: Tensor, rows: Tensor, keys: Tensor) -> tuple[Tensor, Tensor]:
+    """The expensive part of the hash, computed once for each row and each key."""
     if len(seed) > 2:
         flat_heads = flat_heads + seed[2]
     return _scramble(_scramble(seed[0] ^ flat_heads) ^ rows), _scramble(

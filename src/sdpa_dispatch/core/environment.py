@@ -1,4 +1,4 @@
-"""Our three environment variables, as attributes of this module.
+"""The three environment variables, as attributes of this module.
 
 torch.compile guards on a module's attribute, but not on a name that `os.environ` lacks.
 """

@@ -209,7 +209,7 @@ class _ScalarIndexing(TorchFunctionMode):
         return _index(*args) if func is Tensor.__getitem__ else func(*args, **(kwargs or {}))
 
 
-def in_place(role: str, source: Callable[..., Any]) -> Function:
+def traced_inline(role: str, source: Callable[..., Any]) -> Function:
     """For a tracer, which follows the function's own code and finds what it captures."""
 
     def body(captured: Any, *scalars: Tensor) -> Tensor:

@@ -28,7 +28,7 @@ def check_metadata(call: Call) -> None:
     _check(*_metadata(call))
 
 
-def checked_when_run(call: Call) -> Call:
+def with_deferred_check(call: Call) -> Call:
     """Under a tracer or a transform there are no values yet. The call then waits on an operator that checks them."""
     zero = torch.ops.sdpa_dispatch.check_metadata(*_metadata(call))
     if call.key_indices is not None:
@@ -38,7 +38,7 @@ def checked_when_run(call: Call) -> Call:
     return call._replace(packing=call.packing._replace(cu_seq_q=call.packing.cu_seq_q + zero))
 
 
-def tightened(call: Call) -> Call:
+def with_tight_bounds(call: Call) -> Call:
     """A generous `max_q` or `max_k` must cost nothing."""
     if call.packing is None:
         return call

@@ -11,7 +11,7 @@ from torch import Tensor
 from sdpa_dispatch_kernels.call import Call, Gradients, Packing
 
 from ..quantization import QuantizedTensor
-from .dropout import skipping_heads
+from .dropout import with_head_offset
 from .functions import functions_of
 from .metadata import check_metadata
 from .shapes import rearranged
@@ -20,7 +20,7 @@ from .views import add_into, write_into
 _GATHERED_ELEMENTS = 2**19  # of query or key in one part. Longer sequences are worth a call each.
 
 
-class Batches(NamedTuple):
+class BatchRange(NamedTuple):
     """The same `length` tokens of neighbouring batches."""
 
     batches: slice
@@ -40,7 +40,7 @@ class Batches(NamedTuple):
         add_into(self.take(tensor), part)
 
 
-class Sequences(NamedTuple):
+class PackedRange(NamedTuple):
     """Packed sequences of one length, taken as a batch: a view if they are neighbours, or else a copy."""
 
     members: int
@@ -48,7 +48,7 @@ class Sequences(NamedTuple):
     tokens: int | Tensor  # the first, or all of them
 
     @classmethod
-    def at(cls, starts: list[int], length: int, device: torch.device) -> "Sequences":
+    def at(cls, starts: list[int], length: int, device: torch.device) -> "PackedRange":
         if not length or all(second - first == length for first, second in pairwise(starts)):
             return cls(len(starts), length, starts[0] if length else 0)
         tokens = torch.tensor(starts, device=device)[:, None] + torch.arange(length, device=device)
@@ -74,24 +74,24 @@ class Sequences(NamedTuple):
         self.put(tensor, part)  # no two sequences share a token
 
 
-Place = Batches | Sequences
+TokenRange = BatchRange | PackedRange
 
 
 class Part(NamedTuple):
     """Sequences with the same numbers of rows and of keys."""
 
     members: slice | list[int]  # their places among the batches or the packed sequences
-    rows: Place
-    keys: Place
+    rows: TokenRange
+    keys: TokenRange
 
     def scores_of(self, mask: Tensor) -> Tensor:
         return (mask if len(mask) == 1 else mask[self.members])[..., : self.keys.length]
 
     def put_gradients(self, totals: Gradients, own: Gradients) -> None:
-        for place, name in ((self.rows, "query"), (self.keys, "key"), (self.keys, "value")):
+        for span, name in ((self.rows, "query"), (self.keys, "key"), (self.keys, "value")):
             total, gradient = getattr(totals, name), getattr(own, name)
             if total is not None and gradient is not None:
-                place.put(total, gradient)
+                span.put(total, gradient)
         if totals.attn_mask is not None and own.attn_mask is not None:
             add_into(self.scores_of(totals.attn_mask), own.attn_mask)
         for total, gradient in zip(totals.captured or (), own.captured or (), strict=True):
@@ -115,7 +115,7 @@ class Part(NamedTuple):
             if (tensor := getattr(whole, name)) is not None and tensor.dim() > 1 and len(tensor) > 1:
                 own[name] = tensor[members]
         if whole.seed is not None:
-            own["seed"] = skipping_heads(whole.seed, first * whole.query.shape[1])
+            own["seed"] = with_head_offset(whole.seed, first * whole.query.shape[1])
         if isinstance(members, slice):
             own |= {name: each.from_batch(first, members.stop) for name, each in functions_of(whole).items()}
         return whole._replace(seqused_k=None, packing=None, **own, **operands)
@@ -139,18 +139,18 @@ def cover_all(parts: list[Part], tensor: Tensor, side: str) -> bool:
 
 
 def _longest(call: Call) -> Part:
-    """What stands for the parts where there are no values."""
+    """On the meta device the lengths are unknown, so one longest sequence stands for all parts."""
     if call.packing is None:
         batches = slice(0, len(call.query))
-        return Part(batches, Batches(batches, call.query.shape[2]), Batches(batches, call.key.shape[2]))
-    return Part(slice(0, 1), Sequences(1, call.packing.max_q, 0), Sequences(1, call.packing.max_k, 0))
+        return Part(batches, BatchRange(batches, call.query.shape[2]), BatchRange(batches, call.key.shape[2]))
+    return Part(slice(0, 1), PackedRange(1, call.packing.max_q, 0), PackedRange(1, call.packing.max_k, 0))
 
 
 def _by_used_keys(call: Call) -> Iterator[Part]:
     start = 0
     for used, equals in groupby(_used_keys(call)):
         batches = slice(start, start + len(list(equals)))
-        yield Part(batches, Batches(batches, call.query.shape[2]), Batches(batches, used))
+        yield Part(batches, BatchRange(batches, call.query.shape[2]), BatchRange(batches, used))
         start = batches.stop
 
 
@@ -181,8 +181,8 @@ def _by_lengths(call: Call, packing: Packing) -> Iterator[Part]:
             members = everyone[first : first + most]
             yield Part(
                 members,
-                Sequences.at([row_starts[member] for member in members], rows, call.query.device),
-                Sequences.at([key_starts[member] for member in members], keys, call.query.device),
+                PackedRange.at([row_starts[member] for member in members], rows, call.query.device),
+                PackedRange.at([key_starts[member] for member in members], keys, call.query.device),
             )
 
 

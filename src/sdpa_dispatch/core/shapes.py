@@ -7,7 +7,7 @@ from torch import Tensor
 
 from sdpa_dispatch_kernels.call import Call, outer_axes
 
-from .._compat import holds
+from .._compat import statically_known
 from ..quantization import QuantizedTensor
 
 Shape = tuple[int, ...]
@@ -20,7 +20,7 @@ def heads_of(shape: Sequence[int]) -> int:
 def broadcast_size(*sizes: int) -> int:
     """The common size of dimensions that are known to broadcast."""
     for size in sizes:
-        if not holds(size == 1):
+        if not statically_known(size == 1):
             return size
     return 1
 
@@ -51,13 +51,13 @@ def rearranged(operand: Any, change: Callable[[Tensor], Tensor]) -> Any:
     return operand.rearranged(change) if isinstance(operand, QuantizedTensor) else change(operand)
 
 
-def with_operands(call: Call, change: Callable[[Tensor], Tensor]) -> Call:
+def map_qkv(call: Call, change: Callable[[Tensor], Tensor]) -> Call:
     return call._replace(
         query=change(call.query), key=rearranged(call.key, change), value=rearranged(call.value, change)
     )
 
 
-def compact(tensor: Tensor, dims: int = 4) -> Tensor:
+def unexpand(tensor: Tensor, dims: int = 4) -> Tensor:
     """Undoes `expand` in the first dimensions, so that no entry is read or copied twice."""
     strides = tensor.stride()[:dims]
     if 0 not in strides:

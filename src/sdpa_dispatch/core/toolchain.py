@@ -34,7 +34,7 @@ def _driver_folders() -> list[str]:
 
 def _unwritable_cache() -> str | None:
     if os.environ.get("TRITON_CACHE_MANAGER"):
-        return None  # It keeps kernels where it likes.
+        return None  # A custom cache manager may store kernels anywhere.
     home = os.environ.get("TRITON_HOME", os.path.expanduser("~"))
     folder = os.environ.get("TRITON_CACHE_DIR", os.path.join(home, ".triton", "cache"))
     try:  # Permissions alone do not show a full disk, or what root cannot do.

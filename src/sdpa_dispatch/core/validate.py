@@ -55,7 +55,7 @@ def validate_kinds(call: Call) -> None:
     """The rules that need no shape."""
     query = call.query
     _check_numbers(call)
-    for name, tensor in _beside_query(call):
+    for name, tensor in _other_tensors(call):
         if tensor.device != query.device:
             raise InvalidArgumentError(
                 f"{name} is on device {tensor.device}, but query is on device {query.device}"
@@ -99,7 +99,7 @@ def _check_numbers(call: Call) -> None:
         )
 
 
-def _beside_query(call: Call) -> Iterator[tuple[str, Any]]:
+def _other_tensors(call: Call) -> Iterator[tuple[str, Any]]:
     for name, each in zip(Call._fields, call, strict=True):
         # A packed call's offsets and pages are checked where it is made.
         if isinstance(each, (Tensor, QuantizedTensor)) and name not in ("query", "block_table", "seed"):

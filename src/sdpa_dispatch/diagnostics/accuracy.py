@@ -63,14 +63,14 @@ def share_of_bound(
         # Softmax's derivative subtracts sums of products of the inputs, which are about 1 in size. They may cancel
         # exactly in the reference, and leave their rounding in another order of summation.
         roundings += _ROUNDINGS[wide] * torch.finfo(wide).eps * max(rows / exact.numel(), 1) ** 0.5
-    of_zeros, of_plain = by_row(exact), by_row((plain - exact).nan_to_num(0, 0, 0)) / sizes
-    usual = _worst_ordinary(of_plain[(of_zeros > 0) | (of_plain > 0)])
-    allowed = roundings + _TIMES_PLAIN * sizes * of_plain.clamp_min(usual)
+    error_of_zeros, plain_error = by_row(exact), by_row((plain - exact).nan_to_num(0, 0, 0)) / sizes
+    usual = _worst_ordinary(plain_error[(error_of_zeros > 0) | (plain_error > 0)])
+    allowed = roundings + _TIMES_PLAIN * sizes * plain_error.clamp_min(usual)
     if through_delta is not None:
         allowed += by_row(through_delta)
     share = float((by_row(got - exact) / allowed).nan_to_num(math.inf, math.inf).max())
     # Zeros are rightly passed where the result is itself within the roundings of zero.
-    if share <= 1 and (of_zeros <= allowed).all() and not (of_zeros <= roundings).all():
+    if share <= 1 and (error_of_zeros <= allowed).all() and not (error_of_zeros <= roundings).all():
         raise InconclusiveError(
             f"the bound cannot tell whether {name} is right: plain attention in {dtype_name(dtype)} is so far "
             "off on these inputs that zeros would pass too"

@@ -47,7 +47,7 @@ class Adviser:
         ):
             self._masks_are_legible = self._heads_are_legible = False
             return
-        with _compat.off_the_record(has_fake_tensors=False):
+        with _compat.disable_tracing(has_fake_tensors=False):
             self._read_mask(decision, call)
             self._read_heads(call)
 
@@ -79,11 +79,13 @@ class Adviser:
             if self._last_mask[0]() is not mask or self._last_mask[1:] != state or state[1] is None:
                 self._last_mask = weakref.ref(mask), *state
                 self._has_rows |= mask.dim() > 1 and mask.shape[-2] > 1
-                self._add(patterns.misfits(mask, *pattern))
+                self._add(patterns.mask_statistics(mask, *pattern))
 
-    def _add(self, misfits: Tensor) -> None:
+    def _add(self, mask_statistics: Tensor) -> None:
         self._misfits = (
-            misfits if self._misfits is None else torch.maximum(self._misfits, misfits.to(self._misfits))
+            mask_statistics
+            if self._misfits is None
+            else torch.maximum(self._misfits, mask_statistics.to(self._misfits))
         )
 
     def _read_heads(self, call: Call) -> None:
@@ -97,7 +99,7 @@ class Adviser:
         ):
             self._heads_are_legible = False
         else:
-            unlike = patterns.unlike_neighbours(key, value)
+            unlike = patterns.kv_heads_differ(key, value)
             self._unlike = unlike if self._unlike is None else self._unlike | unlike.to(self._unlike)
             self._heads_are_legible = not (unlike.is_cpu and unlike.all())
 
@@ -107,7 +109,9 @@ class Adviser:
             # Pasted keywords reach the site's calls without a mask too, so they must suit those.
             for rows, keys, is_causal in self._unmasked:
                 self._add(
-                    patterns.misfits(torch.ones((), dtype=torch.bool, device="cpu"), rows, keys, is_causal)
+                    patterns.mask_statistics(
+                        torch.ones((), dtype=torch.bool, device="cpu"), rows, keys, is_causal
+                    )
                 )
             if found := patterns.replacement(self._misfits.tolist(), self._has_keywords, self._has_rows):
                 yield found

@@ -15,7 +15,7 @@ _DOCUMENTS = (
 )
 
 
-def misfits(mask: Tensor, rows: int, keys: int, is_causal: bool) -> Tensor:
+def mask_statistics(mask: Tensor, rows: int, keys: int, is_causal: bool) -> Tensor:
     """For `replacement`. Each number is a flag that rules a pattern out, or a bound on a window."""
     mask = mask[(None,) * (4 - mask.dim())]
     allowed = mask if mask.dtype == torch.bool else mask == 0
@@ -110,7 +110,7 @@ def _band(left: int | None, right: int | None, is_padded: bool, bottom_right: bo
     return f"the mask is {kind}: in its place pass {', '.join(keywords)}{meaning}"
 
 
-def unlike_neighbours(key: Tensor, value: Tensor) -> Tensor:
+def kv_heads_differ(key: Tensor, value: Tensor) -> Tensor:
     """For each head but the first, whether its keys or values differ from those of the one before."""
-    of_key, of_value = ((each[:, 1:] != each[:, :-1]).any((0, 2, 3)) for each in (key, value))
-    return of_key | of_value
+    keys_differ, values_differ = ((each[:, 1:] != each[:, :-1]).any((0, 2, 3)) for each in (key, value))
+    return keys_differ | values_differ

@@ -46,9 +46,18 @@ class _Tally:
     def site(self, file: str, line: int, seconds: float) -> Site:
         forward, backward = self.forward.total(), self.backward.total()
         return Site(
-            file, line, self.backends.total(), self.untimed, self.sizes, dict(self.backends), forward, backward,
-            (forward + backward) / seconds, self.workspace_bytes, list(self.adviser.advice()),
-        )  # fmt: skip
+            file,
+            line,
+            self.backends.total(),
+            self.untimed,
+            self.sizes,
+            dict(self.backends),
+            forward,
+            backward,
+            (forward + backward) / seconds,
+            self.workspace_bytes,
+            list(self.adviser.advice()),
+        )
 
 
 class _Profiler:

@@ -7,13 +7,26 @@ from torch import Tensor
 
 
 def attention(
-    query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, dropout_p: float = 0.0,
-    is_causal: bool = False, *, scale: float | None = None, enable_gqa: bool = False, align: str = "top_left",
-    window_size: Any = None, seqused_k: Tensor | None = None, softcap: float | None = None,
-    alibi_slopes: Tensor | None = None, sinks: Tensor | None = None, kept: Any = None,
-    key_indices: Tensor | None = None, modify: Any = None,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    align: str = "top_left",
+    window_size: Any = None,
+    seqused_k: Tensor | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
+    kept: Any = None,
+    key_indices: Tensor | None = None,
+    modify: Any = None,
     dtype: torch.dtype = torch.float64,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
+) -> tuple[Tensor, Tensor]:
     """Returns the output and the log-sum-exp. `kept` is the dropout pattern, and `modify` changes all scores.
 
     With a `dtype` below float64 this is the plain computation in that precision, whose error is the yardstick

@@ -95,13 +95,15 @@ class RingAttention(torch.autograd.Function):
                     part, part_lse = ring.attend(block, *inputs)
                 # The derivative of the merge, with the whole row's output and log-sum-exp known.
                 share = torch.exp(part_lse - origin[rows])
-                of_part = (grad_out[rows] * share[..., None]).to(part.dtype)
-                of_lse = share * (torch.linalg.vecdot(part.to(out.dtype), grad_out[rows]) - deltas[rows])
-                gradients = torch.autograd.grad((part, part_lse), inputs, (of_part, of_lse))
+                grad_part = (grad_out[rows] * share[..., None]).to(part.dtype)
+                grad_part_lse = share * (
+                    torch.linalg.vecdot(part.to(out.dtype), grad_out[rows]) - deltas[rows]
+                )
+                gradients = torch.autograd.grad((part, part_lse), inputs, (grad_part, grad_part_lse))
                 grad_query[rows] += gradients[0]
                 totals[0][columns] += gradients[1]
                 totals[1][columns] += gradients[2]
-            # The sums follow their keys one step behind, and go home after the last.
+            # dK and dV travel one step behind their keys, and return to their owner after the last.
             if arrived is not None:
                 totals = [own.add_(earlier) for own, earlier in zip(totals, arrived(), strict=True)]
             arrived = ring.send(totals, 1 if step < len(ring.steps) else 1 - step, tag=2)

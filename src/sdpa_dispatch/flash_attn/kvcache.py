@@ -15,13 +15,26 @@ from .layout import Window, as_keywords, check_rank, dense
 
 
 def flash_attn_with_kvcache(
-    q: Tensor, k_cache: Tensor, v_cache: Tensor, k: Tensor | None = None, v: Tensor | None = None,
-    rotary_cos: Tensor | None = None, rotary_sin: Tensor | None = None, cache_seqlens: int | Tensor | None = None,
-    cache_batch_idx: Tensor | None = None, cache_leftpad: Tensor | None = None, block_table: Tensor | None = None,
-    softmax_scale: float | None = None, causal: bool = False, window_size: Window = (-1, -1), softcap: float = 0.0,
-    rotary_interleaved: bool = True, alibi_slopes: Tensor | None = None, num_splits: int = 0,
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    rotary_cos: Tensor | None = None,
+    rotary_sin: Tensor | None = None,
+    cache_seqlens: int | Tensor | None = None,
+    cache_batch_idx: Tensor | None = None,
+    cache_leftpad: Tensor | None = None,
+    block_table: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Window = (-1, -1),
+    softcap: float = 0.0,
+    rotary_interleaved: bool = True,
+    alibi_slopes: Tensor | None = None,
+    num_splits: int = 0,
     return_softmax_lse: bool = False,
-) -> Any:  # fmt: skip
+) -> Any:
     """Writes `k` and `v` into the cache after `cache_seqlens` tokens, and attends to it. There is no backward pass.
 
     The cache is (batches, room, Hk, E), or with `block_table` (pages, page size, Hk, E). Rotary embedding applies to
@@ -95,7 +108,7 @@ class _Cache:
     ) -> None:
         for name, tensor in (("q", q), ("k_cache", keys), ("v_cache", values)):
             check_rank(name, tensor)
-        if table is not None and not owners is pads is None:
+        if table is not None and (owners is not None or pads is not None):
             raise InvalidArgumentError("block_table takes neither cache_batch_idx nor cache_leftpad")
         lengths = q.new_full(q.shape[:1], lengths, dtype=torch.int32) if isinstance(lengths, int) else lengths
         by_batch = {
@@ -199,7 +212,7 @@ class _Cache:
     ) -> Any:
         (batches, rows), keys, values = q.shape[:2], self.keys, self.values
         used = None if self.lengths is None else self.lengths + added
-        if self.owners is self.pads is self.table is None and not num_splits:
+        if self.owners is None and self.pads is None and self.table is None and not num_splits:
             return dense(
                 q, keys[:batches], values[:batches], seqused_k=used, return_lse=return_lse, **keywords
             )
@@ -213,9 +226,19 @@ class _Cache:
             longest = max([1, *used.tolist()]) if is_readable(used) else longest
             keys, values, starts = self._packed(self.pads.clamp(0, self.room), longest)
         results = varlen_attn(
-            q.flatten(0, 1), keys, values, steps * rows, starts, rows, longest,
-            seqused_k=used, block_table=table, num_splits=num_splits, return_lse=return_lse, **keywords,
-        )  # fmt: skip
+            q.flatten(0, 1),
+            keys,
+            values,
+            steps * rows,
+            starts,
+            rows,
+            longest,
+            seqused_k=used,
+            block_table=table,
+            num_splits=num_splits,
+            return_lse=return_lse,
+            **keywords,
+        )
         if isinstance(results, Tensor):
             return results.unflatten(0, (batches, rows))
         return results[0].unflatten(0, (batches, rows)), results[1].unflatten(1, (batches, rows)).transpose(

@@ -21,9 +21,14 @@ def as_keywords(scale: Any, causal: Any, window_size: Any, softcap: Any, slopes:
     if isinstance(softcap, (int, float)) and softcap < 0:  # as flash-attn takes it
         softcap = None
     return {
-        "scale": scale, "is_causal": bool(causal), "window_size": window_size, "softcap": softcap,
-        "alibi_slopes": slopes, "align": "bottom_right", "enable_gqa": True,
-    }  # fmt: skip
+        "scale": scale,
+        "is_causal": bool(causal),
+        "window_size": window_size,
+        "softcap": softcap,
+        "alibi_slopes": slopes,
+        "align": "bottom_right",
+        "enable_gqa": True,
+    }
 
 
 def check_rank(name: str, tensor: Any, layout: str = "(batch, length, heads, head dim)") -> None:

@@ -1,1 +1,1 @@
-"""Ways into the public call for code that was not written for it."""
+"""Routes code that was written for torch or transformers to the public call."""

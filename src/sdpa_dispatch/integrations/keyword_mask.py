@@ -1,4 +1,4 @@
-"""A mask that is only a description until something other than our attention looks at it."""
+"""A lazy mask, which is materialised only if something other than our attention reads it."""
 
 from typing import Any
 
@@ -28,7 +28,7 @@ class KeywordMask(Tensor):
     is_causal: bool
     align: str
     window_size: tuple[int, int] | None
-    # What the first layer has worked out for the others.
+    # Cached by the first layer for the others.
     is_seen: bool = False
     joined: tuple[Tensor, Any] | None = None
 

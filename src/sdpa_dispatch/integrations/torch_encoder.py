@@ -20,7 +20,7 @@ from ..varlen import varlen_attn
 def dropping_padding(original: Any) -> Callable[..., Tensor]:
     """Takes and returns the class's `forward`."""
     if not isinstance(original, FunctionType):
-        return original  # someone else's stand-in
+        return original  # already replaced by other code
     applies, run = _torch_would_drop_padding, _without_padding
 
     def forward(
@@ -43,7 +43,7 @@ def _torch_would_drop_padding(encoder: Any, src: Tensor, padding: Any) -> bool:
     if not has_values(src) or src.is_nested or src.dim() != 3 or src.is_mps or torch.is_autocast_enabled():
         return False
     if padding.shape != src.shape[:2] or not (padding.dtype == torch.bool or padding.is_floating_point()):
-        return False  # torch says what is wrong
+        return False  # let torch raise its own error
     tensors = (src, *encoder.layers[0].parameters())
     if torch.overrides.has_torch_function(tensors) or not src.numel():
         return False

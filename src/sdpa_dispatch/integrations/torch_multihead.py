@@ -16,14 +16,14 @@ from .._compat import constant_result, multihead_helpers
 
 
 class _Partial(functools.partial):
-    """TorchScript asks only what passes for a function whether it has a form to compile."""
+    """TorchScript looks for `__prepare_scriptable__` only on what it takes for a function."""
 
     __class__ = FunctionType  # type: ignore[assignment]
 
 
 def seen_through(function: Any) -> Callable[..., Any]:
     if not isinstance(function, FunctionType):
-        return function  # someone else's stand-in
+        return function  # already replaced by other code
     # Dynamo knows the function by identity, so it traces into a copy.
     copy = FunctionType(
         function.__code__, function.__globals__, None, function.__defaults__, function.__closure__

@@ -57,9 +57,17 @@ def attention_forward(
     refuse_what_would_be_dropped(module, others)
     if indices is not None and (attention_mask is None or is_worth_gathering(query, key, indices)):
         out = scaled_dot_product_attention(
-            query, key, value, position_bias, dropout, scale=scaling, enable_gqa=True, softcap=softcap, sinks=s_aux,
+            query,
+            key,
+            value,
+            position_bias,
+            dropout,
+            scale=scaling,
+            enable_gqa=True,
+            softcap=softcap,
+            sinks=s_aux,
             key_indices=as_key_indices(indices, key.shape[2]),
-        )  # fmt: skip
+        )
         return out.transpose(1, 2).contiguous(), None
 
     if indices is not None:
@@ -74,15 +82,20 @@ def attention_forward(
             refuse_lost_documents(mask, others.get("position_ids"))
         mask = mask.attn_mask
     elif mask is not None:
-        # As in eager attention, a mask says everything.
+        # As in eager attention, a mask tensor overrides `is_causal`.
         is_causal, mask = False, mask.materialize() if isinstance(mask, KeywordMask) else mask
     else:
         is_causal = bool(getattr(module, "is_causal", False) if is_causal is None else is_causal)
         window = None if sliding_window is None else (sliding_window - 1, sliding_window - 1)
     keywords: dict[str, Any] = {
-        "is_causal": is_causal, "scale": scaling, "enable_gqa": True, "align": align, "window_size": window,
-        "softcap": softcap, "sinks": s_aux,
-    }  # fmt: skip
+        "is_causal": is_causal,
+        "scale": scaling,
+        "enable_gqa": True,
+        "align": align,
+        "window_size": window,
+        "softcap": softcap,
+        "sinks": s_aux,
+    }
     if is_causal and query.shape[2] == 1 and align == "bottom_right" and window is None:
         keywords["is_causal"], keywords["align"] = False, "top_left"  # the one row sees every key
     if position_bias is not None:
@@ -133,8 +146,8 @@ def _packing_of(mask: KeywordMask, documents: Tensor, given: Packing | None) -> 
         )
         return given
     if mask.joined is None or mask.joined[0] is not given[0]:  # this waits for the device, so layers share it
-        of_queries, of_keys = (torch.cat([each, mask.offsets]).unique() for each in given[:2])
-        mask.joined = given[0], (of_queries, of_keys, mask.longest, mask.longest)
+        cu_seq_q, cu_seq_k = (torch.cat([each, mask.offsets]).unique() for each in given[:2])
+        mask.joined = given[0], (cu_seq_q, cu_seq_k, mask.longest, mask.longest)
     return mask.joined[1]
 
 

@@ -1,4 +1,4 @@
-"""transformers' mask interface: finds the keywords that say what a mask would."""
+"""transformers' mask interface: expresses a mask as keywords where it can."""
 
 from typing import Any
 

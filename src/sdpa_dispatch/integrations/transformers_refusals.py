@@ -17,12 +17,28 @@ _PATCH = 'use "sdpa" under sdpa_dispatch.patch()'
 # Models hand their own keyword arguments down to attention. These tensors have had their effect before it.
 _SPENT_TENSORS = frozenset(
     {
-        "position_ids", "cache_position", "seq_idx", "token_type_ids", "mm_token_type_ids", "input_ids",
-        "labels", "shift_labels", "num_items_in_batch", "logits_to_keep", "image_sizes", "image_grid_thw",
-        "video_grid_thw", "rope_deltas", "encoder_hidden_states", "encoder_attention_mask",
-        "length", "special_tokens_mask", "offset_mapping", "overflow_to_sample_mapping",
+        "position_ids",
+        "cache_position",
+        "seq_idx",
+        "token_type_ids",
+        "mm_token_type_ids",
+        "input_ids",
+        "labels",
+        "shift_labels",
+        "num_items_in_batch",
+        "logits_to_keep",
+        "image_sizes",
+        "image_grid_thw",
+        "video_grid_thw",
+        "rope_deltas",
+        "encoder_hidden_states",
+        "encoder_attention_mask",
+        "length",
+        "special_tokens_mask",
+        "offset_mapping",
+        "overflow_to_sample_mapping",
     }
-)  # fmt: skip
+)
 
 
 def require_attention_interface(config: Any) -> None:

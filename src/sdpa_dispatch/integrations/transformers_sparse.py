@@ -14,7 +14,7 @@ GATHER_COST, READ_COST = 100, 20
 
 @constant_result
 def lists_its_keys(model_module: str) -> bool:
-    """Whether the model makes its mask from `indices` alone, so that they are cache slots and say everything.
+    """Whether the model makes its mask from `indices` alone, so that they are cache slots and replace the mask.
 
     The indexer has then applied causality, padding and the boundaries of documents.
     """

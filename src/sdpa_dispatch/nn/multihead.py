@@ -196,7 +196,7 @@ class MultiheadAttention(nn.Module):
         query, key, value = inputs[:3]
         packed, bias = placed(self.in_proj_weight), placed(self.in_proj_bias)
         is_strided_nested = query.is_nested and query.layout == torch.strided
-        if packed is not None and query is key is value and not is_strided_nested:
+        if packed is not None and query is key and key is value and not is_strided_nested:
             return list(F.linear(query, packed, bias).split_with_sizes(self._widths, -1))
         weights = map(placed, self._separate_weights()) if packed is None else packed.split(self._widths)
         biases = [None] * 3 if bias is None else bias.split(self._widths)
@@ -229,7 +229,7 @@ class MultiheadAttention(nn.Module):
                 self._with_extra_keys(value, placed(self.bias_v)),
             )
 
-        # is_causal vouches for attn_mask, which then need not be read, unless it lets every row see extra keys.
+        # `is_causal` promises that attn_mask is causal, so it is read only if every row also sees extra keys.
         mask = inputs.attn_mask
         if is_causal and extra_keys and mask is None:
             keys = key.shape[2] - extra_keys

@@ -8,7 +8,7 @@ from torch import Tensor
 from sdpa_dispatch_kernels.call import Call
 
 from ..adapters.autocast import autocast_inputs
-from ..backends.math import for_each_head, softmax_terms
+from ..backends.math import kv_for_each_head, softmax_terms
 from ..core.arguments import as_call
 from ..core.devices import Device, find_device, read_device
 from ..core.spec import describe
@@ -33,9 +33,11 @@ def attention_weights(query: Tensor, key: Tensor, value: Tensor, **keywords: Any
 
 def _with_weights(call: Call) -> tuple[Tensor, Tensor]:
     with torch.autocast("cpu" if call.query.is_meta else call.query.device.type, enabled=False):
-        weights, total, _ = softmax_terms(call)
-        weights = weights / total
-        return (weights @ for_each_head(call.value, call)).to(call.query.dtype), weights.to(call.query.dtype)
+        weights, row_sum, _ = softmax_terms(call)
+        weights = weights / row_sum
+        return (weights @ kv_for_each_head(call.value, call)).to(call.query.dtype), weights.to(
+            call.query.dtype
+        )
 
 
 def explain_weights(query: Tensor, key: Tensor, value: Tensor, *, device: Any, **keywords: Any) -> Decision:

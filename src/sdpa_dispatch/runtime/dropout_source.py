@@ -18,10 +18,7 @@ def check_dropout_source(backend: str, device: torch.device) -> None:
     if device.type != "cuda" or torch.cuda.is_current_stream_capturing():
         return
     generator = torch.cuda.default_generators[device.index]
-    note((device.index, generator.initial_seed(), generator.get_offset()), backend)
-
-
-def note(generator_state: tuple[int, ...], backend: str) -> None:
+    generator_state = device.index, generator.initial_seed(), generator.get_offset()
     if not is_in_backward():
         if len(_drawn_by) >= _MOST_REMEMBERED:
             _drawn_by.pop(next(iter(_drawn_by)), None)

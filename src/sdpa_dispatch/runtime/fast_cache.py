@@ -42,7 +42,7 @@ def _unguarded_key(call: Call) -> Hashable:
         mask is None or (mask.shape[3] == keys, mask.dtype),
         call.options,
         is_grad_enabled(),
-        switches.own_state,
+        switches.serialized_state,
         torch_state(),
         getenv(BACKENDS_KEY),
         getenv(TUNING_KEY),

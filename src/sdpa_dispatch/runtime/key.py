@@ -73,7 +73,7 @@ def key_of(call: Call) -> PlanKey | None:
         tuple(keywords),
         options,
         (needed_gradients(call),) if call.score_mod is not None or is_transformed() else gradients,
-        switches.own_state,
+        switches.serialized_state,
         torch_state(),
     )
     return _make(PlanKey, fields)

@@ -12,7 +12,7 @@ from ..core.backend import Output
 from ..core.devices import Device, read_device
 from ..core.environment import BACKENDS_KEY, DEBUG_KEY, TUNING_KEY, getenv
 from ..core.locks import fork_safe_lock
-from ..core.metadata import check_metadata, checked_when_run, has_checked_metadata
+from ..core.metadata import check_metadata, has_checked_metadata, with_deferred_check
 from ..core.spec import Spec, describe
 from ..core.validate import validate
 from ..selection import switches, tables
@@ -46,11 +46,11 @@ class Plan:
         self.backend = str(self._selection.backend)
         self._has_values = not (spec.traced or spec.transformed)
         self._checks_metadata = has_checked_metadata(call)
-        # What must pass before the call counts as made. Most plans have nothing.
-        self.admit: Callable[[Call], Call] | None = None
+        # Checks of values that run before each call. Most plans have none.
+        self.precheck: Callable[[Call], Call] | None = None
         if self._checks_metadata or call.options.dropout_p:
-            self.admit = self._admit
-        is_bare = self._has_values and not (self.admit or self._selection.repairs)
+            self.precheck = self._precheck
+        is_bare = self._has_values and not (self.precheck or self._selection.repairs)
         self.suits_fast_cache = is_bare and spec.is_static and self._is_guardable(spec, settings)
         self._verdicts: Verdicts | None = None
         self._last: Decision | None = None
@@ -60,13 +60,13 @@ class Plan:
         backend = BACKENDS[self.backend]
         # The fast cache buckets the key length of any call with few rows, and a plan that trains is for one length.
         needs_exact_length = spec.may_backward and spec.queries < spec.keys and spec.queries <= FEW_ROWS
-        asks_a_gpu = backend.probe and self.device.kind != "cpu"
-        minds_addresses = checks.alignment in backend.checks or asks_a_gpu or not settings.repair
-        return not (needs_exact_length or minds_addresses)
+        probes_a_gpu = backend.probe and self.device.kind != "cpu"
+        depends_on_alignment = checks.alignment in backend.checks or probes_a_gpu or not settings.repair
+        return not (needs_exact_length or depends_on_alignment)
 
-    def _admit(self, call: Call) -> Call:
+    def _precheck(self, call: Call) -> Call:
         if self._checks_metadata and not self._has_values:
-            return checked_when_run(call)
+            return with_deferred_check(call)
         if self._checks_metadata:
             check_metadata(call)
         if call.options.dropout_p and self._has_values:
@@ -93,8 +93,8 @@ def run(call: Call, nested: str | None = None, needed_adapter: bool = True) -> O
         if plan.has_run:  # Guards take a while to make, and a prompt's length seldom returns.
             fast_cache.remember(call, plan.run, revision)
         plan.has_run = True
-    if plan.admit:
-        call = plan.admit(call)
+    if plan.precheck:
+        call = plan.precheck(call)
     if observers.has_observers or (getenv(DEBUG_KEY) and observers.is_watched()):
         return observers.notify(plan.decision(call, nested), call, plan.run)
     return plan.run(call)

@@ -18,7 +18,7 @@ from sdpa_dispatch_kernels.call import Call
 from .. import _compat
 from .._compat import constant_result
 from ..backends import portable
-from ..backends.autograd.flat import join, split
+from ..backends.autograd.flat import flatten, unflatten
 from ..backends.autograd.schema import SCALAR_SCHEMA, TENSOR_SCHEMA, TENSORS, from_schema, to_schema
 from ..core import environment
 from ..core.backend import Output
@@ -38,7 +38,7 @@ _SCHEMA = f"{TENSOR_SCHEMA}, {SCALAR_SCHEMA}, str settings"
 def trace(call: Call) -> Output:
     # Reading these here makes Dynamo guard on them, so a change of our switches compiles again.
     variables = environment.SDPA_BACKENDS, environment.SDPA_TUNING, environment.SDPA_DEBUG
-    settings = _frozen_settings(switches.own_state, observers.has_observers, *variables)
+    settings = _frozen_settings(switches.serialized_state, observers.has_observers, *variables)
     tensors, scalars = to_schema(call)
     arguments = (*tensors, *scalars, settings)
     if _compat.is_transformed():
@@ -86,14 +86,14 @@ def run_portably(call: Call) -> Output:
         return portable.attend(call)
 
 
-def _with_example_sizes(call: Call) -> Call:
+def _with_size_hints(call: Call) -> Call:
     """No check can be asked about a size that depends on data, so the checks see an example in its place.
 
     Unrelated sizes get different examples, and so cannot pass for equal.
     """
-    tensors, frame = split(call)
+    tensors, static = flatten(call)
     sizes = [size for each in tensors if each is not None for size in each.shape]
-    if not any(map(_compat.depends_on_data, (*sizes, frame.max_q, frame.max_k))):
+    if not any(map(_compat.is_unbacked, (*sizes, static.max_q, static.max_k))):
         return call
     query, key = call.query, call.key
     axes = [(key.shape[-2], call.value, -2)]
@@ -102,23 +102,23 @@ def _with_example_sizes(call: Call) -> Call:
     equals = {str(other.shape[axis]): size for size, other, axis in axes if _assume_equal(size, other, axis)}
 
     def example(size: Any) -> Any:
-        size = equals.get(str(size), size) if _compat.depends_on_data(size) else size
-        return _compat.example_size(size) if _compat.depends_on_data(size) else size
+        size = equals.get(str(size), size) if _compat.is_unbacked(size) else size
+        return _compat.size_hint(size) if _compat.is_unbacked(size) else size
 
     def stand_in(tensor: Tensor) -> Tensor:
         shape, strides = ([example(size) for size in each] for each in (tensor.shape, tensor.stride()))
         return tensor.new_empty_strided(shape, strides).requires_grad_(tensor.requires_grad)
 
-    with _compat.off_the_record(has_fake_tensors=True):
+    with _compat.disable_tracing(has_fake_tensors=True):
         stand_ins = [None if each is None else stand_in(each) for each in tensors]
-    return join(stand_ins, frame._replace(max_q=example(frame.max_q), max_k=example(frame.max_k)))
+    return unflatten(stand_ins, static._replace(max_q=example(static.max_q), max_k=example(static.max_k)))
 
 
 def _assume_equal(size: Any, other: Any, axis: int) -> bool:
     """Whether it was assumed. The graph then checks it when it runs."""
-    if other is None or other.dim() < -axis or _compat.holds(other.shape[axis] == 1):
+    if other is None or other.dim() < -axis or _compat.statically_known(other.shape[axis] == 1):
         return False
-    if is_unknown := _compat.depends_on_data(size) or _compat.depends_on_data(other.shape[axis]):
+    if is_unknown := _compat.is_unbacked(size) or _compat.is_unbacked(other.shape[axis]):
         _compat.assume(size == other.shape[axis])
     return is_unknown
 
@@ -126,7 +126,7 @@ def _assume_equal(size: Any, other: Any, axis: int) -> bool:
 def _attention(*arguments: Any) -> list[Tensor]:
     call, settings = _as_call(arguments[:-1]), Settings.parse(arguments[-1])
     is_fake = any(_compat.is_fake(each) for each in arguments[: len(TENSORS)])
-    example = _with_example_sizes(call) if is_fake else call
+    example = _with_size_hints(call) if is_fake else call
     if is_exporting_onnx():
         validate(example)
         return [each for each in portable.attend(call) if each is not None]
@@ -138,7 +138,7 @@ def _attention(*arguments: Any) -> list[Tensor]:
         gradients = needed_gradients(call)
         torch.ops.sdpa_dispatch.report(*detached, verdicts, [name in gradients for name in TENSORS])
     with _compat.without_autocast():
-        return [each for each in plan.run(plan.admit(call) if plan.admit else call) if each is not None]
+        return [each for each in plan.run(plan.precheck(call) if plan.precheck else call) if each is not None]
 
 
 _library = torch.library.Library("sdpa_dispatch", "FRAGMENT")

@@ -11,16 +11,16 @@ from torch import Tensor
 from sdpa_dispatch_kernels.call import Call, empty_output
 from sdpa_dispatch_kernels.tiles import FEW_ROWS
 
-from ..backends.hidden_keys import hiding_keys
-from ..backends.math import attend, each_query_head, times_listed
-from ..backends.portable import cleared, keywords_as_mask, seen_through
+from ..backends.hidden_keys import guard_masked_keys
+from ..backends.math import attend, key_counts, repeat_kv
+from ..backends.portable import keywords_as_mask, rows_seeing, zero_unused_keys
 from ..backends.sinks import with_sinks
 from ..core import parts
 from ..core.backend import Output, Runner
 from ..core.band import Band
 from ..core.dropout import draw_seed
 from ..core.functions import allowed_by_functions, grid_of, mask_functions
-from ..core.parts import Batches, Place
+from ..core.parts import BatchRange, TokenRange
 from ..core.readable import is_capturing
 from ..core.shapes import rearranged
 from ..core.spec import Spec
@@ -54,9 +54,9 @@ def _lists_many_keys(spec: Spec) -> bool:
 
 
 def listed_as_mask(run: Runner, call: Call) -> Output:
-    counts = times_listed(call)
+    counts = key_counts(call)
     is_listed = counts.any(2)[..., None]  # A key that no row lists may hold NaN.
-    bias = each_query_head(counts.to(torch.promote_types(call.query.dtype, torch.float32)).log(), call)
+    bias = repeat_kv(counts.to(torch.promote_types(call.query.dtype, torch.float32)).log(), call)
     key, value = (torch.where(is_listed, operand, 0) for operand in (call.key, call.value))
     return run(call._replace(key=key, value=value, attn_mask=_both(call.attn_mask, bias), key_indices=None))
 
@@ -80,11 +80,11 @@ def one_mask(run: Runner, call: Call) -> Output:
         used,
         call.alibi_slopes,
     )
-    key, value = cleared(call.key, used), cleared(call.value, used)
+    key, value = zero_unused_keys(call.key, used), zero_unused_keys(call.value, used)
     plain = _plain(call, mask[(None,) * (4 - mask.dim())])._replace(key=key, value=value, seqused_k=None)
     if options.left is None and options.right is None:
         return run(plain)
-    return hiding_keys(run, plain, partial(seen_through, mask))
+    return guard_masked_keys(run, plain, partial(rows_seeing, mask))
 
 
 def sequences(run: Runner, call: Call) -> Output:
@@ -105,15 +105,17 @@ def row_blocks(run: Runner, call: Call) -> Output:
         return run(plain if band.is_open else plain._replace(options=plain.options._replace(right=0)))
     every_row = slice(0, band.rows)
     reach = band.reach(every_row)
-    if not mask_functions(call) and (reach.start == reach.stop or band.holds(every_row, reach)):
+    if not mask_functions(call) and (reach.start == reach.stop or band.covers(every_row, reach)):
         return _assembled(run, call, _row_blocks(call, band))
-    return _hiding_keys_of_blocks(run, call, band, slice(reach.start - reach.start % _ALIGNMENT, reach.stop))
+    return _guard_masked_keys_of_blocks(
+        run, call, band, slice(reach.start - reach.start % _ALIGNMENT, reach.stop)
+    )
 
 
-def _hiding_keys_of_blocks(run: Runner, call: Call, band: Band, reach: slice) -> Output:
+def _guard_masked_keys_of_blocks(run: Runner, call: Call, band: Band, reach: slice) -> Output:
     """Blocks overlap in their keys, so those in reach are copied once for all of them."""
 
-    def blocks() -> Iterator[tuple[Batches, Batches, Call]]:
+    def blocks() -> Iterator[tuple[BatchRange, BatchRange, Call]]:
         for rows, keys, rest in _row_blocks(call, band):
             yield rows, keys._replace(start=keys.start - reach.start if keys.length else 0), rest
 
@@ -121,12 +123,12 @@ def _hiding_keys_of_blocks(run: Runner, call: Call, band: Band, reach: slice) ->
         found = []
         for rows, keys, rest in blocks():
             own, mask = keys.take(flags), rest.attn_mask
-            sees = own.any(2, keepdim=True) if mask is None or not keys.length else seen_through(mask, own)
+            sees = own.any(2, keepdim=True) if mask is None or not keys.length else rows_seeing(mask, own)
             found.append(sees.expand(-1, -1, rows.length))
         return torch.cat(found[::-1], 2)
 
     within_reach = call._replace(key=call.key[:, :, reach], value=call.value[:, :, reach])
-    return hiding_keys(lambda own: _assembled(run, own, blocks()), within_reach, rows_that_see)
+    return guard_masked_keys(lambda own: _assembled(run, own, blocks()), within_reach, rows_that_see)
 
 
 def _plain(call: Call, mask: Tensor | None) -> Call:
@@ -134,7 +136,7 @@ def _plain(call: Call, mask: Tensor | None) -> Call:
     return call._replace(attn_mask=mask, options=options, alibi_slopes=None, mask_mod=None, block_mask=None)
 
 
-def _row_blocks(call: Call, band: Band) -> Iterator[tuple[Batches, Batches, Call]]:
+def _row_blocks(call: Call, band: Band) -> Iterator[tuple[BatchRange, BatchRange, Call]]:
     """The last rows come first. They see the most keys, so they are the ones that a decision describes."""
     batches, heads = (slice(0, size) for size in call.query.shape[:2])
     blocks = list(_reaches(call, band))[::-1]
@@ -154,7 +156,7 @@ def _row_blocks(call: Call, band: Band) -> Iterator[tuple[Batches, Batches, Call
             mask = _both(
                 mask, allowed_by_functions(call, grid_of(call.query.device, batches, heads, rows, keys))
             )
-        if count and (call.alibi_slopes is not None or not band.holds(rows, keys)):
+        if count and (call.alibi_slopes is not None or not band.covers(rows, keys)):
             if biases is None:
                 tallest = min(band.rows, BLOCK_ROWS)
                 upside_down = band.reversed_bias(call, slice(0, tallest), first, width + -width % _ALIGNMENT)
@@ -162,7 +164,11 @@ def _row_blocks(call: Call, band: Band) -> Iterator[tuple[Batches, Batches, Call
                     2, torch.arange(tallest - 1, -1, -1, device=upside_down.device)
                 )
             mask = _both(mask, biases[:, :, :height, start : start + count])
-        yield Batches(batches, height, rows.start), Batches(batches, count, keys.start), _plain(call, mask)
+        yield (
+            BatchRange(batches, height, rows.start),
+            BatchRange(batches, count, keys.start),
+            _plain(call, mask),
+        )
 
 
 def _reaches(call: Call, band: Band) -> Iterator[tuple[slice, slice]]:
@@ -192,7 +198,7 @@ def _both(mask: Tensor | None, other: Tensor) -> Tensor:
     return torch.where(other == -math.inf, -math.inf, mask + other)
 
 
-def _assembled(run: Runner, call: Call, pieces: Iterable[tuple[Place, Place, Call]]) -> Output:
+def _assembled(run: Runner, call: Call, pieces: Iterable[tuple[TokenRange, TokenRange, Call]]) -> Output:
     """Each piece has the places of its rows and keys, and all of its call but query, key and value."""
     query, key, value = call.qkv
     results: list[Tensor] = []
@@ -204,7 +210,7 @@ def _assembled(run: Runner, call: Call, pieces: Iterable[tuple[Place, Place, Cal
         out, lse = (run if keys.length else attend)(
             rest._replace(query=own_query, key=own_key, value=own_value)
         )
-        if isinstance(rows, Batches) and out.shape[:3] == query.shape[:3]:
+        if isinstance(rows, BatchRange) and out.shape[:3] == query.shape[:3]:
             return out, lse
         if not results:
             results = [empty_output(query.detach(), out.shape[3]).zero_()]
@@ -213,10 +219,10 @@ def _assembled(run: Runner, call: Call, pieces: Iterable[tuple[Place, Place, Cal
     return results[0], results[1] if len(results) > 1 else None
 
 
-def _take(operand: Any, place: Place) -> tuple[Any, Any]:
+def _take(operand: Any, span: TokenRange) -> tuple[Any, Any]:
     if operand.requires_grad and torch.is_grad_enabled():
-        return _Take.apply(operand, place)
-    return operand, rearranged(operand, place.take)
+        return _Take.apply(operand, span)
+    return operand, rearranged(operand, span.take)
 
 
 class _Take(torch.autograd.Function):
@@ -224,17 +230,17 @@ class _Take(torch.autograd.Function):
     where slicing would fill a new one for each."""
 
     @staticmethod
-    def forward(ctx: Any, whole: Tensor, place: Place) -> tuple[Tensor, Tensor]:
-        ctx.place, ctx.shape = place, whole.shape
+    def forward(ctx: Any, whole: Tensor, span: TokenRange) -> tuple[Tensor, Tensor]:
+        ctx.span, ctx.shape = span, whole.shape
         ctx.set_materialize_grads(False)
-        return whole.detach(), place.take(whole.detach())
+        return whole.detach(), span.take(whole.detach())
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, None]:
         total, part = grads
         if part is not None:
             total = part.new_zeros(ctx.shape) if total is None else total
-            ctx.place.add(total, part)
+            ctx.span.add(total, part)
         return total, None
 
 
@@ -242,11 +248,11 @@ class _Put(torch.autograd.Function):
     """For parts that do not overlap, in a whole that needs no gradient of its own."""
 
     @staticmethod
-    def forward(ctx: Any, whole: Tensor, part: Tensor, place: Place) -> Tensor:
-        ctx.place = place
-        place.put(whole.detach(), part)
+    def forward(ctx: Any, whole: Tensor, part: Tensor, span: TokenRange) -> Tensor:
+        ctx.span = span
+        span.put(whole.detach(), part)
         return whole.detach()
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> tuple[Tensor, Tensor, None]:
-        return grads[0], ctx.place.take(grads[0]), None
+        return grads[0], ctx.span.take(grads[0]), None

@@ -7,7 +7,7 @@ import torch
 
 from sdpa_dispatch_kernels.tiles import FEW_ROWS
 
-from .._compat import example_size
+from .._compat import size_hint
 from ..backends.aten.native import is_for_flash_impl
 from ..core.spec import Spec
 from ..errors import dtype_name
@@ -49,7 +49,7 @@ def _suits_torchs_cpu_kernel(spec: Spec) -> bool:
     # It would take a call from Python for each length.
     least_rows = 128 if {"seqused_k", "packed"}.intersection(spec.features) else 32
     # Both are right at any size, so a graph is not tied to the answer.
-    return example_size(spec.queries) >= least_rows and example_size(spec.keys) >= 64
+    return size_hint(spec.queries) >= least_rows and size_hint(spec.keys) >= 64
 
 
 def _user_chose_a_flash_kernel(spec: Spec) -> str | None:

@@ -1,6 +1,6 @@
-"""Views and linear copies that cure a rejection.
+"""Views and linear copies that fix a rejection.
 
-A repair is only the code that runs. What it leaves is found by running that code on tensors with no data.
+A repair is only the code that runs. The call that it produces is found by a dry run on meta tensors.
 """
 
 import itertools
@@ -19,8 +19,8 @@ from sdpa_dispatch_kernels.tiles import FEW_ROWS
 from .. import _compat
 from ..backends.autograd.flat import map_tensors
 from ..core.backend import Backend, Output, Runner
-from ..core.dropout import draw_seed, skipping_heads
-from ..core.shapes import Shape, batch_shape_of, broadcast_size, compact, heads_of, rearranged, with_operands
+from ..core.dropout import draw_seed, with_head_offset
+from ..core.shapes import Shape, batch_shape_of, broadcast_size, heads_of, map_qkv, rearranged, unexpand
 from ..core.spec import Spec, geometry, is_aligned
 from ..quantization import QuantizedTensor
 from . import lowerings
@@ -28,15 +28,15 @@ from . import lowerings
 
 class Repair(NamedTuple):
     name: str
-    cures: tuple[str, ...]  # checks
+    fixes: tuple[str, ...]  # checks
     run: Callable[[Runner, Call], Output]
-    note: Callable[[Spec], str]  # given the call that it leaves
+    note: Callable[[Spec], str]  # given the repaired call
     is_lowering: bool = False
-    suits: Callable[[Backend, Spec], bool] = lambda backend, spec: True
+    applies_to: Callable[[Backend, Spec], bool] = lambda backend, spec: True
 
 
-class Repaired(NamedTuple):
-    """A call as some repairs leave it. Where they cut it into parts, this is the first."""
+class RepairedCall(NamedTuple):
+    """A call after some repairs. Where they cut it into parts, this is the first."""
 
     call: Call
     spec: Spec
@@ -46,17 +46,17 @@ class Repaired(NamedTuple):
 
 
 class _ReachedError(Exception):
-    """Ends a rehearsal, carrying the call that the repair passed on."""
+    """Ends a dry run, carrying the call that the repair passed on."""
 
 
-def rehearse(repair: Repair, before: Repaired) -> Repaired:
+def dry_run_on_meta(repair: Repair, before: RepairedCall) -> RepairedCall:
     """Returns `before` if the repair changes nothing."""
 
     def stop(call: Call) -> Output:
         raise _ReachedError(call)
 
     is_fake = _compat.is_fake(before.call.query)
-    with _compat.off_the_record(is_fake):
+    with _compat.disable_tracing(is_fake):
         call = given = map_tensors(before.call, Tensor.detach if is_fake else _without_data)
         try:
             repair.run(stop, given)
@@ -71,7 +71,7 @@ def rehearse(repair: Repair, before: Repaired) -> Repaired:
         }
         copied = before.copied_bytes + sum(each.untyped_storage().nbytes() for each in copies.values())
     note = f"{repair.name}: {repair.note(spec).format(copies=', '.join(copies))}"
-    return Repaired(call, spec, (*before.repairs, repair.name), (*before.notes, note), copied)
+    return RepairedCall(call, spec, (*before.repairs, repair.name), (*before.notes, note), copied)
 
 
 def _operands(call: Call) -> dict[str, Tensor]:
@@ -93,17 +93,17 @@ def _copy_unless(is_fit: Callable[[Tensor], bool]) -> Callable[[Runner, Call], O
         # Unlike `contiguous`, this also resets the stride of a dimension of size 1.
         return tensor if is_fit(tensor) else tensor.clone(memory_format=torch.contiguous_format)
 
-    return lambda run, call: run(with_operands(call, copied))
+    return lambda run, call: run(map_qkv(call, copied))
 
 
 def _in_float32(run: Runner, call: Call) -> Output:
     def widened(tensor: Tensor) -> Tensor:
-        return compact(tensor, tensor.dim()).float().expand(tensor.shape)
+        return unexpand(tensor, tensor.dim()).float().expand(tensor.shape)
 
     mask = call.attn_mask
     if mask is not None and mask.dtype == call.query.dtype:
         mask = widened(mask)
-    out, lse = run(with_operands(call, widened)._replace(attn_mask=mask))
+    out, lse = run(map_qkv(call, widened)._replace(attn_mask=mask))
     return out.to(call.query.dtype), lse
 
 
@@ -122,7 +122,7 @@ def _lift(tensor: Tensor, rank: int) -> Tensor:
 def _view_as_4d(run: Runner, call: Call) -> Output:
     rank = max(operand.dim() for operand in call.qkv)
     batch = batch_shape_of(*(operand.shape for operand in call.qkv))
-    call = with_operands(call, lambda tensor: _lift(tensor, 4).expand(*batch or (1,), -1, -1, -1))
+    call = map_qkv(call, lambda tensor: _lift(tensor, 4).expand(*batch or (1,), -1, -1, -1))
     if call.attn_mask is not None:
         call = call._replace(attn_mask=_lift(call.attn_mask, call.query.dim()))
     out, lse = _fold_batches(run, call)
@@ -137,7 +137,7 @@ def _fold_batches(run: Runner, call: Call) -> Output:
     if mask is not None and math.prod(mask.shape[:-3]) != 1 and len(batch) > 1:
         mask = mask.expand(*batch, -1, -1, -1)
     if mask is None or _folds_in_place(mask):
-        folded = with_operands(call, lambda tensor: tensor.flatten(0, -4))._replace(
+        folded = map_qkv(call, lambda tensor: tensor.flatten(0, -4))._replace(
             attn_mask=None if mask is None else mask.flatten(0, -4),
             seqused_k=None if used is None else used.reshape(-1),
             alibi_slopes=slopes.flatten(0, -2) if has_own_slopes else slopes,  # type: ignore[union-attr]
@@ -148,11 +148,11 @@ def _fold_batches(run: Runner, call: Call) -> Output:
     heads = math.prod(batch[1:]) * broadcast_size(*(heads_of(operand.shape) for operand in call.qkv))
 
     def run_slice(index: int) -> Output:
-        sliced = with_operands(call, lambda tensor: tensor[index])._replace(
+        sliced = map_qkv(call, lambda tensor: tensor[index])._replace(
             attn_mask=mask[index],
             seqused_k=None if used is None else used[index],
             alibi_slopes=slopes[index] if has_own_slopes else slopes,  # type: ignore[index]
-            seed=None if seed is None else skipping_heads(seed, index * heads),
+            seed=None if seed is None else with_head_offset(seed, index * heads),
         )
         return _fold_batches(run, sliced)
 
@@ -171,7 +171,7 @@ def _expand_batch(run: Runner, call: Call) -> Output:
     sizes = [operand.shape[0] for operand in call.qkv]
     if call.packing is not None or sizes[0] == sizes[1] == sizes[2]:
         return run(call)
-    return run(with_operands(call, lambda tensor: tensor.expand(broadcast_size(*sizes), -1, -1, -1)))
+    return run(map_qkv(call, lambda tensor: tensor.expand(broadcast_size(*sizes), -1, -1, -1)))
 
 
 def _group_heads(run: Runner, call: Call) -> Output:
@@ -210,9 +210,9 @@ _ORDER = (
         ("row_sinks",),
         lowerings.row_sinks,
         lambda _: "added them through the log-sum-exp",
-        suits=lambda backend, spec: "return_lse" in backend.features,
+        applies_to=lambda backend, spec: "return_lse" in backend.features,
     ),
-    Repair("float32", ("dtype",), _in_float32, lambda _: "converted {copies}", suits=_is_worth_widening),
+    Repair("float32", ("dtype",), _in_float32, lambda _: "converted {copies}", applies_to=_is_worth_widening),
     Repair(
         "last_stride",
         ("last_dim_stride",),

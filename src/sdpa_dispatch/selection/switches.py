@@ -61,7 +61,7 @@ class _Layer:
 _layers = [_Layer()]
 _lock = fork_safe_lock()
 # What the layers come to, as one string: quick to hash, and a constant that torch.compile can guard on.
-own_state = json.dumps(vars(_layers[0]))
+serialized_state = json.dumps(vars(_layers[0]))
 revision = 0  # rises before and after each change of it
 
 
@@ -71,12 +71,12 @@ def _over(outer: str, layer: _Layer) -> str:
 
 
 def _publish() -> None:
-    global own_state, revision
+    global serialized_state, revision
     revision += 1
     state = json.dumps(vars(_layers[0]))
     for layer in _layers[1:]:
         state = _over(state, layer)
-    own_state = state
+    serialized_state = state
     revision += 1
 
 
@@ -87,14 +87,17 @@ def sdpa_kernel(backends: Any, set_priority: bool = False, repair: bool = True) 
     With `set_priority` they are tried in the order given. With `repair=False` no view or copy is made to
     satisfy a backend.
     """
-    global own_state
+    global serialized_state
     if is_dynamo_compiling():
         # Dynamo can follow an assignment, but not a lock.
-        outer, own_state = own_state, _state_inside(own_state, backends, set_priority, repair)
+        outer, serialized_state = (
+            serialized_state,
+            _state_inside(serialized_state, backends, set_priority, repair),
+        )
         try:
             yield
         finally:
-            own_state = outer
+            serialized_state = outer
         return
     layer = _block(backends, set_priority, repair)
     with _lock:
@@ -162,8 +165,8 @@ def _in_order(backends: Any, what: str = "backend") -> list[str]:
 
 
 def current_settings(own: str | None = None) -> Settings:
-    """`own` is `own_state` as a graph that is being traced has it."""
-    layer = _Layer(**json.loads(own or own_state))
+    """`own` is `serialized_state` as a graph that is being traced has it."""
+    layer = _Layer(**json.loads(own or serialized_state))
     disabled, first, named = layer.disabled, layer.first, layer.named
     listed = [word for word in environment.SDPA_BACKENDS.split(",") if word.strip()]
     if names := _in_order(listed, "backend in SDPA_BACKENDS"):

@@ -41,7 +41,7 @@ class Table(NamedTuple):
     entries: dict[str, Entry]  # by `call_class`
 
 
-class Advice(NamedTuple):
+class TuningChoice(NamedTuple):
     source: str = ""
     entry: Entry | None = None
     ignored: str | None = None
@@ -81,19 +81,19 @@ def call_class(spec: Spec) -> str:
     return " ".join(words)
 
 
-def advice_for(spec: Spec, path: str | None) -> Advice:
+def tuning_for(spec: Spec, path: str | None) -> TuningChoice:
     if path is None:
-        return Advice()
+        return TuningChoice()
     source, table = (path, load(path)) if path else _shipped().get(spec.device.model, ("", None))
     if table is None:
-        return Advice()
+        return TuningChoice()
     if _words(table.device) != _words(spec.device.model):
         cause = f"it was measured on {table.device!r}, and this is {spec.device.model!r}"
-        return Advice(ignored=f"{source} is not applied: {cause}")
+        return TuningChoice(ignored=f"{source} is not applied: {cause}")
     if not spec.is_static:
-        return Advice(ignored=f"{source} is not applied: the sizes are dynamic")
+        return TuningChoice(ignored=f"{source} is not applied: the sizes are dynamic")
     wanted = _words(call_class(spec))
-    return Advice(
+    return TuningChoice(
         source, next((entry for name, entry in table.entries.items() if _words(name) == wanted), None)
     )
 

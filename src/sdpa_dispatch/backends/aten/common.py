@@ -9,16 +9,16 @@ from torch import Tensor
 
 from sdpa_dispatch_kernels.call import Call, Options
 
-from ..._compat import example_size, holds
+from ..._compat import size_hint, statically_known
 from ...core.backend import Memory, Output, Runner, fused_saved_bytes
 from ...core.band import Band
 from ...core.devices import TORCH_VERSION, read_device
 from ...core.readable import is_readable
 from ...core.spec import Spec, TensorSpec
-from ..autograd.function import differentiate_afresh, safe_to_save
+from ..autograd.function import differentiate_afresh, with_saveable_mask
 from ..autograd.kernel import load_kernel
-from ..hidden_keys import hiding_keys
-from ..portable import seen_through
+from ..hidden_keys import guard_masked_keys
+from ..portable import rows_seeing
 from . import layouts
 
 # Rows see up to three future keys in half precision (pytorch/pytorch#195910). A mask tensor is not affected.
@@ -41,7 +41,7 @@ def additive_mask(call: Call) -> Tensor | None:
 
 def has_plain_causality(call: Call) -> bool:
     options, query = call.options, call.query
-    is_shifted = options.bottom_right and not holds(query.shape[2] == call.key.shape[2])
+    is_shifted = options.bottom_right and not statically_known(query.shape[2] == call.key.shape[2])
     # The checks turn these two away, but they see only one piece of a lowered call.
     is_faulty = (options.scale is not None and not options.scale > 0) or (query.is_mps and _LEAKS_ON_MPS)
     return options.is_causal and call.attn_mask is None and not (is_shifted or is_faulty)
@@ -52,18 +52,18 @@ def needs_bias(spec: Spec) -> bool:
     return spec.mask is not None or "align" in spec.features
 
 
-def with_hidden_keys(run: Runner, spec: Spec) -> Runner:
-    """Mends what causality leaves of a NaN once it is folded into a mask. The caller's own mask acts as in torch,
+def guarding_masked_keys(run: Runner, spec: Spec) -> Runner:
+    """Folded into a mask, causality no longer hides a NaN key, so this does. The caller's own mask acts as in torch,
     except on the CPU, where looking is free."""
     if not (needs_bias(spec) or spec.lowered):
         return run
 
     def guarded(call: Call) -> Output:
         options = call.options
-        sees_every_key = options.bottom_right and holds(call.query.shape[2] == 1)
+        sees_every_key = options.bottom_right and statically_known(call.query.shape[2] == 1)
         is_folded = options.is_causal and not (has_plain_causality(call) or sees_every_key)
         if is_folded or (call.attn_mask is not None and is_readable(call.key)):
-            return hiding_keys(run, call, partial(_rows_that_see, call))
+            return guard_masked_keys(run, call, partial(_rows_that_see, call))
         return run(call)
 
     return guarded
@@ -72,7 +72,7 @@ def with_hidden_keys(run: Runner, spec: Spec) -> Runner:
 def _rows_that_see(call: Call, flags: Tensor) -> Tensor:
     mask = additive_mask(call)
     assert mask is not None
-    return seen_through(mask, flags)
+    return rows_seeing(mask, flags)
 
 
 def memory(spec: Spec) -> Memory:
@@ -83,11 +83,11 @@ def memory(spec: Spec) -> Memory:
     return Memory(2 * bias * (not spec.lowered), fused_saved_bytes(spec, 1) + (bias if spec.gradients else 0))
 
 
-def stand_ins(spec: Spec, kv_heads: int | None = None) -> tuple[Any, ...]:
+def example_inputs(spec: Spec, kv_heads: int | None = None) -> tuple[Any, ...]:
     """Tensors of one row each that look to torch like the call's Q, K, V and mask."""
 
     def stand_in(name: str, tensor: TensorSpec, dtype: torch.dtype) -> Tensor:
-        shape = [example_size(size) for size in tensor.shape]
+        shape = [size_hint(size) for size in tensor.shape]
         offset = 0 if tensor.is_aligned else 1
         row = torch.empty(offset + shape[-1], dtype=dtype, device=spec.device.label)[offset:]
         return row.expand(shape).requires_grad_(
@@ -96,7 +96,7 @@ def stand_ins(spec: Spec, kv_heads: int | None = None) -> tuple[Any, ...]:
 
     query, key, value = (stand_in(name, operand, spec.dtype) for name, operand in spec.operands.items())
     if kv_heads is not None:
-        key, value = (operand[:, :1].expand(-1, example_size(kv_heads), -1, -1) for operand in (key, value))
+        key, value = (operand[:, :1].expand(-1, size_hint(kv_heads), -1, -1) for operand in (key, value))
     mask = None
     if needs_bias(spec):
         front = spec.mask.shape[:2] if spec.mask else (1, 1)
@@ -124,7 +124,7 @@ def with_higher_orders(out: Tensor, call: Call) -> Tensor:
     # Compiled graphs cannot be differentiated twice, and fix their gradients' layout themselves.
     if not out.requires_grad or type(out) is not Tensor:
         return out
-    call = safe_to_save(call)
+    call = with_saveable_mask(call)
     return _HigherOrders.apply(out, call.options, *call.qkv, call.attn_mask)
 
 
@@ -141,14 +141,18 @@ class _HigherOrders(torch.autograd.Function):
         ctx.options = options
         ctx.save_for_backward(*inputs)
         is_cudnns = not out.is_cpu and out.grad_fn is not None and "Cudnn" in out.grad_fn.name()
-        ctx.plan_key = layouts.plan_key(_call_of(options, *inputs)) if is_cudnns else None
+        ctx.cudnn_cache_key = layouts.cudnn_cache_key(_call_of(options, *inputs)) if is_cudnns else None
         return out.detach()
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
         (grad_out,) = grads
         if not torch.is_grad_enabled() or ctx.options.dropout_p:
-            grad_out = layouts.as_planned_gradient(grad_out, ctx.plan_key) if ctx.plan_key else grad_out
+            grad_out = (
+                layouts.with_cached_grad_layout(grad_out, ctx.cudnn_cache_key)
+                if ctx.cudnn_cache_key
+                else grad_out
+            )
             return grad_out, *[None] * 5
         call = _call_of(ctx.options, *ctx.saved_tensors)
         kernel = load_kernel("tiled", read_device(grad_out.device), ())

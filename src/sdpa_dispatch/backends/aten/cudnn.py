@@ -14,7 +14,7 @@ from ...core.checks import HALF
 from ...core.shapes import in_query_layout
 from ...core.spec import Spec
 from ...errors import dtype_name
-from ..autograd import preparing
+from ..autograd import make_prepare
 from . import common, layouts
 
 _BIAS_ALIGNMENT = 8  # elements
@@ -116,7 +116,7 @@ def deterministic(spec: Spec) -> str | None:
 
 def torch_agrees(spec: Spec) -> str | None:
     """On a device that is present, `torch.backends.cuda.can_use_cudnn_attention` says yes."""
-    tensors = common.stand_ins(spec)
+    tensors = common.example_inputs(spec)
     is_causal = spec.is_causal and not common.needs_bias(spec)
     parameters = torch.backends.cuda.SDPAParams(*tensors, spec.dropout_p, is_causal, spec.enable_gqa)  # type: ignore[call-arg]
     if torch.backends.cuda.can_use_cudnn_attention(parameters):
@@ -170,16 +170,27 @@ class _Passes:
         call: Call, result: Result, grad_out: Tensor, grad_lse: Tensor | None, wanted: Wanted
     ) -> Gradients:
         assert result.lse is not None
-        (bias, is_empty), plan = _bias(call), layouts.plan_key(call)
-        grad_out = layouts.as_planned_gradient(grad_out, plan)
+        (bias, is_empty), plan = _bias(call), layouts.cudnn_cache_key(call)
+        grad_out = layouts.with_cached_grad_layout(grad_out, plan)
         if is_empty is not None:  # Only now, since masking loses the layout that torch would have passed.
-            grad_out = layouts.as_planned_gradient(grad_out.masked_fill(is_empty, 0), plan)
+            grad_out = layouts.with_cached_grad_layout(grad_out.masked_fill(is_empty, 0), plan)
         unused_seed = grad_out.new_empty((), dtype=torch.int64)
         query, key, value = cudnn_backward(
-            grad_out, *call.qkv, layouts.as_planned_output(result.out, plan), result.lse.unsqueeze(3),
-            unused_seed, unused_seed, bias, None, None, call.query.shape[2], call.key.shape[2], 0.0,
-            common.has_plain_causality(call), scale=call.scale,
-        )  # fmt: skip
+            grad_out,
+            *call.qkv,
+            layouts.with_cached_output_layout(result.out, plan),
+            result.lse.unsqueeze(3),
+            unused_seed,
+            unused_seed,
+            bias,
+            None,
+            None,
+            call.query.shape[2],
+            call.key.shape[2],
+            0.0,
+            common.has_plain_causality(call),
+            scale=call.scale,
+        )
         return Gradients(
             query=query if wanted.query else None,
             key=key if wanted.key else None,
@@ -188,7 +199,7 @@ class _Passes:
         )
 
 
-_prepare_passes = preparing("cudnn", lambda device, tiles: _Passes)
+_prepare_passes = make_prepare("cudnn", lambda device, tiles: _Passes)
 
 
 def _prepare(spec: Spec) -> Runner:
@@ -197,20 +208,37 @@ def _prepare(spec: Spec) -> Runner:
 
     # Only torch's own node can replay cuDNN's dropout, and a graph is better off with torch's operator.
     needs_torchs_node = spec.dropout_p or spec.traced or not spec.gradients
-    return common.with_hidden_keys(on_torchs_autograd if needs_torchs_node else _prepare_passes(spec), spec)
+    return common.guarding_masked_keys(
+        on_torchs_autograd if needs_torchs_node else _prepare_passes(spec), spec
+    )
 
 
 BACKEND = Backend(
     "cuDNN through torch's aten operator: the first choice for dense half precision on Hopper and B200.",
     HALF,
     checks=(
-        device, dtype, checks.nested, checks.tensor_shapes, batch_and_heads, head_dim, dropout, attn_mask,
-        checks.mask_shape, nonzero_seq_len, checks.last_dim_stride, checks.alignment, backward_lengths,
-        cudnn_version, common.scale, deterministic, checks.transforms, checks.known_sizes,
+        device,
+        dtype,
+        checks.nested,
+        checks.tensor_shapes,
+        batch_and_heads,
+        head_dim,
+        dropout,
+        attn_mask,
+        checks.mask_shape,
+        nonzero_seq_len,
+        checks.last_dim_stride,
+        checks.alignment,
+        backward_lengths,
+        cudnn_version,
+        common.scale,
+        deterministic,
+        checks.transforms,
+        checks.known_sizes,
     ),
     prepare=_prepare,
     memory=common.memory,
     torch_members=("CUDNN_ATTENTION",),
     probe=torch_agrees,
     has_own_dropout=True,
-)  # fmt: skip
+)

@@ -14,23 +14,23 @@ from torch import Tensor
 
 from sdpa_dispatch_kernels.call import Call
 
-from ..._compat import cudnn_forward, off_the_record
+from ..._compat import cudnn_forward, disable_tracing
 
 _ALIGNMENT = 8  # elements
-PlanKey = tuple[tuple[torch.Size, tuple[int, ...]], ...]
-# As unbounded as torch's own plans, each of which is far larger.
-_gradient_strides: dict[PlanKey, tuple[int, ...]] = {}
+CudnnCacheKey = tuple[tuple[torch.Size, tuple[int, ...]], ...]
+# Never evicted, like torch's own cuDNN plans, each of which is far larger.
+_gradient_strides: dict[CudnnCacheKey, tuple[int, ...]] = {}
 
 
-def plan_key(call: Call) -> PlanKey:
+def cudnn_cache_key(call: Call) -> CudnnCacheKey:
     return tuple((operand.shape, _strides(operand)) for operand in call.qkv)
 
 
-def as_planned_output(out: Tensor, key: PlanKey) -> Tensor:
+def with_cached_output_layout(out: Tensor, key: CudnnCacheKey) -> Tensor:
     return _with_strides(out, _output_strides(key))
 
 
-def as_planned_gradient(grad_out: Tensor, key: PlanKey) -> Tensor:
+def with_cached_grad_layout(grad_out: Tensor, key: CudnnCacheKey) -> Tensor:
     strides = _gradient_strides.get(key)
     if strides is None:
         first = _strides(grad_out) if _can_hold_any_values(grad_out) else _output_strides(key)
@@ -39,14 +39,14 @@ def as_planned_gradient(grad_out: Tensor, key: PlanKey) -> Tensor:
 
 
 @cache
-def _output_strides(key: PlanKey) -> tuple[int, ...]:
-    with off_the_record(has_fake_tensors=False):
+def _output_strides(key: CudnnCacheKey) -> tuple[int, ...]:
+    with disable_tracing(has_fake_tensors=False):
         operands: Any = (torch.empty_strided(*each, dtype=torch.float16, device="meta") for each in key)
         return _strides(cudnn_forward(*operands, None, True)[0])
 
 
 def _strides(tensor: Tensor) -> tuple[int, ...]:
-    """That of a dimension of size 1 means nothing, and gets a value that cuDNN accepts."""
+    """The stride of a dimension of size 1 means nothing, and gets a value that cuDNN accepts."""
     return tuple(
         stride if size > 1 else tensor.numel()
         for size, stride in zip(tensor.shape, tensor.stride(), strict=True)

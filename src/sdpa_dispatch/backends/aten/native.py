@@ -19,7 +19,7 @@ from ...core.shapes import heads_of, in_query_layout
 from ...core.spec import Spec
 from ...core.validate import FLOATS
 from ...errors import dtype_name
-from ..portable import in_dtype
+from ..portable import bias_in_query_dtype
 from . import common, cudnn
 
 _switching = fork_safe_lock()
@@ -107,7 +107,7 @@ def torch_choice(spec: Spec) -> str | None:
     if spec.device.kind not in ("cpu", "cuda", "xpu"):
         return None  # it cannot be asked
     repeats = _repeats_heads(spec, common.needs_bias(spec))
-    tensors = common.stand_ins(spec, spec.heads if repeats else None)
+    tensors = common.example_inputs(spec, spec.heads if repeats else None)
     is_causal = spec.is_causal and not common.needs_bias(spec)
     with _without_cudnn(spec):
         choice = _ask_torch(*tensors, spec.dropout_p, is_causal, enable_gqa=spec.enable_gqa and not repeats)
@@ -166,7 +166,7 @@ def is_for_flash_impl(spec: Spec) -> bool:
         and spec.dtype in checks.HALF
         and not (spec.features or spec.mask or spec.dropout_p)
         and spec.dim == spec.value_dim <= 256
-        and (not spec.is_causal or _compat.holds(spec.queries == spec.keys))
+        and (not spec.is_causal or _compat.statically_known(spec.queries == spec.keys))
         and torch.backends.cuda.flash_sdp_enabled()
     )
 
@@ -179,7 +179,7 @@ def _repeats_heads(spec: Spec, has_mask: bool) -> bool:
 
 def _aligned(mask: Tensor) -> Tensor:
     """torch pads a mask whose strides are not aligned, but raises for one that starts off a boundary."""
-    return mask if _compat.holds(mask.storage_offset() * mask.itemsize % 16 == 0) else mask.clone()
+    return mask if _compat.statically_known(mask.storage_offset() * mask.itemsize % 16 == 0) else mask.clone()
 
 
 def _without_overlap(query: Tensor) -> Tensor:
@@ -199,13 +199,19 @@ def _prepare(spec: Spec) -> Runner:
         if repeats := repeats_by_mask[mask is not None]:
             key, value = (each.repeat_interleave(query.shape[1] // key.shape[1], 1) for each in (key, value))
         if mask is not None and not query.is_cpu:
-            mask = _aligned(in_dtype(mask, query)).expand(-1, -1, -1, key.shape[2])
+            mask = _aligned(bias_in_query_dtype(mask, query)).expand(-1, -1, -1, key.shape[2])
             mask = mask if mask.stride(3) == 1 else mask.contiguous()
         with _without_cudnn(spec):
             out = _compat.torch_attention(
-                query, key, value, mask, options.dropout_p, options.is_causal and mask is None,
-                scale=options.scale, enable_gqa=options.enable_gqa and not repeats,
-            )  # fmt: skip
+                query,
+                key,
+                value,
+                mask,
+                options.dropout_p,
+                options.is_causal and mask is None,
+                scale=options.scale,
+                enable_gqa=options.enable_gqa and not repeats,
+            )
         return in_query_layout(common.with_higher_orders(out, call), call.query), None
 
     def run_bare(call: Call) -> Output:
@@ -223,23 +229,48 @@ def _prepare(spec: Spec) -> Runner:
 
     is_causal, scale, enable_gqa = spec.is_causal, spec.options.scale, spec.enable_gqa
     needs_more = common.needs_bias(spec) or spec.lowered or spec.dropout_p or spec.gradients or spec.traced
-    return common.with_hidden_keys(run, spec) if needs_more or spec.device.kind != "cpu" else run_bare
+    return common.guarding_masked_keys(run, spec) if needs_more or spec.device.kind != "cpu" else run_bare
 
 
 BACKEND = Backend(
     "The fused kernel that torch would pick: for MPS, XPU, GPUs before Ampere, and machines with no Triton.",
     FLOATS,
     checks=(
-        device, dtype, checks.nested, checks.tensor_shapes, checks.batch_and_heads, head_dim, dropout, attn_mask,
-        checks.mask_shape, checks.nonzero_seq_len, checks.last_dim_stride, alignment, common.scale, mps_gradient,
-        mps_causal, checks.gradient, checks.transforms, checks.functions, checks.known_sizes,
+        device,
+        dtype,
+        checks.nested,
+        checks.tensor_shapes,
+        checks.batch_and_heads,
+        head_dim,
+        dropout,
+        attn_mask,
+        checks.mask_shape,
+        checks.nonzero_seq_len,
+        checks.last_dim_stride,
+        alignment,
+        common.scale,
+        mps_gradient,
+        mps_causal,
+        checks.gradient,
+        checks.transforms,
+        checks.functions,
+        checks.known_sizes,
     ),
     prepare=_prepare,
     memory=common.memory,
     features=("align",),
-    lowered=("align", "window_size", "seqused_k", "alibi_slopes", "packed", "mask_mod", "block_mask", "mps_causal"),
+    lowered=(
+        "align",
+        "window_size",
+        "seqused_k",
+        "alibi_slopes",
+        "packed",
+        "mask_mod",
+        "block_mask",
+        "mps_causal",
+    ),
     torch_members=("CUDNN_ATTENTION", "FLASH_ATTENTION", "EFFICIENT_ATTENTION", "OVERRIDEABLE"),
     is_fallback=True,
     probe=torch_choice,
     has_own_dropout=True,
-)  # fmt: skip
+)

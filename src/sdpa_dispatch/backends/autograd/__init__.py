@@ -9,12 +9,12 @@ from ...core.backend import Output, Runner
 from ...core.dropout import draw_seed
 from ...core.spec import Spec
 from . import operators  # noqa: F401 (registers them)
-from .flat import split
-from .function import Attention, AttentionUnderTransforms, safe_to_save
+from .flat import flatten
+from .function import Attention, AttentionUnderTransforms, with_saveable_mask
 from .kernel import LOADERS, Loader, OpaqueKernel, load_kernel
 
 
-def preparing(name: str, load: Loader) -> Callable[[Spec], Runner]:
+def make_prepare(name: str, load: Loader) -> Callable[[Spec], Runner]:
     """The `prepare` of a backend whose passes `load` gives. Traced graphs know them by `name`."""
     LOADERS[name] = load
 
@@ -43,7 +43,7 @@ def _wrapped(name: str, spec: Spec) -> Runner:
         return result.out, result.lse if return_lse else None
 
     def with_gradients(call: Call) -> Output:
-        call = safe_to_save(call)
+        call = with_saveable_mask(call)
         captured = () if call.score_mod is None else call.score_mod.captured
         outputs = Attention.apply(
             kernel, call, call.query, call.key, call.value, call.attn_mask, call.sinks, *captured
@@ -51,8 +51,8 @@ def _wrapped(name: str, spec: Spec) -> Runner:
         return outputs if return_lse else (outputs, None)
 
     def under_transforms(call: Call) -> Output:
-        tensors, frame = split(call)
-        out, lse, _ = AttentionUnderTransforms.apply(kernel, frame, *tensors)
+        tensors, static = flatten(call)
+        out, lse, _ = AttentionUnderTransforms.apply(kernel, static, *tensors)
         return out, lse if return_lse else None
 
     if spec.transformed:

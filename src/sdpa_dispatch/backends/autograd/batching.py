@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .flat import PLACES, named
+from .flat import FIXED_TENSORS, by_field
 
 # A call folds only if it has no other tensor: no quantisation terms, packing, listed keys or dropout seed.
 _FOLDABLE = ("query", "key", "value", "attn_mask", "sinks", "seqused_k", "alibi_slopes")
 
 
-def over_batch(
+def vmap_over_batch(
     run: Callable[..., Sequence[Tensor | None]],
     tensors: Sequence[Any],
     dims: Sequence[int | None],
@@ -29,9 +29,9 @@ def over_batch(
         for tensor, dim in zip(tensors, dims, strict=True)
     ]
     # The mapped dimension may have been the innermost.
-    own = named(mapped)
+    own = by_field(mapped)
     operands = {name: _with_unit_stride(getattr(own, name)) for name in ("query", "key", "value")}
-    mapped[:PLACES] = own._replace(**operands)
+    mapped[:FIXED_TENSORS] = own._replace(**operands)
     folded = _folded(mapped, tensors, dims) if may_fold else None
     if folded is not None:
         outputs = tuple(None if each is None else each.unflatten(0, (size, -1)) for each in run(*folded))
@@ -48,9 +48,9 @@ def _with_unit_stride(tensor: Any) -> Tensor:
 
 
 def _folded(mapped: list[Any], tensors: Sequence[Any], dims: Sequence[int | None]) -> list[Any] | None:
-    own = named(mapped)
+    own = by_field(mapped)
     others = (tensor for name, tensor in own._asdict().items() if name not in _FOLDABLE)
-    if named(dims).sinks is not None or any(tensor is not None for tensor in others):
+    if by_field(dims).sinks is not None or any(tensor is not None for tensor in others):
         return None
     size, batches = own.query.shape[:2]
     mask, slopes = own.attn_mask, own.alibi_slopes
@@ -61,5 +61,5 @@ def _folded(mapped: list[Any], tensors: Sequence[Any], dims: Sequence[int | None
     if slopes is not None and slopes.dim() == 2:
         slopes = slopes[:, None].expand(-1, batches, -1)
     own = own._replace(attn_mask=mask, alibi_slopes=slopes, sinks=None)
-    folded = [None if tensor is None else tensor.flatten(0, 1) for tensor in (*own, *mapped[PLACES:])]
-    return [*named(folded)._replace(sinks=named(tensors).sinks), *folded[PLACES:]]
+    folded = [None if tensor is None else tensor.flatten(0, 1) for tensor in (*own, *mapped[FIXED_TENSORS:])]
+    return [*by_field(folded)._replace(sinks=by_field(tensors).sinks), *folded[FIXED_TENSORS:]]

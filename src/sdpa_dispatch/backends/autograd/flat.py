@@ -1,4 +1,4 @@
-"""A call as flat tensors and a frame, which is what autograd and torch's operators can carry."""
+"""A call as flat tensors and static arguments, which is what autograd and torch's operators can carry."""
 
 from collections import namedtuple
 from collections.abc import Callable, Sequence
@@ -30,12 +30,12 @@ _INNER_TENSORS = (
     "cu_seq_k",
 )
 
-# What every call has a place for, with codes for a quantised key or value. What its functions hold follows these.
+# The fixed tensors, with codes for a quantised key or value. The tensors that functions hold follow them.
 Tensors: Any = namedtuple("Tensors", (*_TENSOR_FIELDS, *_INNER_TENSORS))  # type: ignore[misc]
-PLACES = len(Tensors._fields)
+FIXED_TENSORS = len(Tensors._fields)
 
 
-class Frame(NamedTuple):
+class StaticArgs(NamedTuple):
     """A call without its tensors."""
 
     options: Options
@@ -46,7 +46,7 @@ class Frame(NamedTuple):
     functions: tuple[tuple[str, Any], ...] = ()  # by field, with None for each tensor that they hold
 
 
-def split(call: Call) -> tuple[tuple[Any, ...], Frame]:
+def flatten(call: Call) -> tuple[tuple[Any, ...], StaticArgs]:
     query, key, value, *others = [getattr(call, name) for name in _TENSOR_FIELDS]
     key, key_scales, key_zero_points, key_kind = _parts(key)
     value, value_scales, value_zero_points, value_kind = _parts(value)
@@ -54,40 +54,40 @@ def split(call: Call) -> tuple[tuple[Any, ...], Frame]:
     inner = key_scales, key_zero_points, value_scales, value_zero_points, cu_seq_q, cu_seq_k
     held: list[Tensor] = []
     functions = [(name, each.with_tensors(held.append)) for name, each in functions_of(call).items()]
-    frame = Frame(call.options, key_kind, value_kind, max_q, max_k, tuple(functions))
-    return (query, key, value, *others, *inner, *held), frame
+    static = StaticArgs(call.options, key_kind, value_kind, max_q, max_k, tuple(functions))
+    return (query, key, value, *others, *inner, *held), static
 
 
-def differentiable_places(frame: Frame) -> list[int]:
+def differentiable_indices(static: StaticArgs) -> list[int]:
     """Where `DIFFERENTIABLE` and the tensors that a `score_mod` has captured lie among the flat tensors."""
-    score_mod = dict(frame.functions).get("score_mod")
+    score_mod = dict(static.functions).get("score_mod")
     captured = 0 if score_mod is None else len(score_mod.captured)
-    return [*range(len(DIFFERENTIABLE)), *range(PLACES, PLACES + captured)]
+    return [*range(len(DIFFERENTIABLE)), *range(FIXED_TENSORS, FIXED_TENSORS + captured)]
 
 
-def named(tensors: Sequence[Any]) -> Any:
-    return Tensors(*tensors[:PLACES])
+def by_field(tensors: Sequence[Any]) -> Any:
+    return Tensors(*tensors[:FIXED_TENSORS])
 
 
-def join(tensors: Sequence[Any], frame: Frame) -> Call:
-    own, held = named(tensors), iter(tensors[PLACES:])
+def unflatten(tensors: Sequence[Any], static: StaticArgs) -> Call:
+    own, held = by_field(tensors), iter(tensors[FIXED_TENSORS:])
     fields = dict(zip(_TENSOR_FIELDS, own, strict=False))
-    if frame.key_kind is not None:
-        fields["key"] = QuantizedTensor(own.key, own.key_scales, own.key_zero_points, kind=frame.key_kind)
-    if frame.value_kind is not None:
+    if static.key_kind is not None:
+        fields["key"] = QuantizedTensor(own.key, own.key_scales, own.key_zero_points, kind=static.key_kind)
+    if static.value_kind is not None:
         fields["value"] = QuantizedTensor(
-            own.value, own.value_scales, own.value_zero_points, kind=frame.value_kind
+            own.value, own.value_scales, own.value_zero_points, kind=static.value_kind
         )
     if own.cu_seq_q is not None:
-        fields["packing"] = Packing(own.cu_seq_q, own.cu_seq_k, frame.max_q, frame.max_k)
-    for name, function in frame.functions:
+        fields["packing"] = Packing(own.cu_seq_q, own.cu_seq_k, static.max_q, static.max_k)
+    for name, function in static.functions:
         fields[name] = function.with_tensors(lambda _: next(held))
-    return Call(**fields, options=frame.options)
+    return Call(**fields, options=static.options)
 
 
 def map_tensors(call: Call, change: Callable[[Tensor], Tensor]) -> Call:
-    tensors, frame = split(call)
-    return join([None if each is None else change(each) for each in tensors], frame)
+    tensors, static = flatten(call)
+    return unflatten([None if each is None else change(each) for each in tensors], static)
 
 
 def _parts(operand: Any) -> tuple[Any, ...]:

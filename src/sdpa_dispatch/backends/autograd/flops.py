@@ -8,7 +8,7 @@ from ..._compat import dispatch_modes
 from .schema import from_pass_arguments
 
 
-def teach_counters() -> None:
+def register_flop_formulas() -> None:
     """Tells the active counters. Registering at import would import Triton, by way of torch's counter."""
     for mode in dispatch_modes():
         registry = getattr(getattr(mode, "counter", None), "flop_registry", None)

@@ -10,30 +10,30 @@ from torch import Tensor
 from sdpa_dispatch_kernels.call import Call, Result
 
 from ... import _compat
-from ...core.shapes import compact
+from ...core.shapes import unexpand
 from ..math import attend
-from .batching import over_batch
-from .flat import DIFFERENTIABLE, PLACES, Frame, differentiable_places, join, split
+from .batching import vmap_over_batch
+from .flat import DIFFERENTIABLE, FIXED_TENSORS, StaticArgs, differentiable_indices, flatten, unflatten
 from .kernel import InputGradients, Kernel, OpaqueKernel
 
 
-def safe_to_save(call: Call) -> Call:
+def with_saveable_mask(call: Call) -> Call:
     """torch saves a bool mask's float form, so its callers may refill the mask or make it under `inference_mode`."""
     mask = call.attn_mask
     if mask is None or mask.dtype != torch.bool:
         return call
-    return call._replace(attn_mask=compact(mask).clone().expand(mask.shape))
+    return call._replace(attn_mask=unexpand(mask).clone().expand(mask.shape))
 
 
-def save(ctx: Any, kernel: Kernel | OpaqueKernel, frame: Frame, *tensors: Any) -> None:
-    ctx.kernel, ctx.frame = kernel, frame
+def save(ctx: Any, kernel: Kernel | OpaqueKernel, static: StaticArgs, *tensors: Any) -> None:
+    ctx.kernel, ctx.static = kernel, static
     ctx.set_materialize_grads(False)
     ctx.save_for_backward(*tensors)
 
 
 def differentiate(
     kernel: Kernel | OpaqueKernel,
-    frame: Frame,
+    static: StaticArgs,
     saved: Sequence[Any],
     grad_out: Tensor | None,
     grad_lse: Tensor | None,
@@ -47,9 +47,9 @@ def differentiate(
     if _compat.is_legacy_batched(grad_out) or (grad_lse is not None and _compat.is_legacy_batched(grad_lse)):
         kernel = OpaqueKernel(kernel.name, kernel.tiles)
     if torch.is_grad_enabled() or _compat.is_transformed():
-        return AttentionBackward.apply(kernel, frame, wanted, *saved, grad_out, grad_lse)
+        return AttentionBackward.apply(kernel, static, wanted, *saved, grad_out, grad_lse)
     result = Result(out=out, lse=lse, stats=stats)
-    return kernel.backward(join(tensors, frame), result, grad_out, grad_lse, wanted)
+    return kernel.backward(unflatten(tensors, static), result, grad_out, grad_lse, wanted)
 
 
 def differentiate_afresh(
@@ -58,8 +58,8 @@ def differentiate_afresh(
     """For a forward pass that another kernel ran, whose statistics need not suit this one's rounding."""
     with torch.no_grad():
         result = kernel.forward(call, True)
-    tensors, frame = split(call)
-    return differentiate(kernel, frame, (*tensors, *result), grad_out, grad_lse, wanted)
+    tensors, static = flatten(call)
+    return differentiate(kernel, static, (*tensors, *result), grad_out, grad_lse, wanted)
 
 
 class Attention(torch.autograd.Function):
@@ -72,8 +72,8 @@ class Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, kernel: Kernel, call: Call, *differentiable: Any) -> Any:
         result = kernel.forward(call, True)
-        tensors, frame = split(call)
-        save(ctx, kernel, frame, *tensors, *result, kernel.marker)
+        tensors, static = flatten(call)
+        save(ctx, kernel, static, *tensors, *result, kernel.marker)
         return (result.out, result.lse) if call.options.return_lse else result.out
 
     @staticmethod
@@ -81,9 +81,9 @@ class Attention(torch.autograd.Function):
         *saved, marker = ctx.saved_tensors
         kernel, wanted = ctx.kernel, ctx.needs_input_grad[2:]
         if marker is kernel.marker or marker.item() == kernel.number:
-            gradients = differentiate(kernel, ctx.frame, saved, grad_out, grad_lse, wanted)
+            gradients = differentiate(kernel, ctx.static, saved, grad_out, grad_lse, wanted)
         else:
-            call = join(saved[: -len(Result._fields)], ctx.frame)
+            call = unflatten(saved[: -len(Result._fields)], ctx.static)
             gradients = differentiate_afresh(kernel, call, grad_out, grad_lse, wanted)
         return None, None, *gradients
 
@@ -92,8 +92,8 @@ class AttentionUnderTransforms(torch.autograd.Function):
     """The form that torch.func needs. Its `setup_context` would make each eager call cost several times more."""
 
     @staticmethod
-    def forward(kernel: Kernel, frame: Frame, *inputs: Any) -> tuple[Any, ...]:
-        return tuple(kernel.forward(join(inputs, frame), True))
+    def forward(kernel: Kernel, static: StaticArgs, *inputs: Any) -> tuple[Any, ...]:
+        return tuple(kernel.forward(unflatten(inputs, static), True))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
@@ -103,17 +103,17 @@ class AttentionUnderTransforms(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad_out: Any, grad_lse: Any, _: Any) -> tuple[Any, ...]:
         wanted = ctx.needs_input_grad[2 : 2 + len(DIFFERENTIABLE)]
-        gradients = differentiate(ctx.kernel, ctx.frame, ctx.saved_tensors, grad_out, grad_lse, wanted)
-        return None, None, *gradients, *[None] * (PLACES - len(DIFFERENTIABLE))
+        gradients = differentiate(ctx.kernel, ctx.static, ctx.saved_tensors, grad_out, grad_lse, wanted)
+        return None, None, *gradients, *[None] * (FIXED_TENSORS - len(DIFFERENTIABLE))
 
     @staticmethod
     def vmap(
-        info: Any, in_dims: Sequence[Any], kernel: Kernel, frame: Frame, *inputs: Any
+        info: Any, in_dims: Sequence[Any], kernel: Kernel, static: StaticArgs, *inputs: Any
     ) -> tuple[Any, ...]:
         def run(*folded: Any) -> Any:
-            return AttentionUnderTransforms.apply(kernel, frame, *folded)
+            return AttentionUnderTransforms.apply(kernel, static, *folded)
 
-        return over_batch(run, inputs, in_dims[2:], info.batch_size)
+        return vmap_over_batch(run, inputs, in_dims[2:], info.batch_size)
 
 
 class AttentionBackward(torch.autograd.Function):
@@ -121,56 +121,61 @@ class AttentionBackward(torch.autograd.Function):
     unless it is differentiated in turn."""
 
     @staticmethod
-    def forward(kernel: Kernel, frame: Frame, wanted: Sequence[bool], *tensors: Any) -> tuple[Any, ...]:
+    def forward(kernel: Kernel, static: StaticArgs, wanted: Sequence[bool], *tensors: Any) -> tuple[Any, ...]:
         *inputs, out, lse, stats, grad_out, grad_lse = tensors
         result = Result(out=out, lse=lse, stats=stats)
-        return kernel.backward(join(inputs, frame), result, grad_out, grad_lse, wanted)
+        return kernel.backward(unflatten(inputs, static), result, grad_out, grad_lse, wanted)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        _, ctx.frame, ctx.wanted, *tensors, _out, _lse, _stats, grad_out, grad_lse = inputs
+        _, ctx.static, ctx.wanted, *tensors, _out, _lse, _stats, grad_out, grad_lse = inputs
         ctx.save_for_backward(*tensors, grad_out, grad_lse)
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Any) -> tuple[Any, ...]:
         *inputs, grad_out, grad_lse = ctx.saved_tensors
-        places = differentiable_places(ctx.frame)
-        variables = [place for place in places if _is_float(inputs[place])]
+        indices = differentiable_indices(ctx.static)
+        variables = [index for index in indices if _is_float(inputs[index])]
         cotangent_at = {
-            place: each
-            for place, each, is_wanted in zip(places, cotangents, ctx.wanted, strict=True)
+            index: each
+            for index, each, is_wanted in zip(indices, cotangents, ctx.wanted, strict=True)
             if is_wanted
         }
 
         def definition(*values: Tensor) -> Any:
             changed = dict(zip(variables, values, strict=True))
-            tensors = [changed.get(place, tensor) for place, tensor in enumerate(inputs)]
-            out, lse = attend(join(tensors, ctx.frame))
+            tensors = [changed.get(index, tensor) for index, tensor in enumerate(inputs)]
+            out, lse = attend(unflatten(tensors, ctx.static))
             return (out,) if grad_lse is None else (out, lse)
 
         def first_order(values: tuple[Tensor, ...], upstream: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
             gradient_at = dict(zip(variables, torch.func.vjp(definition, *values)[1](upstream), strict=True))
-            return tuple(gradient_at[place] for place in cotangent_at)
+            return tuple(gradient_at[index] for index in cotangent_at)
 
         upstream = (grad_out,) if grad_lse is None else (grad_out, grad_lse)
-        pull_back = torch.func.vjp(first_order, tuple(inputs[place] for place in variables), upstream)[1]
-        of_values, (of_grad_out, *of_grad_lse) = pull_back(tuple(cotangent_at.values()))
-        of_inputs = map(dict(zip(variables, of_values, strict=True)).get, range(len(inputs)))
+        pull_back = torch.func.vjp(first_order, tuple(inputs[index] for index in variables), upstream)[1]
+        grad_values, (grad_grad_out, *grad_grad_lse) = pull_back(tuple(cotangent_at.values()))
+        grad_inputs = map(dict(zip(variables, grad_values, strict=True)).get, range(len(inputs)))
         # The definition recomputes the result, so nothing flows through the saved one.
-        of_result = [None] * len(Result._fields)
-        return None, None, None, *of_inputs, *of_result, of_grad_out, *(of_grad_lse or [None])
+        grad_result = [None] * len(Result._fields)
+        return None, None, None, *grad_inputs, *grad_result, grad_grad_out, *(grad_grad_lse or [None])
 
     @staticmethod
     def vmap(
-        info: Any, in_dims: Sequence[Any], kernel: Kernel, frame: Frame, wanted: Sequence[bool], *tensors: Any
+        info: Any,
+        in_dims: Sequence[Any],
+        kernel: Kernel,
+        static: StaticArgs,
+        wanted: Sequence[bool],
+        *tensors: Any,
     ) -> tuple[Any, ...]:
         def run(*folded: Any) -> Any:
-            return AttentionBackward.apply(kernel, frame, wanted, *folded)
+            return AttentionBackward.apply(kernel, static, wanted, *folded)
 
         # All other gradients are sums over the batch, which must not take in the mapped dimension.
         _query, _key, _value, *wants_sums = wanted
-        may_fold = not (any(wants_sums) or frame.functions)
-        return over_batch(run, tensors, in_dims[3:], info.batch_size, may_fold)
+        may_fold = not (any(wants_sums) or static.functions)
+        return vmap_over_batch(run, tensors, in_dims[3:], info.batch_size, may_fold)
 
 
 def _is_float(tensor: Tensor | None) -> bool:

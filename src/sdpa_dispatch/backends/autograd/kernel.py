@@ -13,7 +13,7 @@ from sdpa_dispatch_kernels.call import Call, Gradients, Passes, Result, Wanted
 from ... import _compat
 from ...core.devices import Device
 from ...core.spec import TileChoice
-from .flops import teach_counters
+from .flops import register_flop_formulas
 from .schema import to_pass_arguments
 
 Loader = Callable[[Device, TileChoice], Passes]
@@ -41,19 +41,19 @@ class Kernel:
         # Backward may have been called inside an autocast block.
         with _compat.without_autocast():
             if query or key or value or attn_mask or any(captured):
-                of_kernel = Wanted(
+                from_kernel = Wanted(
                     query=query, key=key, value=value, attn_mask=attn_mask, captured=tuple(captured)
                 )
-                found = self._backward(call, result, grad_out, grad_lse, of_kernel)
+                found = self._backward(call, result, grad_out, grad_lse, from_kernel)
             grad_sinks = _sink_gradient(call, result, grad_out, grad_lse) if sinks else None
-        of_captured = found.captured or [None] * len(captured)
-        return found.query, found.key, found.value, found.attn_mask, grad_sinks, *of_captured
+        grad_captured = found.captured or [None] * len(captured)
+        return found.query, found.key, found.value, found.attn_mask, grad_sinks, *grad_captured
 
 
 @functools.lru_cache(maxsize=256)
 def load_kernel(name: str, device: Device, tiles: TileChoice) -> Kernel:
     # The first call may come under a mode, and what a kernel keeps must be real tensors.
-    with _compat.off_the_record(has_fake_tensors=False), torch.inference_mode(False):
+    with _compat.disable_tracing(has_fake_tensors=False), torch.inference_mode(False):
         return Kernel(name, tiles, LOADERS[name](device, tiles))
 
 
@@ -64,7 +64,7 @@ class OpaqueKernel(NamedTuple):
     tiles: TileChoice
 
     def _arguments(self, call: Call) -> tuple[object, ...]:
-        teach_counters()
+        register_flop_formulas()
         return *to_pass_arguments(call), self.name, " ".join(map(str, self.tiles))
 
     def forward(self, call: Call, keep_stats: bool) -> Result:
@@ -83,10 +83,10 @@ class OpaqueKernel(NamedTuple):
 def _sink_gradient(call: Call, result: Result, grad_out: Tensor, grad_lse: Tensor | None) -> Tensor:
     """A sink is a key whose value is 0, so softmax's derivative leaves only its weight times the row's delta."""
     assert call.sinks is not None and result.lse is not None and result.stats is not None
-    top, log_total = result.stats.unbind(-1)
-    deltas = torch.linalg.vecdot(result.out.to(top.dtype), grad_out.to(top.dtype))
+    row_max, log2_sum = result.stats.unbind(-1)
+    deltas = torch.linalg.vecdot(result.out.to(row_max.dtype), grad_out.to(row_max.dtype))
     if grad_lse is not None:
         deltas = deltas - grad_lse
-    sinks = call.sinks.to(top.dtype)[:, None]
-    weights = torch.exp(sinks - top - log_total * math.log(2)).masked_fill(sinks == math.inf, 1)
+    sinks = call.sinks.to(row_max.dtype)[:, None]
+    weights = torch.exp(sinks - row_max - log2_sum * math.log(2)).masked_fill(sinks == math.inf, 1)
     return -(weights.masked_fill(result.lse == -math.inf, 0) * deltas).sum((0, 2)).to(call.sinks.dtype)

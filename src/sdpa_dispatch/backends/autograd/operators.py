@@ -10,9 +10,9 @@ from sdpa_dispatch_kernels.call import Call, Result, empty_output, stats_from_ls
 
 from ... import _compat
 from ...core.devices import read_device
-from ...core.metadata import check_metadata, has_checked_metadata, tightened
+from ...core.metadata import check_metadata, has_checked_metadata, with_tight_bounds
 from ..math import attend
-from .flat import DIFFERENTIABLE, split
+from .flat import DIFFERENTIABLE, flatten
 from .function import differentiate, save
 from .kernel import Kernel, OpaqueKernel, load_kernel
 from .schema import PASS_ARGUMENTS, PASS_SCHEMA, from_pass_arguments
@@ -75,7 +75,7 @@ def forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     if has_checked_metadata(call):
         check_metadata(call)
     with _compat.without_autocast():
-        if _is_empty(call := tightened(call)):
+        if _is_empty(call := with_tight_bounds(call)):
             out, lse = attend(call._replace(options=call.options._replace(return_lse=True)))
             assert lse is not None
             result: Any = Result(out=out, lse=lse, stats=stats_from_lse(lse))
@@ -93,7 +93,7 @@ def forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     tags=_TAGS,
 )
 def backward(*arguments: Any) -> tuple[Tensor, ...]:
-    call = tightened(from_pass_arguments(arguments))
+    call = with_tight_bounds(from_pass_arguments(arguments))
     out, lse, stats, grad_out, grad_lse, wanted = arguments[_SHARED:]
     result, computed = Result(out=out, lse=lse, stats=stats), wanted
     if _is_empty(call):
@@ -108,14 +108,14 @@ def backward(*arguments: Any) -> tuple[Tensor, ...]:
 
 
 def _setup_context(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
-    tensors, frame = split(from_pass_arguments(inputs))
-    save(ctx, _opaque(inputs), frame, *tensors, *output)
+    tensors, static = flatten(from_pass_arguments(inputs))
+    save(ctx, _opaque(inputs), static, *tensors, *output)
     ctx.mark_non_differentiable(output[2])
 
 
 def _differentiate(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None, _: Any) -> tuple[Any, ...]:
     wanted = ctx.needs_input_grad[: len(DIFFERENTIABLE)]
-    gradients = differentiate(ctx.kernel, ctx.frame, ctx.saved_tensors, grad_out, grad_lse, wanted)
+    gradients = differentiate(ctx.kernel, ctx.static, ctx.saved_tensors, grad_out, grad_lse, wanted)
     return *gradients, *[None] * (_SHARED - len(DIFFERENTIABLE))
 
 

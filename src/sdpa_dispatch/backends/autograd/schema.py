@@ -5,13 +5,25 @@ from typing import Any
 
 from sdpa_dispatch_kernels.call import Call, Options
 
-from .flat import Frame, Tensors, join, named, split
+from .flat import StaticArgs, Tensors, by_field, flatten, unflatten
 
 # There is no `key_indices`. Only a dense call has them, and it passes them as `block_table`, which it lacks.
 TENSORS = (
-    "query", "key", "value", "attn_mask", "sinks", "seqused_k", "alibi_slopes",
-    "key_scales", "key_zero_points", "value_scales", "value_zero_points", "cu_seq_q", "cu_seq_k", "block_table",
-)  # fmt: skip
+    "query",
+    "key",
+    "value",
+    "attn_mask",
+    "sinks",
+    "seqused_k",
+    "alibi_slopes",
+    "key_scales",
+    "key_zero_points",
+    "value_scales",
+    "value_zero_points",
+    "cu_seq_q",
+    "cu_seq_k",
+    "block_table",
+)
 TENSOR_SCHEMA = ", ".join(f"Tensor{'?' if index > 2 else ''} {name}" for index, name in enumerate(TENSORS))
 SCALAR_SCHEMA = (
     "float dropout_p, bool is_causal, float? scale, bool enable_gqa, bool return_lse, bool bottom_right, "
@@ -19,7 +31,7 @@ SCALAR_SCHEMA = (
     "str? key_kind, str? value_kind, SymInt max_q, SymInt max_k, int? num_splits"
 )
 SCALARS = tuple(each.split()[1] for each in SCALAR_SCHEMA.split(","))
-_OF_FRAME = ("key_kind", "value_kind", "max_q", "max_k")
+_STATIC_ARGS = ("key_kind", "value_kind", "max_q", "max_k")
 
 # The operators that run one pass also take the dropout seed.
 PASS_SCHEMA = f"{TENSOR_SCHEMA}, Tensor? seed, {SCALAR_SCHEMA}"
@@ -28,20 +40,20 @@ PASS_ARGUMENTS = len(TENSORS) + 1 + len(SCALARS)
 
 def to_schema(call: Call) -> tuple[list[Any], list[Any]]:
     """`TENSORS` and `SCALARS`. What the schema lacks would be dropped, so it is refused."""
-    flat, frame = split(call)
-    tensors, options = named(flat), frame.options
+    flat, static = flatten(call)
+    tensors, options = by_field(flat), static.options
     for name in Options._fields:
         if name not in SCALARS and getattr(options, name) is not Options._field_defaults[name]:
             raise NotImplementedError(f"a traced graph cannot hold the option {name}")
     for name in call.extras:
         if name in Tensors._fields and name not in (*TENSORS, "key_indices", "seed"):
             raise NotImplementedError(f"a traced graph cannot hold {name}")
-    if frame.functions:
+    if static.functions:
         raise NotImplementedError("an operator cannot take a function")
     table = tensors.key_indices if call.packing is None else tensors.block_table
     return (
         [table if name == "block_table" else getattr(tensors, name) for name in TENSORS],
-        [getattr(frame if name in _OF_FRAME else options, name) for name in SCALARS],
+        [getattr(static if name in _STATIC_ARGS else options, name) for name in SCALARS],
     )
 
 
@@ -52,8 +64,8 @@ def from_schema(tensors: Sequence[Any], scalars: Sequence[Any], seed: Any = None
     options = dict(zip(SCALARS, scalars, strict=True))
     if options.pop("is_causal"):
         options["right"] = 0
-    of_frame = {name: options.pop(name) for name in _OF_FRAME}
-    return join(Tensors(**by_name), Frame(options=Options(**options), **of_frame))
+    static_args = {name: options.pop(name) for name in _STATIC_ARGS}
+    return unflatten(Tensors(**by_name), StaticArgs(options=Options(**options), **static_args))
 
 
 def to_pass_arguments(call: Call) -> tuple[Any, ...]:

@@ -16,7 +16,7 @@ from ...core.shapes import heads_of
 from ...core.spec import Spec, TileChoice
 from ...core.validate import FLOATS
 from ...errors import NoBackendError
-from ..autograd import preparing
+from ..autograd import make_prepare
 
 
 @functools.cache
@@ -51,7 +51,7 @@ def _load(device: Device, tiles: TileChoice) -> Passes:
     return CpuPasses(target)
 
 
-_prepare_passes = preparing("cpu", _load)
+_prepare_passes = make_prepare("cpu", _load)
 
 
 def _prepare(spec: Spec) -> Runner:

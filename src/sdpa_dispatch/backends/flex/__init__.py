@@ -20,7 +20,7 @@ from ...core.functions import FULL, functions_of, mask_functions
 from ...core.shapes import in_query_layout
 from ...core.spec import Spec
 from ...core.validate import FLOATS
-from ..portable import cleared
+from ..portable import zero_unused_keys
 from ..sinks import with_sinks
 from ..triton import common
 from . import tiles
@@ -28,7 +28,6 @@ from . import tiles
 MOST_COMPILATIONS = 64  # of one function with one set of keywords
 _TILE = 128
 _LOWEST = -2e38  # The kernel multiplies scores by log2(e), which would turn finfo.min into -inf.
-compiler = "inductor"
 
 
 def device(spec: Spec) -> str | None:
@@ -72,10 +71,16 @@ def attend(call: Call, may_capture: bool = True) -> Output:
     wants_lse = options.return_lse or call.sinks is not None
     block_mask = _block_mask(call)
     result: Any = flex_attention(
-        query, cleared(call.key, call.seqused_k), cleared(call.value, call.seqused_k), _score_mod(call),
-        block_mask, options.scale, options.enable_gqa, return_aux=AuxRequest(lse=True) if wants_lse else None,
+        query,
+        zero_unused_keys(call.key, call.seqused_k),
+        zero_unused_keys(call.value, call.seqused_k),
+        _score_mod(call),
+        block_mask,
+        options.scale,
+        options.enable_gqa,
+        return_aux=AuxRequest(lse=True) if wants_lse else None,
         kernel_options=tiles.kernel_options(call, _looked_up(call, block_mask, may_capture)),
-    )  # fmt: skip
+    )
     out, lse = (result[0], result[1].lse) if wants_lse else (result, None)
     if call.sinks is not None:
         out, lse = with_sinks(out, lse, call.sinks[:, None] if call.sinks.dim() == 1 else call.sinks)
@@ -95,7 +100,7 @@ def _terms(call: Call) -> tuple[Any, Any, Any]:
     """What the functions look up: the mask for each score, and each batch's keys in use and first position."""
     (batches, heads, rows, _), keys = call.query.shape, call.key.shape[2]
     mask = None if call.attn_mask is None else call.attn_mask.expand(batches, heads, rows, keys)
-    # As tensors, so that a new length is no new function.
+    # As tensors, so that a new length does not recompile.
     used = torch.full((batches,), keys, device=call.query.device)
     used = used if call.seqused_k is None else torch.minimum(used, call.seqused_k)
     return mask, used, torch.zeros_like(used) + Band.of(call.options, rows, used).offset
@@ -162,7 +167,7 @@ def _compiled(*kind: Any) -> Callable[[Call, bool], Output]:
     """Dynamo counts compilations for each code object, so each kind of call gets a copy of `attend`."""
     copy = FunctionType(attend.__code__.replace(), globals())
     # Without `fullgraph`, it would go on unfused and in quadratic memory once it reached its limit.
-    compiled, has_run = torch.compile(copy, fullgraph=True, backend=compiler), False
+    compiled, has_run = torch.compile(copy, fullgraph=True), False
 
     def run(call: Call, captures: bool) -> Output:
         nonlocal has_run
@@ -194,14 +199,34 @@ BACKEND = Backend(
     "torch's compiled FlexAttention, for `score_mod`, `mask_mod` and a `BlockMask` on a GPU.",
     FLOATS[:3],
     checks=(
-        device, dtype, checks.nested, checks.tensor_shapes, checks.batch_and_heads, head_dim, dropout, attn_mask,
-        checks.nonzero_seq_len, checks.last_dim_stride, checks.gradient, checks.transforms, has_functions,
+        device,
+        dtype,
+        checks.nested,
+        checks.tensor_shapes,
+        checks.batch_and_heads,
+        head_dim,
+        dropout,
+        attn_mask,
+        checks.nonzero_seq_len,
+        checks.last_dim_stride,
+        checks.gradient,
+        checks.transforms,
+        has_functions,
         checks.functions,
     ),
     prepare=lambda spec: _run,
     memory=_memory,
     features=(
-        "align", "window_size", "seqused_k", "softcap", "alibi_slopes", "sinks", "row_sinks", "return_lse",
-        "score_mod", "mask_mod", "block_mask",
+        "align",
+        "window_size",
+        "seqused_k",
+        "softcap",
+        "alibi_slopes",
+        "sinks",
+        "row_sinks",
+        "return_lse",
+        "score_mod",
+        "mask_mod",
+        "block_mask",
     ),
-)  # fmt: skip
+)

@@ -17,13 +17,13 @@ _NO = -1  # not even with nothing to look up
 # The bytes for each score that Inductor's forward tile has room for, in torch 2.11 and 2.14, with or without TF32.
 # By card and element size, then for head dims below 64, of 64, below 128, of 128, below 256 and of 256.
 _ROOM = {
-    "consumer":  {2: (4, 2, 1, 0, _NO, _NO), 4: (0, 1, _NO, _NO, _NO, _NO)},
-    "sm_120":    {2: (4, 4, 1, 4, _NO, 4),   4: (0, 4, _NO, _NO, _NO, _NO)},
-    "ampere":    {2: (4, 4, 4, 4, _NO, 2),   4: (4, 4, _NO, 1, _NO, 4)},
-    "hopper":    {2: (4, 2, 4, 4, 0, 4),     4: (4, 4, 0, 4, _NO, 4)},
-    "blackwell": {2: (4, 2, 4, 4, 0, 4),     4: (4, 4, 0, 4, _NO, 4)},
-    "amd":       {2: (4, 4, 4, 4, 4, 0),     4: (4, 4, 4, 4, 4, 4)},
-}  # fmt: skip
+    "consumer": {2: (4, 2, 1, 0, _NO, _NO), 4: (0, 1, _NO, _NO, _NO, _NO)},
+    "sm_120": {2: (4, 4, 1, 4, _NO, 4), 4: (0, 4, _NO, _NO, _NO, _NO)},
+    "ampere": {2: (4, 4, 4, 4, _NO, 2), 4: (4, 4, _NO, 1, _NO, 4)},
+    "hopper": {2: (4, 2, 4, 4, 0, 4), 4: (4, 4, 0, 4, _NO, 4)},
+    "blackwell": {2: (4, 2, 4, 4, 0, 4), 4: (4, 4, 0, 4, _NO, 4)},
+    "amd": {2: (4, 4, 4, 4, 4, 0), 4: (4, 4, 4, 4, 4, 4)},
+}
 # Rows, keys and warps that fit every card with 4 bytes for each score. By element size, and a head dim over 128.
 # The sides divide 128, and so the blocks of every `BlockMask` that reaches the kernel.
 _SMALL = {(2, False): (128, 64, 8), (2, True): (64, 32, 4), (4, False): (64, 32, 4), (4, True): (32, 16, 4)}
@@ -39,7 +39,7 @@ def kernel_options(call: Call, looked_up: int) -> Any:
 
     # The kernel for short queries puts those of all the heads that share K and V into one tile, however many.
     stacked = query.shape[2] * (query.shape[1] // call.key.shape[1])
-    is_short = _compat.holds(stacked <= rows)
+    is_short = _compat.statically_known(stacked <= rows)
     if not is_short:
         options["BACKEND"] = "TRITON"
 

@@ -4,7 +4,7 @@ from ...core import checks
 from ...core.backend import Backend, Memory, fused_saved_bytes
 from ...core.spec import Spec
 from ...core.validate import FLOATS
-from ..autograd import preparing
+from ..autograd import make_prepare
 from .passes import PASSES
 from .workspace import workspace_bytes
 
@@ -29,7 +29,7 @@ BACKEND = Backend(
         checks.gradient,
         checks.functions,
     ),
-    prepare=preparing("tiled", lambda device, tiles: PASSES),
+    prepare=make_prepare("tiled", lambda device, tiles: PASSES),
     memory=lambda spec: Memory(workspace_bytes(spec), fused_saved_bytes(spec, 3)),
     features=(
         "align",

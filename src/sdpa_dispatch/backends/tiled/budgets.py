@@ -4,7 +4,7 @@ import torch
 
 TILE_ROWS = 128
 SCORES_PER_THREAD = 2**19  # in a tile: enough to hide the cost of its Python
-ASKED_AT_ONCE = 2**17  # scores that mask functions are asked about, unless one head's rows have more
+MASK_MOD_SCORES = 2**17  # scores for each call of a mask function, or one head's if that is more
 
 CHUNK_PER_THREAD = 2**18  # elements of K or V: a chunk is still in cache when it is multiplied
 _LEAST_CHUNK = 2**15
@@ -20,8 +20,8 @@ def scores(device_kind: str) -> int:
     return SCORES_PER_THREAD * _workers(device_kind)
 
 
-def asked_at_once(device_kind: str) -> int:
-    return ASKED_AT_ONCE * _workers(device_kind)
+def mask_mod_scores(device_kind: str) -> int:
+    return MASK_MOD_SCORES * _workers(device_kind)
 
 
 def chunk(device_kind: str, codes: int | None) -> int:

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from ...core.shapes import compact
+from ...core.shapes import unexpand
 
 # The integer type of the same width, and the bits of -inf read as that type.
 _MINUS_INFINITY_BITS = {torch.float32: (torch.int32, -(2**23)), torch.float64: (torch.int64, -(2**52))}
@@ -20,7 +20,7 @@ def converted(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     """What is expanded is converted once, and stays expanded."""
     if tensor.dtype is dtype:
         return tensor
-    return compact(tensor, 3).to(dtype).expand(tensor.shape) if 0 in tensor.stride() else tensor.to(dtype)
+    return unexpand(tensor, 3).to(dtype).expand(tensor.shape) if 0 in tensor.stride() else tensor.to(dtype)
 
 
 def additive(mask: Tensor, dtype: torch.dtype) -> Tensor:

@@ -13,17 +13,17 @@ from ...core.band import Band
 from ...core.functions import Grid, allowed_by_functions, grid_of, mask_functions
 from ...core.views import write_into
 from . import budgets
-from .store import Store
+from .store import KVReader
 from .tile import ALL, Tile, length, steps
 from .tiling import Tiling
 
 
 @dataclass(slots=True, kw_only=True)
 class Listed(Tile):
-    """Its one span counts the places in a row's list."""
+    """Its one span ranges over positions in a row's list of indices."""
 
-    indices: Tensor  # (batches, 1 or KV heads, rows, places). One that does not count repeats one that does.
-    counts: Tensor  # bools, likewise
+    indices: Tensor  # (batches, 1 or KV heads, rows, places). Invalid indices are replaced by a valid one.
+    counts: Tensor  # which of those are valid
 
     def _by_head(self, tensor: Tensor) -> Tensor:
         kv_heads = tensor.shape[1]
@@ -55,7 +55,7 @@ class ListedTiling(Tiling):
     def __init__(self, call: Call, band: Band) -> None:
         super().__init__(call, band, converts_once=False)
         self._values_are_keys = is_prefix_of(call.value, call.key)
-        self._gathered: dict[Store, Tensor] = {}
+        self._gathered: dict[KVReader, Tensor] = {}
 
     def all_tiles(self) -> Iterator[Tile]:
         call, band, group = self._call, self._band, self._group
@@ -85,7 +85,7 @@ class ListedTiling(Tiling):
                         tile.allowed = allowed_by_functions(call, tile.grid(own.device))
                     yield tile
 
-    def _elements(self, store: Store, tile: Tile) -> Tensor:
+    def _elements(self, store: KVReader, tile: Tile) -> Tensor:
         """(lists, places, dim)"""
         assert isinstance(tile, Listed)
         if store is self._values and self._values_are_keys:
@@ -111,11 +111,11 @@ class ListedTiling(Tiling):
         batches, _, rows, _ = tile.shape
         return folded.unflatten(0, (batches, -1, rows)).transpose(2, 3).flatten(1, 2)
 
-    def _products(self, buffer: str, rows: Tensor, store: Store, tile: Tile) -> Tensor:
+    def _products(self, buffer: str, rows: Tensor, store: KVReader, tile: Tile) -> Tensor:
         products = self._unfolded(torch.bmm(rows, self._elements(store, tile).mT), tile)
         return products.contiguous()  # they are changed in place, which not every device does right in a view
 
-    def _weighted_sum(self, weights: Tensor, store: Store, tile: Tile) -> Tensor:
+    def _weighted_sum(self, weights: Tensor, store: KVReader, tile: Tile) -> Tensor:
         return self._unfolded(torch.bmm(self._folded(weights), self._elements(store, tile)), tile)
 
     def _add_to_keys(self, total: Tensor, weights: Tensor, rows: Tensor, tile: Tile) -> None:

@@ -6,7 +6,7 @@ from sdpa_dispatch_kernels.call import Call, Gradients, Result, Wanted
 
 from ...core.band import Band
 from .listed import ListedTiling
-from .ragged import Ragged
+from .ragged import VarlenPasses
 from .tiling import Tiling
 
 
@@ -32,4 +32,4 @@ def _backward(
     return _tiling(call, call.key.shape[2]).backward(grad_out, grad_lse, wanted)
 
 
-PASSES = Ragged(_forward, _backward)
+PASSES = VarlenPasses(_forward, _backward)

@@ -1,4 +1,4 @@
-"""The two passes over a call whose sequences differ in length, from those over sequences that do not."""
+"""Runs a variable-length call as several calls, each over sequences of one length."""
 
 import math
 from collections.abc import Callable
@@ -9,26 +9,26 @@ from torch import Tensor
 from sdpa_dispatch_kernels.call import Call, Gradients, Result, Wanted
 
 from ...core import parts
-from .results import blank_gradients, blank_result, rounded
+from .results import empty_gradients, empty_result, rounded
 
 
-class Ragged(NamedTuple):
-    # It also takes the number of keys, which pages do not show.
-    even_forward: Callable[[Call, int, bool], Result]
-    even_backward: Callable[[Call, Result, Tensor, Tensor | None, Wanted], Gradients]
+class VarlenPasses(NamedTuple):
+    # The int is the key length, which the shape of a paged cache does not give.
+    dense_forward: Callable[[Call, int, bool], Result]
+    dense_backward: Callable[[Call, Result, Tensor, Tensor | None, Wanted], Gradients]
 
     def forward(self, call: Call, keep_stats: bool) -> Result:
         if call.seqused_k is None and call.packing is None:
-            return self.even_forward(call, call.key.shape[2], keep_stats)
+            return self.dense_forward(call, call.key.shape[2], keep_stats)
 
         def of(part: parts.Part) -> Result:
             own, keys = part.call(call), part.keys.length
-            return self.even_forward(own, keys, keep_stats) if keys else blank_result(own, keep_stats)
+            return self.dense_forward(own, keys, keep_stats) if keys else empty_result(own, keep_stats)
 
         pieces = list(parts.split(call))
         if call.packing is None and len(pieces) == 1:
             return of(pieces[0])
-        result = blank_result(call, keep_stats, is_filled=parts.cover_all(pieces, call.query, "rows"))
+        result = empty_result(call, keep_stats, is_filled=parts.cover_all(pieces, call.query, "rows"))
         if result.lse is not None and result.stats is not None and call.sinks is not None:
             result.lse.fill_(-math.inf)  # a token of no sequence has no sink either
             result.stats.zero_()
@@ -45,10 +45,10 @@ class Ragged(NamedTuple):
         self, call: Call, result: Result, grad_out: Tensor, grad_lse: Tensor | None, wanted: Wanted
     ) -> Gradients:
         if call.seqused_k is None and call.packing is None:
-            return rounded(self.even_backward(call, result, grad_out, grad_lse, wanted), call)
+            return rounded(self.dense_backward(call, result, grad_out, grad_lse, wanted), call)
         pieces = [part for part in parts.split(call) if part.keys.length]
         is_filled = parts.cover_all(pieces, call.query, "rows") and parts.cover_all(pieces, call.key, "keys")
-        totals = blank_gradients(call, wanted, is_filled)
+        totals = empty_gradients(call, wanted, is_filled)
         for part in pieces:
             take = part.rows.take
             lse, stats, own_grad_lse = (
@@ -56,6 +56,6 @@ class Ragged(NamedTuple):
             )
             own_result = Result(out=take(result.out), lse=lse, stats=stats)
             part.put_gradients(
-                totals, self.even_backward(part.call(call), own_result, take(grad_out), own_grad_lse, wanted)
+                totals, self.dense_backward(part.call(call), own_result, take(grad_out), own_grad_lse, wanted)
             )
         return rounded(totals, call)

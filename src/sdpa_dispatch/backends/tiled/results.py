@@ -1,4 +1,4 @@
-"""The tensors that a pass fills in, holding what a row with no key gets."""
+"""Allocates outputs and gradients, filled with what a row that sees no key gets."""
 
 import math
 from collections.abc import Callable
@@ -17,7 +17,7 @@ def _blank(like: Tensor, dim: int, is_filled: bool) -> Tensor:
     return empty_output(like, dim) if is_filled else empty_output(like, dim).zero_()
 
 
-def blank_result(call: Call, keep_stats: bool, is_filled: bool = False) -> Result:
+def empty_result(call: Call, keep_stats: bool, is_filled: bool = False) -> Result:
     """With `is_filled`, the caller will write every row of the output."""
     query = call.query
     out = _blank(query, call.value.shape[3], is_filled)
@@ -36,7 +36,7 @@ def zero_gradients(call: Call, wanted: Wanted) -> Gradients:
     return _for_each_input(call, wanted, lambda _, like: _zero_sum(like, call))
 
 
-def blank_gradients(call: Call, wanted: Wanted, is_filled: bool) -> Gradients:
+def empty_gradients(call: Call, wanted: Wanted, is_filled: bool) -> Gradients:
     """For parts that share no token: in the inputs' own dtypes and layouts. The mask's is still a sum."""
 
     def blank(name: str, like: Tensor) -> Tensor:

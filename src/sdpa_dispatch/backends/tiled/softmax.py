@@ -10,7 +10,7 @@ from sdpa_dispatch_kernels.call import Call, dropout_terms
 
 from ...core import dropout
 from ...core.band import Band
-from ...core.shapes import compact
+from ...core.shapes import unexpand
 from ..sinks import exp_from
 from .conversions import additive, wide_dtype
 from .tile import Tile
@@ -37,30 +37,30 @@ class Scratch:
 
 
 class Softmax(NamedTuple):
-    """The weights are `exponentials / total`. Top and total stay apart: a huge top would swallow a log."""
+    """The weights are `exponentials / row_sum`. Added to a huge `row_max`, the log of that sum would be lost."""
 
     exponentials: Tensor
-    top: Tensor
-    total: Tensor  # 0 in a row with no key and no sink
+    row_max: Tensor
+    row_sum: Tensor  # 0 in a row with no key and no sink
     tanh: Tensor | None  # of the soft cap
     modified: tuple[Tensor, Tensor] | None  # the scores before and after `score_mod`, with the graph between
 
     def lse(self) -> Tensor:
-        return (self.top + self.total.log()).squeeze(3)
+        return (self.row_max + self.row_sum.log()).squeeze(3)
 
     def divisor(self) -> Tensor:
-        """The total, which is at least 1 wherever there is something to divide."""
-        return self.total.clamp(min=1)
+        """`row_sum`, which is at least 1 wherever there is something to divide."""
+        return self.row_sum.clamp(min=1)
 
 
-class Weights:
+class TileSoftmax:
     """What a call does to its scores, tile by tile."""
 
     def __init__(self, call: Call, band: Band) -> None:
         self.dtype = wide_dtype(call.query.dtype)
         self.scratch = Scratch(call.query.device)
-        self.mask = None if call.attn_mask is None else compact(call.attn_mask)
-        # What queries and keys are multiplied by. The soft cap's division rides along.
+        self.mask = None if call.attn_mask is None else unexpand(call.attn_mask)
+        # What queries and keys are multiplied by. It includes the soft cap's division.
         self.product_scale = call.scale / (call.options.softcap or 1)
         self._keep_from, self.kept_factor = dropout_terms(call.options.dropout_p)
         self._call, self._band, self._softcap = call, band, call.options.softcap
@@ -82,21 +82,21 @@ class Weights:
                 before = scores.detach().requires_grad_(for_backward)
                 modified = before, self._call.score_mod(tile.grid(scores.device), before).expand(tile.shape)
             scores = self.scratch.take("modified", tile.shape, self.dtype).copy_(modified[1].detach())
-        top = self._hide_(scores, tile)
+        row_max = self._hide_(scores, tile)
 
         sinks = None if self._sinks is None else tile.scores_of(self._sinks)
         if sinks is not None:
-            top = torch.maximum(top, sinks)
-        top.clamp_(min=torch.finfo(self.dtype).min)  # or an empty row would be -inf minus -inf
+            row_max = torch.maximum(row_max, sinks)
+        row_max.clamp_(min=torch.finfo(self.dtype).min)  # or an empty row would be -inf minus -inf
         # torch's exp is up to 50 times slower than its exp2 on arguments that underflow.
-        scores.sub_(top).mul_(_LOG2_E)
+        scores.sub_(row_max).mul_(_LOG2_E)
         if self._slopes is not None or modified:
             # A bias gives distant keys subnormal weights, which many processors multiply very slowly.
             torch.threshold_(scores, _FLUSH_BELOW, -math.inf)
-        total = scores.exp2_().sum(3, keepdim=True)
+        row_sum = scores.exp2_().sum(3, keepdim=True)
         if sinks is not None:
-            total += exp_from(sinks, top)
-        return Softmax(scores, top, total, *((tanh, modified) if for_backward else (None, None)))
+            row_sum += exp_from(sinks, row_max)
+        return Softmax(scores, row_max, row_sum, *((tanh, modified) if for_backward else (None, None)))
 
     def after_dropout(self, exponentials: Tensor, tile: Tile) -> Tensor:
         """Zeroes the dropped weights in a copy. The rest are still to be multiplied by `kept_factor`."""
@@ -118,11 +118,11 @@ class Weights:
         for mask in masks:
             scores.add_(additive(mask, self.dtype))
         tile.exclude_(scores, self._band)
-        # Adding -inf does not hide a NaN. Filling does, but on the CPU it is slow, and asking is free.
+        # Adding -inf does not hide a NaN. `masked_fill` does, but is slow on the CPU, so look for NaN first.
         if scores.is_cpu:
-            top = scores.amax(3, keepdim=True)
-            if not (masks and top.isnan().any()):
-                return top
+            row_max = scores.amax(3, keepdim=True)
+            if not (masks and row_max.isnan().any()):
+                return row_max
         for mask in masks:
             scores.masked_fill_(~mask if mask.dtype is torch.bool else mask == -math.inf, -math.inf)
         return scores.amax(3, keepdim=True)
@@ -145,4 +145,4 @@ def _dropout_words(call: Call, band: Band) -> tuple[Tensor, Tensor]:
         for count in (batches * heads, band.rows, band.keys)
     )
     flat_heads = flat_heads.view(batches, heads, 1, 1)
-    return dropout.line_words(call.seed, flat_heads, rows[:, None], keys)
+    return dropout.row_and_key_words(call.seed, flat_heads, rows[:, None], keys)

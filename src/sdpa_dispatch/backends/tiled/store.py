@@ -17,7 +17,7 @@ from .tile import ALL, Tile, length, steps
 _KEYS_IN_CHUNK = 256  # fewer would make a poor matrix product
 
 
-class Store:
+class KVReader:
     """Where the elements must be converted or gathered, only a chunk of them exists at a time."""
 
     def __init__(self, call: Call, tensor: Any) -> None:

@@ -48,7 +48,7 @@ def stripes(call: Call, band: Band) -> Iterator[Tile]:
 
 
 def _without_repeats(block_mask: TiledMask) -> tuple[TiledMask, np.ndarray]:
-    """One that was built for every batch or head is often the same for all. Also which tiles it lists."""
+    """Collapses the batches and heads of a BlockMask where they are equal. Also returns which blocks it lists."""
     states, on_host = block_mask.states, block_mask.states.cpu()
     for axis in (0, 1):
         if (on_host == on_host.narrow(axis, 0, 1)).all():
@@ -57,9 +57,9 @@ def _without_repeats(block_mask: TiledMask) -> tuple[TiledMask, np.ndarray]:
 
 
 def _by_what_functions_read(call: Call, stripe: Tile) -> Iterator[Tile]:
-    """Batches or heads that the functions tell apart are cut apart, which bounds the size of their answer."""
+    """Splits the batches or heads that the mask functions depend on, which bounds the size of their result."""
     batches, heads, rows, keys = stripe.shape
-    fitting = max(budgets.asked_at_once(call.query.device.type) // (rows * keys), 1)
+    fitting = max(budgets.mask_mod_scores(call.query.device.type) // (rows * keys), 1)
     by_batch, by_head = (any(each.reads[axis] for each in mask_functions(call)) for axis in (0, 1))
     if by_batch:
         batches = max(fitting // heads, 1) if by_head else fitting

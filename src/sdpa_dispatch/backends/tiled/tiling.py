@@ -16,9 +16,9 @@ from ...core.band import Band
 from ...core.views import write_into
 from . import budgets
 from .conversions import converted
-from .results import blank_result, zero_gradients
-from .softmax import Softmax, Weights
-from .store import Store
+from .results import empty_result, zero_gradients
+from .softmax import Softmax, TileSoftmax
+from .store import KVReader
 from .stripes import stripes
 from .tile import ALL, Tile, cut
 
@@ -27,12 +27,12 @@ class Tiling:
     """One pass over a call. Products are batched by KV head, with a group's query heads as rows."""
 
     def __init__(self, call: Call, band: Band, converts_once: bool = True) -> None:
-        self.weights = Weights(call, band)
+        self.weights = TileSoftmax(call, band)
         self._call, self._band = call, band
         self._group = call.query.shape[1] // call.key.shape[1]
         is_read_again = converts_once and band.rows > budgets.TILE_ROWS and call.block_table is None
         self._keys, self._values = (
-            Store(
+            KVReader(
                 call,
                 converted(each, self.weights.dtype) if is_read_again and isinstance(each, Tensor) else each,
             )
@@ -40,7 +40,7 @@ class Tiling:
         )
 
     def forward(self, keep_stats: bool) -> Result:
-        result = blank_result(self._call, keep_stats)
+        result = empty_result(self._call, keep_stats)
         for tile in self.all_tiles():
             self.attend(tile, result)
         return result
@@ -68,8 +68,8 @@ class Tiling:
         if result.lse is not None:
             tile.rows_of(result.lse).copy_(softmax.lse())
         if result.stats is not None:
-            top = softmax.top.masked_fill(softmax.total == 0, 0)
-            tile.rows_of(result.stats).copy_(torch.cat([top, softmax.divisor().log2_()], 3))
+            row_max = softmax.row_max.masked_fill(softmax.row_sum == 0, 0)
+            tile.rows_of(result.stats).copy_(torch.cat([row_max, softmax.divisor().log2_()], 3))
 
     def add_gradients(self, tile: Tile, grad_out: Tensor, grad_lse: Tensor | None, totals: Gradients) -> None:
         queries = self._queries(tile)
@@ -111,10 +111,10 @@ class Tiling:
             return grad_after.zero_()
         pairs = zip(self._call.score_mod.captured, totals.captured or (), strict=False)
         learned = {tensor: total for tensor, total in pairs if total is not None}
-        grad_before, *of_learned = torch.autograd.grad(
+        grad_before, *grad_learned = torch.autograd.grad(
             after, [before, *learned], grad_after.to(after.dtype), materialize_grads=True
         )
-        for total, gradient in zip(learned.values(), of_learned, strict=True):
+        for total, gradient in zip(learned.values(), grad_learned, strict=True):
             total += gradient
         return grad_before
 
@@ -129,7 +129,7 @@ class Tiling:
         """(batches, heads, rows, n) as (KV heads of all batches, rows of a whole group, n)."""
         return lines.reshape(-1, min(lines.shape[1], self._group) * lines.shape[2], lines.shape[3])
 
-    def _products(self, buffer: str, rows: Tensor, store: Store, tile: Tile) -> Tensor:
+    def _products(self, buffer: str, rows: Tensor, store: KVReader, tile: Tile) -> Tensor:
         """Each of the folded rows times each of the tile's keys or values, in the tile's shape."""
         products = self.weights.scratch.take(buffer, tile.shape, self.weights.dtype)
         folded = self._folded(products)
@@ -140,7 +140,7 @@ class Tiling:
                 folded[..., columns] = torch.bmm(rows, elements.mT)
         return products
 
-    def _weighted_sum(self, weights: Tensor, store: Store, tile: Tile) -> Tensor:
+    def _weighted_sum(self, weights: Tensor, store: KVReader, tile: Tile) -> Tensor:
         folded = self._folded(weights)
         terms = (torch.bmm(folded[..., columns], elements) for columns, elements in store.chunks(tile))
         return reduce(Tensor.add_, terms).view(*weights.shape[:3], -1)

@@ -18,8 +18,8 @@ def workspace_bytes(spec: Spec) -> int:
         return 3 * min(listed * max(dim, heads // kv_heads), budgets.scores(kind)) * wide
 
     rows = min(spec.queries, budgets.TILE_ROWS)
-    of_head = rows * _keys_seen(spec, rows)
-    tile_heads = min(max(budgets.scores(kind) // of_head, 1), heads)
+    scores_per_head = rows * _keys_seen(spec, rows)
+    tile_heads = min(max(budgets.scores(kind) // scores_per_head, 1), heads)
     # Dropout hashes a tile in two more buffers, of int32, and a function has its own results.
     per_score = wide * (1 + 3 * ("score_mod" in spec.features)) + 8 * bool(spec.dropout_p)
     has_mask_function = "mask_mod" in spec.features or "block_mask" in spec.features
@@ -27,7 +27,7 @@ def workspace_bytes(spec: Spec) -> int:
     shared = wide * (("alibi_slopes" in spec.features) + (spec.mask is not None)) + 8 * has_mask_function
     queries_and_output = 2 * tile_heads * rows * dim * wide
     operands = _converted_elements(spec, kv_heads * spec.keys * dim) * wide
-    return of_head * (tile_heads * per_score + shared) + queries_and_output + operands
+    return scores_per_head * (tile_heads * per_score + shared) + queries_and_output + operands
 
 
 def _converted_elements(spec: Spec, of_keys: int) -> int:

@@ -14,7 +14,7 @@ from ...core.devices import Device
 from ...core.shapes import heads_of
 from ...core.spec import Spec, TileChoice
 from ...errors import dtype_name
-from ..autograd import preparing
+from ..autograd import make_prepare
 
 _OLDEST_TRITON = (3, 6)
 _FIRST_TRITON_FOR = {
@@ -25,8 +25,8 @@ _FIRST_TRITON_FOR = {
     (10, 7): (3, 9),
 }
 _AMD = ("gfx90a", "gfx942", "gfx950")
-# The interpreter's bfloat16 arithmetic is silently wrong. The tests mend it, and add it here.
-interpreted_dtypes = {torch.float16, torch.float32}
+# The interpreter's bfloat16 arithmetic is silently wrong.
+_INTERPRETED_DTYPES = (torch.float16, torch.float32)
 
 
 def launcher_of(name: str) -> Callable[..., Passes]:
@@ -34,7 +34,7 @@ def launcher_of(name: str) -> Callable[..., Passes]:
     return importlib.import_module(f"sdpa_dispatch_kernels.{name}.launch").prepare
 
 
-def launching(name: str) -> Callable[[Spec], Runner]:
+def make_prepare_for(name: str) -> Callable[[Spec], Runner]:
     """The `prepare` for the kernels of `sdpa_dispatch_kernels.<name>`."""
 
     def load(device: Device, choice: TileChoice) -> Passes:
@@ -43,7 +43,7 @@ def launching(name: str) -> Callable[[Spec], Runner]:
             gpu = gpu._replace(tiles=tiles.Tiles(*(tiles.Tile(*choice[at : at + 4]) for at in (0, 4, 8))))
         return launcher_of(name)(gpu)
 
-    return preparing(name, load)
+    return make_prepare(name, load)
 
 
 def device(spec: Spec) -> str | None:
@@ -84,7 +84,7 @@ def _dotted(version: tuple[int, int]) -> str:
 
 
 def dtype_among(spec: Spec, dtypes: tuple[torch.dtype, ...]) -> str | None:
-    if spec.dtype in dtypes and spec.device.interpreted and spec.dtype not in interpreted_dtypes:
+    if spec.dtype in dtypes and spec.device.interpreted and spec.dtype not in _INTERPRETED_DTYPES:
         return f"got {dtype_name(spec.dtype)}, which Triton's interpreter computes wrongly; needs float16"
     return checks.dtype_among(spec, dtypes)
 
