@@ -130,9 +130,9 @@ class BackwardLauncher(StridedLauncher):
     ) -> None:
         super().__init__(gpu, kernels, call)
         self.wanted = wanted
-        self.dq = self._gradient(call.query) if wanted.query else None
-        self.dk = self._gradient(call.key) if wanted.key else None
-        self.dv = self._gradient(call.value) if wanted.value else None
+        self.dq, self.dq_strides = self._gradient(call.query, wanted.query)
+        self.dk, self.dk_strides = self._gradient(call.key, wanted.key)
+        self.dv, self.dv_strides = self._gradient(call.value, wanted.value)
         self.out_strides = self.add_operand(result.out, self.packed)
         self.grad_out_strides = self.add_operand(grad_out, self.packed)
         self.specialize_on(result.stats, grad_lse)
@@ -147,7 +147,9 @@ class BackwardLauncher(StridedLauncher):
         self.dk_dv_kernels = self.find_dk_dv_kernels(dk_dv_function)
         self.dk_dv_grid = self.batches * self.kv_heads * ceil_div(self.kv_len, self.tiles.key_grad.keys), 1, 1
 
-    def _gradient(self, like: Tensor) -> tuple[Buffer, Strides]:
+    def _gradient(self, like: Tensor, is_wanted: bool) -> tuple[Buffer | None, Strides]:
+        if not is_wanted:
+            return None, ()
         buffer = self.buffer_like(like, like.shape[3])
         return buffer, self.add_output(buffer)
 
@@ -190,20 +192,17 @@ class BackwardLauncher(StridedLauncher):
     def compute_dq(self, call: Call, arguments: BackwardArguments, *extra: Any) -> Tensor | None:
         if self.dq is None:
             return None
-        dq = _allocate(self.dq, call.query)
-        self.dq_kernel(self.dq_grid, *arguments, dq, *extra)
-        return dq.ptr
+        dq = self.dq.allocate(call.query)
+        self.dq_kernel(self.dq_grid, *arguments, make(Operand, (dq, *self.dq_strides)), *extra)
+        return dq
 
     def compute_dk_dv(
         self, call: Call, arguments: BackwardArguments, *extra: Any
     ) -> tuple[Tensor | None, Tensor | None]:
-        dk = None if self.dk is None else _allocate(self.dk, call.query)
-        dv = None if self.dv is None else _allocate(self.dv, call.query)
+        dk = None if self.dk is None else self.dk.allocate(call.query)
+        dv = None if self.dv is None else self.dv.allocate(call.query)
         for kernel, needs_dk, needs_dv in self.dk_dv_kernels:
-            kernel(self.dk_dv_grid, *arguments, dk if needs_dk else None, dv if needs_dv else None, *extra)
-        return None if dk is None else dk.ptr, None if dv is None else dv.ptr
-
-
-def _allocate(gradient: tuple[Buffer, Strides], like: Tensor) -> Operand:
-    buffer, strides = gradient
-    return make(Operand, (buffer.allocate(like), *strides))
+            dk_operand = make(Operand, (dk, *self.dk_strides)) if needs_dk else None
+            dv_operand = make(Operand, (dv, *self.dv_strides)) if needs_dv else None
+            kernel(self.dk_dv_grid, *arguments, dk_operand, dv_operand, *extra)
+        return dk, dv
