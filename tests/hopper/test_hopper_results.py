@@ -243,6 +243,25 @@ def test_sinks_for_each_row_are_added_outside_the_kernel(backend):
     conform(backend, torch.float16, operands() | {"sinks": torch.randn(2, 2, 19), "return_lse": True})
 
 
+@pytest.mark.parametrize("offset", [0, 1], ids=["in place", "copied"])
+def test_a_warm_launcher_keeps_nothing_of_an_earlier_call(backend, offset):
+    def drawn():
+        key = (
+            torch.randn(offset + 140 * 64, device=DEVICE)
+            .half()[offset:]
+            .view(1, 1, 140, 64)
+            .expand(2, 2, -1, -1)
+        )
+        query, sinks = torch.randn(2, 2, 40, 64, device=DEVICE).half(), torch.randn(2, device=DEVICE)
+        return as_call(query, key, key, sinks=sinks)
+
+    passes, call = common.launcher_of("hopper")(find_device(DEVICE).gpu), drawn()
+    with checked("hopper"):
+        passes.forward(drawn(), True)
+        warm = passes.forward(call, True)
+    torch.testing.assert_close((warm.out, warm.lse), launched(call), rtol=0, atol=0)
+
+
 def test_the_launcher_drops_no_argument(backend):
     call = as_call(**prepared(operands() | {"alibi_slopes": torch.ones(2)}, backend, torch.float16))
     with pytest.raises(ValueError, match="hopper takes no alibi_slopes"):

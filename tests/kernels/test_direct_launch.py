@@ -5,7 +5,8 @@ import pytest
 import torch
 from harness import DEVICE, GPU, checking, random_call
 
-from sdpa_dispatch_kernels.call import empty_output
+from sdpa_dispatch_kernels.call import Call, empty_output
+from sdpa_dispatch_kernels.common.launcher_cache import _signature
 from sdpa_dispatch_kernels.flash import launch as flash
 
 
@@ -54,3 +55,11 @@ def test_passes_keep_nothing_of_an_earlier_call():
         passes.forward(first, True)
         again, fresh = (each.forward(second, True) for each in (passes, flash.prepare(GPU)))
     torch.testing.assert_close(again, fresh, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", [name for name in Call._fields if name != "options"])
+def test_every_field_of_a_call_reaches_its_launchers_signature(name):
+    call = random_call(3, 5)
+    other = call._replace(**{name: torch.zeros(1, 1, 2, 8, device=DEVICE)})
+    assert _signature(other) != _signature(call)
+    assert _signature(random_call(3, 5)) == _signature(call)

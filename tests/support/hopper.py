@@ -13,7 +13,7 @@ from sdpa_dispatch.selection.names import BACKENDS
 from support.simulator import Kernels, scheduled_by
 
 HAS_HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
-# So few that each of forward's programs takes several jobs, even in a small call.
+# So few that each of forward's programs takes several tiles, even in a small call.
 MULTIPROCESSORS = 3
 
 own_kernels = functools.cache(Kernels)
