@@ -20,7 +20,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from sdpa_dispatch.backends.autograd.function import Attention as Differentiated
-from sdpa_dispatch.backends.autograd.kernel import Kernel
+from sdpa_dispatch.backends.autograd.passes import BackendPasses
 from sdpa_dispatch.backends.triton import common
 from sdpa_dispatch.core.arguments import as_call
 from sdpa_dispatch.core.devices import find_device
@@ -80,7 +80,7 @@ def _attending(variant, device):
     @cache
     def kernel():
         gpu = find_device(device).gpu._replace(tiles=variant.tiles)
-        return Kernel("hopper", (), common.launcher_of("hopper")(gpu, variant.overlap))
+        return BackendPasses("hopper", (), common.passes_factory("hopper")(gpu, variant.overlap))
 
     def attend(*operands, **keywords):
         call = as_call(*operands, **keywords)

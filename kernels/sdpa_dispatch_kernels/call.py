@@ -52,7 +52,8 @@ class Quantized(Protocol):
 
 
 class Call(NamedTuple):
-    """The shapes are those that a kernel gets: validated and repaired, with no size of 0 and last strides of 1."""
+    """It starts as what the user passed. The shapes below hold by the time a kernel gets it: validated and
+    repaired, with no size of 0 and last strides of 1."""
 
     query: Tensor  # (B, H, L, E)
     key: Any  # (B, Hkv, S, E), where Hkv divides H. A Tensor or, in forward only, `Quantized`

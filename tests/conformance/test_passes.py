@@ -5,18 +5,18 @@ import math
 import pytest
 import torch
 
-from sdpa_dispatch.backends.autograd.kernel import load_kernel
+from sdpa_dispatch.backends.autograd.passes import load_passes
 from sdpa_dispatch.core.arguments import as_call
 from sdpa_dispatch.core.devices import read_device
 from sdpa_dispatch_kernels.call import Packing
 from support import reference
-from support.conformance import EXACT, assert_close, operands, prepared, usual_dtype
+from support.conformance import EXACT, assert_close, conform, operands, prepared, usual_dtype
 
 WITH_PASSES = [backend for backend in EXACT if backend != "math"]
 
 
-def kernel_of(backend, query):
-    return load_kernel(backend, read_device(query.device), ())
+def passes_of(backend, query):
+    return load_passes(backend, read_device(query.device), ())
 
 
 def check_stats(result, largest):
@@ -42,7 +42,7 @@ def test_stats_are_the_largest_score_and_the_log_of_the_sum(backend, sink):
     largest = scores.masked_fill(torch.ones_like(scores, dtype=torch.bool).triu(-6), -math.inf).amax(3)
     if sink is not None:
         largest = torch.maximum(largest, call.sinks[:, None])
-    check_stats(kernel_of(backend, call.query).forward(call, True), largest)
+    check_stats(passes_of(backend, call.query).forward(call, True), largest)
 
 
 @pytest.mark.parametrize("backend", WITH_PASSES)
@@ -52,16 +52,35 @@ def test_a_token_of_no_sequence_has_the_stats_of_an_empty_row(backend):
     call = call._replace(packing=Packing(cu_seq_q=offsets, cu_seq_k=offsets, max_q=20, max_k=20))
     largest = (call.query.float() @ call.key[:, :, :20].float().mT * 0.3).amax(3)
     largest[:, :, 20:] = -math.inf
-    check_stats(kernel_of(backend, call.query).forward(call, True), largest)
+    check_stats(passes_of(backend, call.query).forward(call, True), largest)
 
 
 @pytest.mark.parametrize("backend", WITH_PASSES)
 def test_one_kernel_serves_all_options(backend):
     arguments = prepared(operands(batch=1), backend, usual_dtype(backend))
-    kernel = kernel_of(backend, arguments["query"])
+    kernel = passes_of(backend, arguments["query"])
     for keywords in ({}, {"scale": -0.5}, {"is_causal": True}, {"window_size": (3, 1)}, {"softcap": 1.0}, {}):
         out = kernel.forward(as_call(**arguments, **keywords), False).out
         exact, plain = (
             reference.attention(**arguments, **keywords, dtype=x)[0] for x in (torch.float64, out.dtype)
         )
         assert_close("out", out, exact, plain, out.dtype)
+
+
+@pytest.mark.parametrize("backend", WITH_PASSES)
+def test_a_saved_tensor_hook_may_change_the_last_stride(backend):
+    def transposed(tensor):
+        return tensor.mT.contiguous().mT if tensor.dim() > 1 else tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(transposed, lambda tensor: tensor):
+        conform(backend, usual_dtype(backend), operands(batch=1, kv_heads=1) | {"is_causal": True})
+
+
+@pytest.mark.parametrize("backend", [each for each in WITH_PASSES if each not in ("tiled", "cudnn")])
+def test_a_saved_tensor_of_another_shape_is_refused_by_a_warm_backward(backend):
+    arguments = prepared(operands(batch=1), backend, usual_dtype(backend))
+    call, passes = as_call(**arguments), passes_of(backend, arguments["query"])
+    result, wanted = passes.forward(call, True), [True, True, True, False, False]
+    passes.backward(call, result, result.out, None, wanted)
+    with pytest.raises(RuntimeError, match="another shape or dtype"):
+        passes.backward(call._replace(key=call.key[:, :, :5]), result, result.out, None, wanted)

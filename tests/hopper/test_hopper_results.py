@@ -38,7 +38,7 @@ VARIANTS = [
 
 def launched(call, grad_out=None, tiles=None, overlap=None):
     """The output, the lse and, given `grad_out`, the gradients."""
-    passes = common.launcher_of("hopper")(find_device(DEVICE).gpu._replace(tiles=tiles), overlap)
+    passes = common.passes_factory("hopper")(find_device(DEVICE).gpu._replace(tiles=tiles), overlap)
     with checked("hopper"):
         result = passes.forward(call, True)
         if grad_out is None:

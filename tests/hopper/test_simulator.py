@@ -87,7 +87,7 @@ def both_passes(kernels, seed):
         packing=Packing(cu_seq_q=offsets, cu_seq_k=offsets, max_q=520, max_k=520),
     )
     with scheduled_by(seed):
-        passes = kernels.prepare(Gpu("hopper", 1))
+        passes = kernels.make_passes(Gpu("hopper", 1))
         result = passes.forward(call, True)
         found = passes.backward(
             call, result, query, None, Wanted(query=True, key=True, value=True, attn_mask=False)

@@ -127,7 +127,7 @@ def _expected(call, definition, dtype, wanted, upstream):
 def check(launcher, call, wanted=None, definition=by_definition, gpu=GPU):
     """Runs forward, then backward for the `wanted` gradients (all by default), and returns every result."""
     wanted = every_gradient(call) if wanted is None else wanted
-    passes = launcher.prepare(gpu)
+    passes = launcher.make_passes(gpu)
     with checking():
         result = passes.forward(call, True)
         actual = {"out": result.out, "lse": result.lse}

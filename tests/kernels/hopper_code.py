@@ -58,7 +58,7 @@ def launches_of(case):
         packing = Packing(cu_seq_q=offsets, cu_seq_k=offsets, max_q=case.length, max_k=case.length)
         call = call._replace(packing=packing, seqused_k=offsets[:-1], sinks=empty(8))
     with compiling_for("sm_90") as launches:
-        passes = launch.prepare(Gpu("hopper", 132, case.tiles), case.overlap)
+        passes = launch.make_passes(Gpu("hopper", 132, case.tiles), case.overlap)
         result = passes.forward(call, True)
         if case.backward and case.dim <= WIDEST_BACKWARD:
             passes.backward(

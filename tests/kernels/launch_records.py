@@ -181,11 +181,11 @@ def disagreements(architecture, families, members):
         for family in range(families):
             masked, trains = family % 2, family // 2 % 2
             launcher = efficient if masked else flash
-            warm = launcher.prepare(gpu)
+            warm = launcher.make_passes(gpu)
             for member in range(members):
                 options = _random_options(_Draw(family, f"options of {member}"))
                 launches.clear()
-                _run(launcher.prepare(gpu), _Draw(family, member), options, masked, trains)
+                _run(launcher.make_passes(gpu), _Draw(family, member), options, masked, trains)
                 expected, launches[:], ordinary[:] = list(launches), [], []
                 _run(warm, _Draw(family, member), options, masked, trains)
                 total, indirect = total + len(launches), indirect + len(ordinary)
@@ -221,7 +221,7 @@ def launches_with_other_numbers(masked, steps):
         )
 
     with _without_compiling("sm_90") as (launches, ordinary):
-        warm = launcher.prepare(gpu)
+        warm = launcher.make_passes(gpu)
         train(warm, 1)
         first = {launch[4] for launch in launches}
         launches[:], ordinary[:] = [], []
@@ -229,7 +229,7 @@ def launches_with_other_numbers(masked, steps):
             train(warm, step)
         counts = len(launches), len(ordinary)
         for step in (2, (steps + 1) // 2, steps):  # fresh passes leave the key to Triton
-            train(launcher.prepare(gpu), step)
+            train(launcher.make_passes(gpu), step)
     return *counts, len({launch[4] for launch in launches} - first), len(warm._launchers)
 
 
@@ -241,7 +241,7 @@ def _decode_step(keys, masked):
 
 def launches_of_a_growing_cache(masked, warm_up, lengths, threads):
     """After `warm_up`: how many launches there were, and how many went through Triton."""
-    passes = (efficient if masked else flash).prepare(Gpu("hopper", 132))
+    passes = (efficient if masked else flash).make_passes(Gpu("hopper", 132))
     with _without_compiling("sm_90") as (launches, ordinary):
         for keys in warm_up:
             passes.forward(_decode_step(keys, masked), False)

@@ -154,7 +154,9 @@ def comparisons(backend):
         with mock.patch.object(CompiledKernel, "__call__", direct_launch):
             found.append(_compare(direct_launch, launch, grid, arguments))
 
-    passes = importlib.import_module(f"sdpa_dispatch_kernels.{backend}.launch").prepare(Gpu("hopper", 132))
+    passes = importlib.import_module(f"sdpa_dispatch_kernels.{backend}.launch").make_passes(
+        Gpu("hopper", 132)
+    )
     call = _training_step(backend) if trains else _masked_decode()
     with mock.patch.object(CompiledKernel, "__call__", compare):
         result = passes.forward(call, trains)

@@ -43,14 +43,14 @@ def test_the_output_is_laid_out_as_the_interface_promises(order, heads, queries)
     call = random_call(queries, 7, batches=2, heads=heads, value_dim=24)
     call = call._replace(query=call.query.permute(order).contiguous().permute(order))
     with checking():
-        out = flash.prepare(GPU).forward(call, False).out
+        out = flash.make_passes(GPU).forward(call, False).out
     assert out.stride() == empty_output(call.query, 24).stride()
 
 
 def test_passes_keep_nothing_of_an_earlier_call():
     first, second = (random_call(3, 40, sinks=torch.full((1,), sink, device=DEVICE)) for sink in (0.0, 5.0))
-    passes = flash.prepare(GPU)
+    passes = flash.make_passes(GPU)
     with checking():
         passes.forward(first, True)
-        again, fresh = (each.forward(second, True) for each in (passes, flash.prepare(GPU)))
+        again, fresh = (each.forward(second, True) for each in (passes, flash.make_passes(GPU)))
     torch.testing.assert_close(again, fresh, rtol=0, atol=0)

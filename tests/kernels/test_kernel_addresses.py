@@ -25,7 +25,7 @@ def spread(tensor, axis):
 
 
 def results(launcher, call, grad_out=None):
-    passes = launcher.prepare(GPU)
+    passes = launcher.make_passes(GPU)
     result = passes.forward(call, True)
     if grad_out is None:
         return result.out, result.lse
@@ -80,4 +80,4 @@ def test_a_length_whose_positions_could_wrap_is_refused():
     call = random_call(1, 1)
     cache = call.key.expand(-1, -1, MAX_LENGTH + 1, -1)
     with pytest.raises(ValueError, match="at most 268435456 rows"):
-        flash.prepare(GPU).forward(call._replace(key=cache, value=cache), False)
+        flash.make_passes(GPU).forward(call._replace(key=cache, value=cache), False)

@@ -38,8 +38,8 @@ def training_call(launcher, dim=128):
 
 
 def both_passes(launcher, call):
-    result = launcher.prepare(GPU).forward(call, True)
-    gradients = launcher.prepare(GPU).backward(call, result, result.out, None, every_gradient(call))
+    result = launcher.make_passes(GPU).forward(call, True)
+    gradients = launcher.make_passes(GPU).backward(call, result, result.out, None, every_gradient(call))
     return [tensor for tensor in (*result, *gradients) if tensor is not None]
 
 
@@ -85,7 +85,7 @@ def test_a_mask_of_more_than_two_to_the_31_entries():
     length = 47_000
     mask = torch.ones(1, 1, length, length, dtype=torch.bool, device=DEVICE).tril_()
     call = random_call(length, length, attn_mask=mask)
-    out = efficient.prepare(GPU).forward(call, False).out
+    out = efficient.make_passes(GPU).forward(call, False).out
     last = call._replace(query=call.query[:, :, -200:], attn_mask=mask[:, :, -200:])
     exact, plain = (by_definition(last, dtype)[0] for dtype in (torch.float64, out.dtype))
     assert_close("out", out[:, :, -200:], exact, plain, out.dtype)

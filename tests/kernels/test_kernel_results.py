@@ -116,7 +116,7 @@ def test_any_seqused_k_stays_in_bounds(launcher, queries, dtype):
     used = integers(torch.iinfo(dtype).min, -1, 0, 69, 71, torch.iinfo(dtype).max, dtype=dtype)
     call = random_call(queries, 70, batches=6, seqused_k=used, right=0, bottom_right=True)
     call.key[:3] = call.value[:3] = call.key[3, :, 69] = call.value[3, :, 69] = torch.nan
-    passes = launcher.prepare(GPU)
+    passes = launcher.make_passes(GPU)
     with checking():
         result = passes.forward(call, True)
         passes.backward(call, result, torch.ones_like(result.out), None, every_gradient(call))
@@ -185,7 +185,7 @@ def test_split_keys_under_a_mask(shape):
 def test_when_keys_are_split(queries, multiprocessors, num_splits, merges):
     call = random_call(queries, 1024, heads=2, num_splits=num_splits)
     with checking(), traffic(call.key) as loaded:
-        flash.prepare(GPU._replace(multiprocessors=multiprocessors)).forward(call, False)
+        flash.make_passes(GPU._replace(multiprocessors=multiprocessors)).forward(call, False)
     assert ("merge_splits" in loaded) == merges
     assert loaded["flash_forward"] == call.key.numel()
 
@@ -193,7 +193,7 @@ def test_when_keys_are_split(queries, multiprocessors, num_splits, merges):
 @both_launchers
 def test_dropout_gives_a_row_with_one_key_no_gradient_of_its_score(launcher):
     call = random_call(40, 40, left=0, right=0, dropout_p=0.25)
-    passes = launcher.prepare(GPU)
+    passes = launcher.make_passes(GPU)
     with checking():
         result = passes.forward(call, True)
         grad_out = torch.randn_like(result.out)

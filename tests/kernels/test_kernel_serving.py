@@ -173,7 +173,7 @@ def test_bad_offsets_stay_in_bounds(bad, longest):
         num_splits=2,
         **CAUSAL,
     )
-    passes = flash.prepare(GPU)
+    passes = flash.make_passes(GPU)
     with checking():
         result = passes.forward(call, True)
         gradients = passes.backward(call, result, result.out, None, every_gradient(call))
@@ -222,7 +222,7 @@ def test_pages_that_no_row_sees_may_hold_anything(launcher, kind, queries, band,
             floats[call.block_table[0, unseen].long()] = torch.nan
     call.block_table[0, unseen[::2]] = -1
     with checking():
-        result = launcher.prepare(GPU).forward(call, True)
+        result = launcher.make_passes(GPU).forward(call, True)
     assert torch.equal(result.out, clean["out"])
     assert torch.equal(result.lse, clean["lse"])
 
@@ -267,7 +267,7 @@ def test_pages_outside_the_pool_and_lengths_past_the_table_stay_in_bounds():
     table = integers(WILD, (2**40, 5, -(2**40), 2**32 + 1), dtype=torch.int64)
     call = random_call(1, 1, batches=2, block_table=table, seqused_k=integers(64, 2**31 - 1))
     with checking():
-        assert flash.prepare(GPU).forward(call._replace(key=pool, value=pool), False).out.isnan().all()
+        assert flash.make_passes(GPU).forward(call._replace(key=pool, value=pool), False).out.isnan().all()
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
@@ -314,5 +314,5 @@ def test_every_fp8_code_is_decoded_exactly(family):
     unit = torch.ones(1, 1, 1, 1, device=DEVICE)
     call = random_call(1, 1)._replace(value=Codes("fp8_e4m3", codes, unit))
     with checking():
-        out = flash.prepare(GPU._replace(family=family)).forward(call, False).out
+        out = flash.make_passes(GPU._replace(family=family)).forward(call, False).out
     torch.testing.assert_close(out, codes.half(), rtol=0, atol=0, equal_nan=True)

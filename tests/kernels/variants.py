@@ -103,7 +103,7 @@ def run(variant, architecture):
     launcher = {"flash": flash, "efficient": efficient}[variant.backend]
     call, gpu = _call(variant), Gpu(ARCHITECTURES[architecture].family, 132, variant.tiles)
     torch.backends.cuda.matmul.fp32_precision = "tf32" if variant.tf32 else "ieee"
-    passes = launcher.prepare(gpu)
+    passes = launcher.make_passes(gpu)
     result = passes.forward(call, variant.backward)
     if variant.backward:
         wanted = Wanted(query=True, key=True, value=True, attn_mask=variant.mask == torch.float32)

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import CheckpointError, checkpoint, create_selective
 from torch.utils.flop_counter import FlopCounterMode
 
 import sdpa_dispatch as sd
-from sdpa_dispatch.backends.autograd.kernel import load_kernel
+from sdpa_dispatch.backends.autograd.passes import load_passes
 from sdpa_dispatch.core.devices import read_device
 from sdpa_dispatch.runtime import dropout_source
 from support.conformance import OURS, device_of, operands, prepared, usual_dtype
@@ -111,7 +111,7 @@ def test_selective_checkpointing(saved):
 @pytest.mark.parametrize(("saved", "runs"), [([], 2), ([torch.ops.sdpa_dispatch.forward.default], 1)])
 def test_selective_checkpointing_can_save_our_output(saved, runs):
     leaves, contexts = leaves_for("cpu"), functools.partial(create_selective_checkpoint_contexts, saved)
-    kernel = load_kernel("cpu", read_device(leaves[0].device), ())
+    kernel = load_passes("cpu", read_device(leaves[0].device), ())
     with mock.patch.object(kernel, "forward", wraps=kernel.forward) as forward:
         out = checkpoint(
             lambda *x: sd.scaled_dot_product_attention(*x).sin(),

@@ -6,7 +6,7 @@ from unittest import mock
 
 import torch
 
-from sdpa_dispatch.backends.autograd.kernel import load_kernel
+from sdpa_dispatch.backends.autograd.passes import load_passes
 from sdpa_dispatch.backends.triton import common, hopper
 from sdpa_dispatch.runtime import plans
 from sdpa_dispatch.selection.names import BACKENDS
@@ -22,20 +22,22 @@ own_kernels = functools.cache(Kernels)
 @contextlib.contextmanager
 def simulated(seed, kernels=None):
     """Inside, hopper takes CPU tensors. Everything but Triton and the checks on the device is its own code."""
-    stock_launcher = common.launcher_of
+    stock_launcher = common.passes_factory
 
-    def prepare(gpu, *overlap):
+    def make_passes(gpu, *overlap):
         gpu = gpu._replace(multiprocessors=MULTIPROCESSORS)
-        return (kernels or own_kernels()).prepare(gpu, *overlap)
+        return (kernels or own_kernels()).make_passes(gpu, *overlap)
 
     def forget():
         plans.clear()
-        load_kernel.cache_clear()
+        load_passes.cache_clear()
 
     checks = [each for each in hopper.BACKEND.checks if each not in (hopper.device, hopper.triton_version)]
     with (
         mock.patch.dict(BACKENDS, hopper=hopper.BACKEND._replace(checks=tuple(checks))),
-        mock.patch.object(common, "launcher_of", lambda x: prepare if x == "hopper" else stock_launcher(x)),
+        mock.patch.object(
+            common, "passes_factory", lambda x: make_passes if x == "hopper" else stock_launcher(x)
+        ),
         scheduled_by(seed),
     ):
         forget()

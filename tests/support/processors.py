@@ -7,7 +7,7 @@ from unittest import mock
 import torch
 
 from sdpa_dispatch.backends import cpu
-from sdpa_dispatch.backends.autograd.kernel import load_kernel
+from sdpa_dispatch.backends.autograd.passes import load_passes
 from sdpa_dispatch.core import devices
 from sdpa_dispatch.runtime import plans
 
@@ -55,4 +55,4 @@ def replaced(owner, name, stand_in):
 def _forget():
     plans.clear()
     devices.read_device.cache_clear()
-    load_kernel.cache_clear()
+    load_passes.cache_clear()

@@ -130,7 +130,7 @@ class Config(NamedTuple):
     v_format: QuantFormat
     pack_gqa: bool = False  # a tile's rows run over the query heads of one KV head
     split_kv: bool = False
-    has_block_mask: bool = False  # a block mask names the tiles to visit
+    has_tile_lists: bool = False  # a block mask names the tiles to visit
     needs_dk: bool = True
     needs_dv: bool = True
     tail_dim: int = 0  # channels of Q and K beyond `dim`, which take a second matmul

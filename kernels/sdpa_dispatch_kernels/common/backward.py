@@ -102,10 +102,10 @@ def load_output_rows(
     head: tl.tensor,
     rows: tl.tensor,
     config: tl.constexpr,
-    BOUNDARY: tl.constexpr,
+    MASKED: tl.constexpr,
 ) -> tl.tensor:
     pointers = row_pointers(operand, sequence.query_slot, head, rows, config)
-    return load_rows(pointers, rows < sequence.q_len, config.value_dim, config.padded_value_dim, BOUNDARY)
+    return load_rows(pointers, rows < sequence.q_len, config.value_dim, config.padded_value_dim, MASKED)
 
 
 @triton.jit
@@ -115,16 +115,16 @@ def load_row_stats(
     head: tl.tensor,
     rows: tl.tensor,
     KEY_AXIS: tl.constexpr,
-    BOUNDARY: tl.constexpr,
+    MASKED: tl.constexpr,
 ) -> RowStats:
     """`rows` is a column. Each statistic broadcasts along `KEY_AXIS`."""
     in_bounds = rows < sequence.q_len
     starts = RowPointers(problem.backward.row_stats, 4 * flat_row(problem, sequence.query_slot, head, rows))
-    even, odd = tl.split(tl.reshape(load_rows(starts, in_bounds, 4, 4, BOUNDARY), (rows.shape[0], 2, 2)))
+    even, odd = tl.split(tl.reshape(load_rows(starts, in_bounds, 4, 4, MASKED), (rows.shape[0], 2, 2)))
     row_max, minus_delta = tl.split(even)
     minus_log_sum, dropout_scale = tl.split(odd)
-    if BOUNDARY:
-        # An infinite row_sum gives out-of-bounds rows a probability of 0.
+    if MASKED:
+        # A `minus_log_sum` of -inf gives out-of-bounds rows a probability of 0.
         minus_log_sum = tl.where(tl.reshape(in_bounds, row_max.shape), minus_log_sum, NEGATIVE_INFINITY)
     return RowStats(
         tl.expand_dims(row_max, KEY_AXIS),
@@ -171,15 +171,15 @@ def score_grads(
     key_tile: tl.tensor,
     problem: Problem,
     config: tl.constexpr,
-    BOUNDARY: tl.constexpr,
+    MASKED: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """dS for one tile, the soft cap's derivative, and the tile of K."""
     tile = resident.tile
     keys = keys_of_tile(problem, tile, key_tile, config)
-    k, v = load_keys_and_values(problem, tile.sequence, tile.kv_head, keys[:, None], config, BOUNDARY)
+    k, v = load_keys_and_values(problem, tile.sequence, tile.kv_head, keys[:, None], config, MASKED)
     qk = tl.dot(resident.q, tl.trans(k), input_precision=config.precision)
     scores, softcap_grad = to_scores(
-        qk, problem, tile.sequence, tile.head, tile.rows, keys[None, :], config, BOUNDARY
+        qk, problem, tile.sequence, tile.head, tile.rows, keys[None, :], config, MASKED
     )
     probs = recompute_probs(problem, scores, resident.row_stats, config)
     dp = tl.dot(resident.grad_out, tl.trans(v), input_precision=config.precision)
@@ -194,9 +194,9 @@ def dq_step(
     key_tile: tl.tensor,
     problem: Problem,
     config: tl.constexpr,
-    BOUNDARY: tl.constexpr,
+    MASKED: tl.constexpr,
 ) -> tl.tensor:
-    ds, softcap_grad, k = score_grads(resident, key_tile, problem, config, BOUNDARY)
+    ds, softcap_grad, k = score_grads(resident, key_tile, problem, config, MASKED)
     return tl.dot((ds * softcap_grad).to(k.dtype), k, dq, input_precision=config.precision)
 
 
@@ -238,18 +238,18 @@ def dk_dv_step(
     row_tile: tl.tensor,
     problem: Problem,
     config: tl.constexpr,
-    BOUNDARY: tl.constexpr,
+    MASKED: tl.constexpr,
 ) -> KeyGrads:
     """Works on transposed scores throughout: on Hopper, a matmul's result that is transposed into another
     matmul has been reported to come out wrong (triton-lang/triton#6124)."""
     tile, head, sequence = resident.tile, resident.head, resident.tile.sequence
     rows = row_tile * config.tile_rows + tl.arange(0, config.tile_rows)
     column, row = rows[:, None], rows[None, :]
-    q = load_queries(problem, sequence, head.idx, column, config, BOUNDARY)
-    grad_out = load_output_rows(problem.backward.grad_out, sequence, head.idx, column, config, BOUNDARY)
-    row_stats = load_row_stats(problem, sequence, head.idx, column, 0, BOUNDARY)
+    q = load_queries(problem, sequence, head.idx, column, config, MASKED)
+    grad_out = load_output_rows(problem.backward.grad_out, sequence, head.idx, column, config, MASKED)
+    row_stats = load_row_stats(problem, sequence, head.idx, column, 0, MASKED)
     qk = tl.dot(tile.k, tl.trans(q), input_precision=config.precision)
-    scores, softcap_grad = to_scores(qk, problem, sequence, head, row, tile.keys, config, BOUNDARY)
+    scores, softcap_grad = to_scores(qk, problem, sequence, head, row, tile.keys, config, MASKED)
     probs = recompute_probs(problem, scores, row_stats, config)
 
     dk, dv = grads.k, grads.v

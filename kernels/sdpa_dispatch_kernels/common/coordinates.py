@@ -19,7 +19,7 @@ class Sequence(NamedTuple):
     q_len: Value
     kv_len: Value  # keys in use: `seqused_k`, if given
     stored_kv_len: Value
-    q_offset: Value  # query row i sits at position i + shift
+    q_offset: Value  # query row i sits at position i + q_offset
 
 
 class Head(NamedTuple):

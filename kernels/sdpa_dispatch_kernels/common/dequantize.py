@@ -16,14 +16,14 @@ def load_dequantized(
     kv_rows: KeyRows,
     DIM: tl.constexpr,
     PADDED: tl.constexpr,
-    BOUNDARY: tl.constexpr,
+    MASKED: tl.constexpr,
 ) -> tl.tensor:
     """A float32 tile padded with zeros. `pointers` address the codes at `kv_rows`."""
-    tile = load_codes(pointers, kv_rows.in_bounds, FORMAT.kind, DIM, PADDED, BOUNDARY)
+    tile = load_codes(pointers, kv_rows.in_bounds, FORMAT.kind, DIM, PADDED, MASKED)
     if FORMAT.zero_point_group > 0:
         tile -= load_factors(quant.zero_points, kv_rows, FORMAT.zero_point_group, DIM, PADDED)
         # Padding that stayed at minus the zero point could overflow half precision once scaled.
-        if BOUNDARY or DIM < PADDED:
+        if MASKED or DIM < PADDED:
             tile = tl.where(kv_rows.in_bounds & (tl.arange(0, PADDED)[None, :] < DIM), tile, 0.0)
     return tile * load_factors(quant.scales, kv_rows, FORMAT.scale_group, DIM, PADDED)
 
@@ -35,20 +35,20 @@ def load_codes(
     KIND: tl.constexpr,
     DIM: tl.constexpr,
     PADDED: tl.constexpr,
-    BOUNDARY: tl.constexpr,
+    MASKED: tl.constexpr,
 ) -> tl.tensor:
     if KIND == "int4" or KIND == "uint4":
-        pairs = load_rows(pointers, in_bounds, DIM // 2, PADDED // 2, BOUNDARY).to(tl.int32)
+        pairs = load_rows(pointers, in_bounds, DIM // 2, PADDED // 2, MASKED).to(tl.int32)
         nibbles = tl.reshape(tl.join(pairs & 15, pairs >> 4), (pairs.shape[0], PADDED))
         if KIND == "int4":
             nibbles = (nibbles ^ 8) - 8
         codes = small_integers_to_float(nibbles)
     elif KIND == "fp8_e4m3":
-        codes = load_rows(pointers, in_bounds, DIM, PADDED, BOUNDARY).to(tl.float32)
+        codes = load_rows(pointers, in_bounds, DIM, PADDED, MASKED).to(tl.float32)
     elif KIND == "fp8_e4m3_bits":
-        codes = fp8_bits_to_float(load_rows(pointers, in_bounds, DIM, PADDED, BOUNDARY).to(tl.int32))
+        codes = fp8_bits_to_float(load_rows(pointers, in_bounds, DIM, PADDED, MASKED).to(tl.int32))
     else:
-        codes = small_integers_to_float(load_rows(pointers, in_bounds, DIM, PADDED, BOUNDARY).to(tl.int32))
+        codes = small_integers_to_float(load_rows(pointers, in_bounds, DIM, PADDED, MASKED).to(tl.int32))
     return codes
 
 

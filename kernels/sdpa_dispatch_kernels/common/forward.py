@@ -92,17 +92,17 @@ def attend_step(
     key_tile: tl.tensor,
     problem: Problem,
     config: tl.constexpr,
-    BOUNDARY: tl.constexpr,
+    MASKED: tl.constexpr,
 ) -> SoftmaxState:
     tile = resident.tile
     keys = keys_of_tile(problem, tile, key_tile, config)
-    k, v = load_keys_and_values(problem, tile.sequence, tile.kv_head, keys[:, None], config, BOUNDARY)
+    k, v = load_keys_and_values(problem, tile.sequence, tile.kv_head, keys[:, None], config, MASKED)
     qk = tl.dot(resident.q, tl.trans(k), input_precision=config.precision)
     if config.tail_dim > 0:
-        kv_rows = locate_keys(problem, tile.sequence, tile.kv_head, keys[:, None], config, BOUNDARY)
+        kv_rows = locate_keys(problem, tile.sequence, tile.kv_head, keys[:, None], config, MASKED)
         starts = row_pointers(problem.inputs.k, kv_rows.slot, kv_rows.head, kv_rows.rows, config)
-        qk = tl.dot(resident.tail, tl.trans(load_tail(starts, kv_rows.in_bounds, config, BOUNDARY)), qk)
-    scores, _ = to_scores(qk, problem, tile.sequence, tile.head, tile.rows, keys[None, :], config, BOUNDARY)
+        qk = tl.dot(resident.tail, tl.trans(load_tail(starts, kv_rows.in_bounds, config, MASKED)), qk)
+    scores, _ = to_scores(qk, problem, tile.sequence, tile.head, tile.rows, keys[None, :], config, MASKED)
 
     row_max = tl.maximum(state.row_max, tl.max(scores, 1))
     probs = exp_minus_max(problem, scores, row_max[:, None])

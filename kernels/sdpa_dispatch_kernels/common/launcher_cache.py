@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from ..call import Call, Gradients, Result, Wanted, is_prefix_of
+from ..saved import check_saved
 from ..tiles import MAIN_DIM, Gpu
-from .kernel_cache import KernelCache, pointer_specialization
+from .kernel_cache import KernelCache
 
 # A growing cache or a changing scale leaves a launcher behind at each step. Making one again compiles nothing.
 _MAX_LAUNCHERS = 256
@@ -60,6 +61,10 @@ def _signature(call: Call) -> Hashable:
     )
 
 
+def _with_unit_stride(tensor: Tensor) -> Tensor:
+    return tensor if tensor.stride(3) == 1 else tensor.clone(memory_format=torch.contiguous_format)
+
+
 class LauncherCache:
     """A backend's `Passes` on one kind of GPU. Launchers never change once made, so threads may share them."""
 
@@ -78,14 +83,17 @@ class LauncherCache:
         self, call: Call, result: Result, grad_out: Tensor, grad_lse: Tensor | None, wanted: Wanted
     ) -> Gradients:
         assert result.stats is not None, "forward must keep its statistics"
-        if grad_out.stride(3) != 1:
-            grad_out = grad_out.contiguous()
-        saved = _describe_tensor(result.out), pointer_specialization(result.stats.contiguous())
+        saved = _describe_tensor(result.out), _describe_tensor(result.stats)
         grads = _describe_tensor(grad_out), None if grad_lse is None else _describe_tensor(grad_lse)
-        key = _signature(call), saved, grads, wanted
-        launcher = self._launchers.get(key) or self._add(
-            key, self._make_backward, call, result, grad_out, grad_lse, wanted
-        )
+        # A saved-tensor hook may return anything, so here nothing about K and V follows from the rest.
+        key = _signature(call), call.key.shape, call.key.dtype, call.value.dtype, saved, grads, wanted
+        if (launcher := self._launchers.get(key)) is None:
+            check_saved(call, result, grad_out)
+            if any(each.stride(3) != 1 for each in (*call.qkv, result.out, grad_out)):
+                q, k, v, out, grad_out = map(_with_unit_stride, (*call.qkv, result.out, grad_out))
+                call, result = call._replace(query=q, key=k, value=v), result._replace(out=out)
+                return self.backward(call, result, grad_out, grad_lse, wanted)
+            launcher = self._add(key, self._make_backward, call, result, grad_out, grad_lse, wanted)
         return launcher.run(call, result, grad_out, grad_lse)
 
     def _add(self, key: Hashable, make_launcher: Callable[..., Any], *arguments: Any) -> Any:

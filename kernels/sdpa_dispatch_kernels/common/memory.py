@@ -38,14 +38,14 @@ def row_pointers(
 
 @triton.jit
 def load_rows(
-    starts: RowPointers, in_bounds: tl.tensor, DIM: tl.constexpr, PADDED: tl.constexpr, BOUNDARY: tl.constexpr
+    starts: RowPointers, in_bounds: tl.tensor, DIM: tl.constexpr, PADDED: tl.constexpr, MASKED: tl.constexpr
 ) -> tl.tensor:
-    """A tile padded with zeros. Only a boundary tile checks `in_bounds`."""
+    """A tile padded with zeros. Only a masked tile checks `in_bounds`."""
     dims = tl.arange(0, PADDED)[None, :]
     pointers = starts.first + (starts.offsets + dims)
-    if BOUNDARY and DIM < PADDED:
+    if MASKED and DIM < PADDED:
         tile = tl.load(pointers, mask=in_bounds & (dims < DIM), other=0.0)
-    elif BOUNDARY:
+    elif MASKED:
         tile = tl.load(pointers, mask=in_bounds, other=0.0)
     elif DIM < PADDED:
         tile = tl.load(pointers, mask=dims < DIM, other=0.0)

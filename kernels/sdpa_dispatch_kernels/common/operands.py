@@ -17,10 +17,10 @@ def load_queries(
     head: tl.tensor,
     rows: tl.tensor,
     config: tl.constexpr,
-    BOUNDARY: tl.constexpr,
+    MASKED: tl.constexpr,
 ) -> tl.tensor:
     pointers = row_pointers(problem.inputs.q, sequence.query_slot, head, rows, config)
-    return load_rows(pointers, rows < sequence.q_len, config.dim, config.padded_dim, BOUNDARY)
+    return load_rows(pointers, rows < sequence.q_len, config.dim, config.padded_dim, MASKED)
 
 
 @triton.jit
@@ -52,10 +52,10 @@ def keys_of_tile(problem: Problem, tile: QueryTile, key_tile: tl.tensor, config:
 
 @triton.jit
 def load_tail(
-    starts: RowPointers, in_bounds: tl.tensor, config: tl.constexpr, BOUNDARY: tl.constexpr
+    starts: RowPointers, in_bounds: tl.tensor, config: tl.constexpr, MASKED: tl.constexpr
 ) -> tl.tensor:
     starts = RowPointers(starts.first + config.dim, starts.offsets)
-    return load_rows(starts, in_bounds, config.tail_dim, config.padded_tail_dim, BOUNDARY)
+    return load_rows(starts, in_bounds, config.tail_dim, config.padded_tail_dim, MASKED)
 
 
 @triton.jit
@@ -65,7 +65,7 @@ def locate_keys(
     kv_head: tl.tensor,
     keys: tl.tensor,
     config: tl.constexpr,
-    BOUNDARY: tl.constexpr,
+    MASKED: tl.constexpr,
 ) -> KeyRows:
     """Where these keys are stored. Keys beyond `seqused_k` are masked out: an unwritten cache may hold NaN."""
     in_bounds = keys < sequence.kv_len
@@ -74,9 +74,9 @@ def locate_keys(
         kv_rows = KeyRows(sequence.key_slot, kv_head, keys, in_bounds)
     else:
         # So are keys outside every row's window, whose pages may have been freed. A full tile has none.
-        if BOUNDARY and config.has_left:
+        if MASKED and config.has_left:
             in_bounds = in_bounds & (keys >= sequence.q_offset - problem.sizes.left)
-        if BOUNDARY and config.has_right:
+        if MASKED and config.has_right:
             in_bounds = in_bounds & (keys < sequence.q_len + sequence.q_offset + problem.sizes.right)
         entries = inputs.block_table + offset(
             sequence.batch, problem.sizes.kv_len // config.page_size, 1, True
@@ -95,11 +95,11 @@ def load_keys_and_values(
     kv_head: tl.tensor,
     keys: tl.tensor,
     config: tl.constexpr,
-    BOUNDARY: tl.constexpr,
+    MASKED: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    inputs, kv_rows = problem.inputs, locate_keys(problem, sequence, kv_head, keys, config, BOUNDARY)
+    inputs, kv_rows = problem.inputs, locate_keys(problem, sequence, kv_head, keys, config, MASKED)
     k = load_cached(
-        inputs.k, inputs.k_quant, config.k_format, kv_rows, config, config.dim, config.padded_dim, BOUNDARY
+        inputs.k, inputs.k_quant, config.k_format, kv_rows, config, config.dim, config.padded_dim, MASKED
     )
     if config.values_are_keys:
         v = k
@@ -112,7 +112,7 @@ def load_keys_and_values(
             config,
             config.value_dim,
             config.padded_value_dim,
-            BOUNDARY,
+            MASKED,
         )
     return k.to(inputs.q.ptr.dtype.element_ty), v.to(inputs.q.ptr.dtype.element_ty)
 
@@ -126,12 +126,12 @@ def load_cached(
     config: tl.constexpr,
     DIM: tl.constexpr,
     PADDED: tl.constexpr,
-    BOUNDARY: tl.constexpr,
+    MASKED: tl.constexpr,
 ) -> tl.tensor:
     pointers = row_pointers(operand, kv_rows.slot, kv_rows.head, kv_rows.rows, config)
     # Not `quant is None`, which Triton 3.6 cannot compile for a tuple that contains None.
     if FORMAT.kind == "":
-        tile = load_rows(pointers, kv_rows.in_bounds, DIM, PADDED, BOUNDARY)
+        tile = load_rows(pointers, kv_rows.in_bounds, DIM, PADDED, MASKED)
     else:
-        tile = load_dequantized(pointers, quant, FORMAT, kv_rows, DIM, PADDED, BOUNDARY)
+        tile = load_dequantized(pointers, quant, FORMAT, kv_rows, DIM, PADDED, MASKED)
     return tile

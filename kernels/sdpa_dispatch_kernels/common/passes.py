@@ -90,7 +90,8 @@ class ForwardLauncher(StridedLauncher):
                 tile = for_pages(tile)
         return tile
 
-    def extra_arguments(self, inputs: Inputs) -> tuple[Any, ...]:
+    def scan_mask(self, inputs: Inputs) -> tuple[Any, ...]:
+        """The kernel's last arguments. `efficient` launches its mask scan here, and flash has none."""
         return ()
 
     def run(self, call: Call) -> Result:
@@ -105,7 +106,7 @@ class ForwardLauncher(StridedLauncher):
         outputs = make(
             Outputs, (make(Operand, (out, *self.out_strides)), lse, stats, partial_out, partial_stats)
         )
-        self.attend(self.grid, inputs, self.sizes, outputs, *self.extra_arguments(inputs))
+        self.attend(self.grid, inputs, self.sizes, outputs, *self.scan_mask(inputs))
         if splits > 1:
             self.merge(self.merge_grid, inputs, self.sizes, outputs)
         return make(Result, (out, lse, stats))

@@ -51,7 +51,7 @@ def to_scores(
     rows: tl.tensor,
     keys: tl.tensor,
     config: tl.constexpr,
-    BOUNDARY: tl.constexpr,
+    MASKED: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """The scores, with -inf for hidden keys, and the soft cap's derivative."""
     inputs = problem.inputs
@@ -66,7 +66,7 @@ def to_scores(
     if inputs.alibi_slopes is not None:
         distance = (rows + sequence.q_offset).to(tl.float32) - keys.to(tl.float32)
         scores = tl.fma(tl.abs(distance), -head.slope, scores)
-    if BOUNDARY:
+    if MASKED:
         visible = in_band(problem, sequence, rows, keys, config)
         if inputs.mask is not None:
             mask = load_mask(problem, sequence.batch, head.idx, rows, keys, config)

@@ -59,7 +59,7 @@ class StridedLauncher(Launcher):
         self.q_strides = self.add_operand(call.query, self.packed)
         self.k_storage, self.v_storage = self._storage(call.key), self._storage(call.value)
         self.mask = None if mask is None else self._layout(mask, False)
-        self.has_block_mask = mask is not None and not self.by_row and mask_scan_pays(self.q_len, self.kv_len)
+        self.has_tile_lists = mask is not None and not self.by_row and mask_scan_pays(self.q_len, self.kv_len)
         self.keys_per_row, self.key_indices = self.kv_len, None
         if indices is not None:
             self.keys_per_row = indices.shape[3]
@@ -84,7 +84,7 @@ class StridedLauncher(Launcher):
             self.has_head_offset,
             indices is None,
             integer_specialization(self.slope_stride),
-            self.has_block_mask,
+            self.has_tile_lists,
             self.mask and self.kv_len % 16 == 0,
             options.left is None,
             options.right is None,
@@ -190,7 +190,7 @@ class StridedLauncher(Launcher):
             k_format=self.k_storage.code_format,
             v_format=self.v_storage.code_format,
             pack_gqa=self.pack_gqa,
-            has_block_mask=self.has_block_mask,
+            has_tile_lists=self.has_tile_lists,
         )
 
     def kernel(self, function: Any, tile: Tile, **constants: Any) -> CompiledKernel:

@@ -1,6 +1,6 @@
 """The range of tiles that a program visits, and the main loop over them.
 
-A block range is a tuple with the counts `full` and `boundary`, and comes with a function that maps a loop index
+A block range is a tuple with the counts `full` and `masked`, and comes with a function that maps a loop index
 to a tile. Full tiles need no masking, which would cost them 15 to 20%, so they have a loop of their own.
 """
 
@@ -14,10 +14,10 @@ from .coordinates import QueryTile, Sequence
 
 
 class BandRange(NamedTuple):
-    """A run of full tiles, with boundary tiles before and after it."""
+    """A run of full tiles, with masked tiles before and after it."""
 
     full: Value
-    boundary: Value
+    masked: Value
     first: Value
     first_full: Value
 
@@ -32,12 +32,12 @@ def mainloop(
     problem: Problem,
     config: tl.constexpr,
 ) -> "tl.tensor | tl.tuple":
-    """Runs `state = step(state, resident, tile, ...)` over the full tiles, and then over the boundary tiles."""
+    """Runs `state = step(state, resident, tile, ...)` over the full tiles, and then over the masked tiles."""
     full_from, full_to = split_range(block_range.full, problem, config)
     for index in range(full_from, full_to):
         state = step(state, resident, tile_of(block_range, index, False), problem, config, False)
-    boundary_from, boundary_to = split_range(block_range.boundary, problem, config)
-    for index in range(boundary_from, boundary_to):
+    masked_from, masked_to = split_range(block_range.masked, problem, config)
+    for index in range(masked_from, masked_to):
         state = step(state, resident, tile_of(block_range, index, True), problem, config, True)
     return state
 
@@ -55,8 +55,8 @@ def split_range(num_tiles: tl.tensor, problem: Problem, config: tl.constexpr) ->
 
 
 @triton.jit
-def band_tile(block_range: BandRange, index: tl.tensor, BOUNDARY: tl.constexpr) -> tl.tensor:
-    if BOUNDARY:
+def band_tile(block_range: BandRange, index: tl.tensor, MASKED: tl.constexpr) -> tl.tensor:
+    if MASKED:
         tile = block_range.first + index
         tile = tl.where(tile < block_range.first_full, tile, tile + block_range.full)
     else:

@@ -23,7 +23,7 @@ _STATS_PASS, _GRADIENT_PASS = range(2)  # the passes over the keys. Most blocks 
 _MAX_INDEX_STAGES = 16
 
 
-def _run(problem: Problem, scratch: Scratch, mask_cache: Pointer, tasks: Iterator[Task]) -> None:
+def _emit(problem: Problem, scratch: Scratch, mask_cache: Pointer, tasks: Iterator[Task]) -> None:
     block_mask = BlockMask(problem, mask_cache, problem.tiling.backward_rows)
     for task in tasks:
         block = _Block(problem, scratch, block_mask, task)
@@ -164,4 +164,4 @@ def _work(problem: Problem, sequence: Sequence) -> Work:
     )
 
 
-KERNEL = Kernel(_work, _run)
+KERNEL = Kernel(_work, _emit)

@@ -13,13 +13,13 @@ from .problem import Problem, Sequence, Span
 from .rows import Rows, block_span, count_blocks
 from .schedule import Kernel, Task, Work
 from .splits import Partials, count_splits, partial_bytes, split_range
-from .variant import DECODE_BLOCK_ROWS, MAX_DECODE_Q_LEN, TILE_KEYS
+from .variant import CPU_MAX_DECODE_Q_LEN, DECODE_BLOCK_ROWS, TILE_KEYS
 from .vector import elementary, ir, lanes
 from .vector.ir import I32, Value, Variable, loop, maximum, minimum, when, where
 from .vector.memory import Buffer, Pointer, Scratch
 
 
-def _run(problem: Problem, scratch: Scratch, mask_cache: Pointer, tasks: Iterator[Task]) -> None:
+def _emit(problem: Problem, scratch: Scratch, mask_cache: Pointer, tasks: Iterator[Task]) -> None:
     queries = scratch.allocate(problem.acc_type, ir.round_up(problem.dim, problem.lanes), DECODE_BLOCK_ROWS)
     # A matmul may write past the last key, and rows stay aligned to the widest vector.
     scores = scratch.allocate(problem.acc_type, TILE_KEYS + 2 * SPARE_LINES, DECODE_BLOCK_ROWS)
@@ -60,7 +60,7 @@ def _work(problem: Problem, sequence: Sequence) -> Work:
     rows = minimum(problem.group * (1 if has_key_indices else sequence.rows), DECODE_BLOCK_ROWS)
     units = ir.ceil_div(problem.kv_heads, heads) * count_blocks(problem, sequence, DECODE_BLOCK_ROWS)
     return Work(
-        units=where((sequence.rows <= MAX_DECODE_Q_LEN) | has_key_indices, units, 0),
+        units=where((sequence.rows <= CPU_MAX_DECODE_Q_LEN) | has_key_indices, units, 0),
         chunks=splits,
         rows=rows,
         kv_heads=heads,
@@ -190,4 +190,4 @@ def _deferred_scales(kv: KVTensor, tile: Tile, scratch: Scratch) -> Buffer | Non
     return scales
 
 
-KERNEL = Kernel(_work, _run)
+KERNEL = Kernel(_work, _emit)

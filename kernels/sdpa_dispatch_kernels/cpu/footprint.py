@@ -3,9 +3,9 @@
 import torch
 
 from .variant import (
+    CPU_MAX_DECODE_Q_LEN,
     DECODE_BLOCK_ROWS,
     KEY_LOAD_COST,
-    MAX_DECODE_Q_LEN,
     MIN_COST_PER_THREAD,
     MIN_SPLIT_KEYS,
     OCTAVE_BITS,
@@ -34,7 +34,7 @@ def forward_bytes(
     tiling = Tiling.of(dtype, channels, target)
     products = units * (group * rows + KEY_LOAD_COST) * keys * channels
     threads = max(min(products // MIN_COST_PER_THREAD, torch.get_num_threads()), 1)
-    if rows > MAX_DECODE_Q_LEN and not has_key_indices:
+    if rows > CPU_MAX_DECODE_Q_LEN and not has_key_indices:
         block = tiling.forward_rows * (channels + 9)
         elements = threads * (block + TILE_KEYS * (channels + 32 + tiling.panel_rows))
     else:

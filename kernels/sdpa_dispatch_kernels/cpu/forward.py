@@ -1,4 +1,7 @@
-"""The forward kernel: FlashAttention's loop over tiles of keys, for a block of query rows."""
+"""The forward kernel: FlashAttention's loop over tiles of keys, for a block of query rows.
+
+This Python runs once, and emits LLVM IR. See `vector/ir.py` for how, and docs/cpu.md for the terms.
+"""
 
 import math
 from collections.abc import Iterator
@@ -10,7 +13,7 @@ from .panels import Panel, Panels, allocate_lines, allocate_scores
 from .problem import Problem, Sequence
 from .rows import Rows, block_span, count_blocks
 from .schedule import Kernel, Task, Work
-from .variant import MAX_DECODE_Q_LEN, TILE_KEYS
+from .variant import CPU_MAX_DECODE_Q_LEN, TILE_KEYS
 from .vector import ir
 from .vector.ir import Value, when, where
 from .vector.memory import Pointer, Scratch
@@ -19,7 +22,7 @@ _TASKS_PER_THREAD = 6
 _MIN_BLOCK_ROWS = 96  # With fewer, reading K and V again for each block costs too much.
 
 
-def _run(problem: Problem, scratch: Scratch, mask_cache: Pointer, tasks: Iterator[Task]) -> None:
+def _emit(problem: Problem, scratch: Scratch, mask_cache: Pointer, tasks: Iterator[Task]) -> None:
     dim, value_dim, capacity = problem.dim, problem.value_dim, problem.tiling.forward_rows
     block_mask = BlockMask(problem, mask_cache, capacity)
     for task in tasks:
@@ -61,7 +64,7 @@ def _run(problem: Problem, scratch: Scratch, mask_cache: Pointer, tasks: Iterato
 def _work(problem: Problem, sequence: Sequence) -> Work:
     """A unit is a KV head, and its chunks are blocks of rows. They share no accumulator, so each is a task."""
     return Work(
-        units=where(sequence.rows > MAX_DECODE_Q_LEN, problem.kv_heads, 0),
+        units=where(sequence.rows > CPU_MAX_DECODE_Q_LEN, problem.kv_heads, 0),
         chunks=count_blocks(problem, sequence, _block_rows(problem, sequence)),
         rows=sequence.rows * problem.group,
         mask_cache_bytes=block_mask_bytes(problem, sequence, problem.tiling.forward_rows),
@@ -81,4 +84,4 @@ def _block_rows(problem: Problem, sequence: Sequence) -> Value:
     return ir.round_up(ir.ceil_div(rows, ir.ceil_div(rows, max_rows)), step)
 
 
-KERNEL = Kernel(_work, _run)
+KERNEL = Kernel(_work, _emit)

@@ -3,20 +3,20 @@
 import math
 from collections.abc import Callable
 
-import torch
 from torch import Tensor
 
 from ..call import Call, Gradients, Result, Wanted, empty_output
+from ..saved import check_saved
 from .launch import Launcher, acc_dtype, in_memory, with_unit_stride
-from .variant import MAX_DECODE_Q_LEN
+from .variant import CPU_MAX_DECODE_Q_LEN
 from .vector.target import Target
 
 
 def _kernel_names(call: Call) -> tuple[str, ...]:
     """Each packed sequence goes to the kernel that it would get alone, and the other kernel skips it."""
     if call.packing is not None:
-        return ("decode", "forward") if call.packing.max_q > MAX_DECODE_Q_LEN else ("decode",)
-    is_decode = call.query.shape[2] <= MAX_DECODE_Q_LEN or call.key_indices is not None
+        return ("decode", "forward") if call.packing.max_q > CPU_MAX_DECODE_Q_LEN else ("decode",)
+    is_decode = call.query.shape[2] <= CPU_MAX_DECODE_Q_LEN or call.key_indices is not None
     return ("decode",) if is_decode else ("forward",)
 
 
@@ -62,7 +62,7 @@ class CpuPasses:
     def backward(
         self, call: Call, result: Result, grad_out: Tensor, grad_lse: Tensor | None, wanted: Wanted
     ) -> Gradients:
-        _check_saved(call, result, grad_out)
+        check_saved(call, result, grad_out)
         # First, since gradients are allocated like these, and a wrapper's would have no memory either.
         query, key, value, out = (with_unit_stride(in_memory(each)) for each in (*call.qkv, result.out))
         mask = in_memory(call.attn_mask) if wanted.attn_mask and call.attn_mask is not None else None
@@ -94,46 +94,3 @@ def _row_bias_gradient(mask: Tensor, result: Result, grad_lse: Tensor | None) ->
     assert result.lse is not None
     by_row = result.lse * 0 + (0 if grad_lse is None else grad_lse)  # NaN where the row's scores are
     return by_row.masked_fill(result.lse == -math.inf, 0)[..., None].sum_to_size(mask.shape).to(mask.dtype)
-
-
-def _check_saved(call: Call, result: Result, grad_out: Tensor) -> None:
-    """A saved-tensor hook, or an assignment to `.data`, can put any tensor in the place of forward's."""
-    assert result.stats is not None
-    query, key, value, mask = call.query, call.key, call.value, call.attn_mask
-    (batches, heads, rows, dim), (value_batches, kv_heads, keys, value_dim) = query.shape, value.shape
-    scores = (batches, heads, rows, keys)
-    fits = (
-        query.dtype == key.dtype == value.dtype == result.out.dtype == grad_out.dtype
-        and result.stats.dtype == acc_dtype(call)
-        and key.shape == (batches, kv_heads, keys, dim)
-        and value_batches == batches
-        and heads % kv_heads == 0
-        and result.out.shape == grad_out.shape == (batches, heads, rows, value_dim)
-        and result.stats.shape == (batches, heads, rows, 2)
-        and (mask is None or all(size in (1, full) for size, full in zip(mask.shape, scores, strict=True)))
-        and _is_metadata_intact(call)
-    )
-    if not fits:
-        raise RuntimeError(
-            "a tensor that attention saved for backward has come back with another shape or dtype"
-        )
-
-
-def _is_metadata_intact(call: Call) -> bool:
-    """Whether lengths, offsets, key indices, slopes and sinks still have an entry wherever a kernel reads one."""
-    (batches, heads, rows, _), packing, indices = call.query.shape, call.packing, call.key_indices
-    starts = (None, None) if packing is None else (packing.cu_seq_q, packing.cu_seq_k)
-    sequences = batches if packing is None else packing.cu_seq_q.numel() - 1
-    integers: list[tuple[Tensor | None, tuple[int, ...]]] = [(call.seqused_k, (sequences,))]
-    integers += [(each, (sequences + 1,)) for each in starts]
-    if indices is not None:
-        integers.append((indices, (batches, call.key.shape[1], rows, indices.shape[-1])))
-    floats = [(call.alibi_slopes, (sequences, heads)), (call.sinks, (heads,))]
-    return all(each is None or each.dtype in (torch.int32, torch.int64) for each, _ in integers) and all(
-        each is None or _broadcasts(each, shape) for each, shape in integers + floats
-    )
-
-
-def _broadcasts(tensor: Tensor, shape: tuple[int, ...]) -> bool:
-    pairs = zip(reversed(tensor.shape), reversed(shape), strict=False)
-    return tensor.dim() <= len(shape) and all(size in (1, full) for size, full in pairs)

@@ -6,7 +6,7 @@ import math
 from . import softmax
 from .panels import Panel, Panels
 from .rows import Rows
-from .variant import MAX_DECODE_Q_LEN
+from .variant import CPU_MAX_DECODE_Q_LEN
 from .vector import elementary, ir, lanes
 from .vector.ir import Value, Variable, fma, loop, when, where
 from .vector.memory import Buffer, Scratch
@@ -49,7 +49,7 @@ class RowStats:
         """Whether forward's saved statistics are too coarse, so that an extra pass must recompute them."""
         problem, variant = self._problem, self._problem.variant
         # The decode kernel rounds scores differently, so large ones would not match its saved row_max.
-        found = Variable((self._rows.sequence.rows <= MAX_DECODE_Q_LEN) | variant.has_key_indices)
+        found = Variable((self._rows.sequence.rows <= CPU_MAX_DECODE_Q_LEN) | variant.has_key_indices)
         if variant.has_mask_grad:  # One entry for all keys gets the sum of a row's dS, which has to cancel.
             found.value |= problem.tensor("grad_mask").strides[3] == 0
         # Where one key has most of a row's probability, dP - delta is small and shows the output's rounding.

@@ -7,7 +7,7 @@ import torch
 from .vector.target import Target
 
 TILE_KEYS = 128
-MAX_DECODE_Q_LEN = 8  # a sequence with more rows goes to the forward kernel
+CPU_MAX_DECODE_Q_LEN = 8  # a sequence with more rows goes to the forward kernel
 DECODE_BLOCK_ROWS = 32  # in one task, of one or several KV heads
 MIN_SPLIT_KEYS = 128
 OCTAVE_BITS = 3  # Splits double in length after each 2**3 of them, so even a huge cache has few.

@@ -3,6 +3,8 @@
 A full tile needs no mask, and a partial one reads it. A negligible tile of a float mask lies far below the
 largest entry of each of its rows, as finfo.min does. It is skipped only if no difference between scores could
 close that gap, so that its probabilities provably underflow to 0.
+
+A bool mask has no negligible tiles, so for it the floors, gaps and maxima below play no part.
 """
 
 from typing import NamedTuple
@@ -46,7 +48,7 @@ class BlockMaskRange(NamedTuple):
     """After its header, a list holds full tiles from the front, and partial then negligible ones from the back."""
 
     full: Value
-    boundary: Value
+    masked: Value
     front: Value
     back: Value
 
@@ -132,7 +134,7 @@ def summarize_cell_row(
     in_bounds = tile.rows < row_count
 
     band = keys_in_band(problem, tile, config)
-    end = band.first + band.boundary
+    end = band.first + band.masked
     for first in range(0, key_cells, LIST_BLOCK):
         chunk = first + tl.arange(0, LIST_BLOCK)
         outside = (chunk < key_cells) & ((chunk < band.first) | (chunk >= end))
@@ -281,7 +283,7 @@ def append(
 @triton.jit
 def max_score_gap(problem: Problem, summary: MaskSummary, config: tl.constexpr) -> tl.tensor:
     score_gap = 0.0
-    if config.has_block_mask:
+    if config.has_tile_lists:
         if summary.maxima is not None:
             score_gap = score_spread(problem, summary.maxima, decode_unspecialized(summary.bounding_programs))
     return score_gap
@@ -303,17 +305,17 @@ def block_mask_range(
     header = lists + (slice_index(summary, batch, head) * per_slice + list_index % per_slice) * (
         LIST_HEADER + length
     )
-    boundary = tl.load(header + 1)
+    masked = tl.load(header + 1)
     if summary.maxima is not None:
         # A bound that is NaN skips nothing.
         underflows = score_gap < tl.load(header + 3).to(tl.float32, bitcast=True)
-        boundary = tl.where(underflows, boundary, tl.load(header + 2))
-    return BlockMaskRange(tl.load(header), boundary, header + LIST_HEADER, header + LIST_HEADER + length - 1)
+        masked = tl.where(underflows, masked, tl.load(header + 2))
+    return BlockMaskRange(tl.load(header), masked, header + LIST_HEADER, header + LIST_HEADER + length - 1)
 
 
 @triton.jit
-def block_mask_tile(block_range: BlockMaskRange, index: tl.tensor, BOUNDARY: tl.constexpr) -> tl.tensor:
-    if BOUNDARY:
+def block_mask_tile(block_range: BlockMaskRange, index: tl.tensor, MASKED: tl.constexpr) -> tl.tensor:
+    if MASKED:
         tile = tl.load(block_range.back - index)
     else:
         tile = tl.load(block_range.front + index)

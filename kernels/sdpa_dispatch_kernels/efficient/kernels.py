@@ -193,7 +193,7 @@ def is_tile_needed(
     CELL_KEYS: tl.constexpr,
 ) -> tl.tensor:
     needed = True
-    if config.has_block_mask:
+    if config.has_tile_lists:
         zero = tl.zeros((1,), tl.int32)
         mask_slice = slice_index(summary, batch, head)
         gaps, _ = classify(

@@ -25,7 +25,7 @@ from .mask_scan import MaskScan
 from .row_launch import RowBackward, RowForward, goes_by_row
 
 
-def prepare(gpu: Gpu) -> Passes:
+def make_passes(gpu: Gpu) -> Passes:
     return LauncherCache(gpu, _forward, _backward)
 
 
@@ -42,9 +42,9 @@ class _MaskedForward(ForwardLauncher):
         super().__init__(
             efficient_table(call.query.element_size()), efficient_forward, gpu, kernels, call, keep_stats
         )
-        self.scan = MaskScan(self, call, self.tile) if self.has_block_mask else None
+        self.scan = MaskScan(self, call, self.tile) if self.has_tile_lists else None
 
-    def extra_arguments(self, inputs: Inputs) -> tuple[Any, ...]:
+    def scan_mask(self, inputs: Inputs) -> tuple[Any, ...]:
         summary = lists = None
         if self.scan is not None:
             summary, lists = self.scan.for_forward(inputs)
@@ -65,7 +65,7 @@ class _MaskedBackward(BackwardLauncher):
         functions = efficient_table(call.query.element_size()), efficient_query_grad, efficient_key_grad
         super().__init__(*functions, gpu, kernels, call, result, grad_out, grad_lse, wanted)
         self.scan = None
-        if self.has_block_mask:
+        if self.has_tile_lists:
             self.scan = MaskScan(self, call, self.tiles.query_grad, self.tiles.key_grad)
         mask = call.attn_mask
         if wanted.attn_mask and mask is not None and mask.shape[3] > 1:
@@ -81,11 +81,11 @@ class _MaskedBackward(BackwardLauncher):
 
     def run(self, call: Call, result: Result, grad_out: Tensor, grad_lse: Tensor | None) -> Gradients:
         mask, arguments = call.attn_mask, self.preprocess(call, result, grad_out, grad_lse)
-        summary = by_rows = by_keys = None
+        summary = dq_lists = dk_lists = None
         if self.scan is not None:
-            summary, by_rows, by_keys = self.scan.for_backward(arguments.inputs)
-        dq = self.compute_dq(call, arguments, summary, by_rows)
-        dk, dv = self.compute_dk_dv(call, arguments, summary, by_keys)
+            summary, dq_lists, dk_lists = self.scan.for_backward(arguments.inputs)
+        dq = self.compute_dq(call, arguments, summary, dq_lists)
+        dk, dv = self.compute_dk_dv(call, arguments, summary, dk_lists)
         gradients = Gradients(query=dq, key=dk, value=dv, attn_mask=None)
         if mask is None or not self.wanted.attn_mask:
             return gradients

@@ -11,14 +11,14 @@ from .block_mask import LIST_HEADER, MaskSummary, list_tiles, summarize_mask
 
 
 class MaskScan:
-    """Reads the mask once, in cells that divide `by_rows` and, in backward, `by_keys`."""
+    """Reads the mask once, in cells that divide `q_tile` (of forward or dQ) and `kv_tile` (of dK and dV)."""
 
     def __init__(
         self,
         launcher: ForwardLauncher | BackwardLauncher,
         call: Call,
-        by_rows: Tile,
-        by_keys: Tile | None = None,
+        q_tile: Tile,
+        kv_tile: Tile | None = None,
     ) -> None:
         assert launcher.mask is not None and call.attn_mask is not None
         batch_stride, head_stride, row_stride, _ = launcher.mask.strides
@@ -33,18 +33,18 @@ class MaskScan:
         self._sizes = launcher.sizes
         self._counts = encode_unspecialized(batches, heads, rows, self._bounding_programs)
 
-        cell = Tile(*map(min, by_rows, by_keys or by_rows))
+        cell = Tile(*map(min, q_tile, kv_tile or q_tile))
         self.cell, slices, header = cell._replace(warps=4, stages=1), batches * heads, LIST_HEADER.value
         self._cells = slices * ceil_div(rows, cell.rows), ceil_div(keys, cell.keys) + 1, 2
-        self._row_lists = slices * ceil_div(rows, by_rows.rows), header + ceil_div(keys, by_rows.keys)
+        self._row_lists = slices * ceil_div(rows, q_tile.rows), header + ceil_div(keys, q_tile.keys)
         self._summarize = launcher.kernel(summarize_mask, self.cell, STAGES=cell.stages)
-        if by_keys is not None:
-            self._key_lists = slices * ceil_div(keys, by_keys.keys), header + ceil_div(queries, by_keys.rows)
+        if kv_tile is not None:
+            self._key_lists = slices * ceil_div(keys, kv_tile.keys), header + ceil_div(queries, kv_tile.rows)
             tiles = {
-                "DQ_ROWS": by_rows.rows,
-                "DQ_KEYS": by_rows.keys,
-                "DK_ROWS": by_keys.rows,
-                "DK_KEYS": by_keys.keys,
+                "DQ_ROWS": q_tile.rows,
+                "DQ_KEYS": q_tile.keys,
+                "DK_ROWS": kv_tile.rows,
+                "DK_KEYS": kv_tile.keys,
             }
             self._list = launcher.kernel(list_tiles, self.cell, **tiles)
 
@@ -54,11 +54,11 @@ class MaskScan:
 
     def for_backward(self, inputs: Inputs) -> tuple[MaskSummary, Tensor, Tensor]:
         summary = self._summary(inputs, None)
-        by_rows = inputs.q.ptr.new_empty(*self._row_lists, dtype=torch.int32)
-        by_keys = by_rows.new_empty(*self._key_lists)
+        dq_lists = inputs.q.ptr.new_empty(*self._row_lists, dtype=torch.int32)
+        dk_lists = dq_lists.new_empty(*self._key_lists)
         grid = self._row_lists[0] + self._key_lists[0], 1, 1
-        self._list(grid, inputs, self._sizes, summary, by_rows, by_keys)
-        return summary, by_rows, by_keys
+        self._list(grid, inputs, self._sizes, summary, dq_lists, dk_lists)
+        return summary, dq_lists, dk_lists
 
     def _summary(self, inputs: Inputs, lists: Tensor | None) -> MaskSummary:
         cells = inputs.q.ptr.new_empty(*self._cells, dtype=torch.float32)

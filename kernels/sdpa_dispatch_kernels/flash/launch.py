@@ -9,7 +9,7 @@ from ..tiles import FLASH, Gpu
 from .kernels import flash_forward, flash_key_grad, flash_query_grad
 
 
-def prepare(gpu: Gpu) -> Passes:
+def make_passes(gpu: Gpu) -> Passes:
     forward = partial(ForwardLauncher, FLASH, flash_forward)
     backward = partial(BackwardLauncher, FLASH, flash_query_grad, flash_key_grad)
     return LauncherCache(gpu, forward, backward)

@@ -1,4 +1,4 @@
-"""The causal and window mask of a boundary tile.
+"""The causal and window mask of a masked tile.
 
 In the wgmma layout a thread holds two neighbouring columns of every eight, so one 32-bit word per row has a bit
 for each of its elements. Both sides of the window are combined in that word, and each element then costs one

@@ -88,10 +88,10 @@ class LoopState(NamedTuple):
 
 @gluon.jit
 def forward_block_range(problem: Problem, work: QueryWorkTile, config: gl.constexpr) -> BandRange:
-    """The prologue always masks, so every work tile gets a boundary tile, even if its rows see no key."""
+    """The prologue always masks, so every work tile gets a masked tile, even if its rows see no key."""
     block_range = keys_in_band(problem, work, config)
-    full = gl.where(block_range.boundary == 0, gl.maximum(block_range.full - 1, 0), block_range.full)
-    return BandRange(full, gl.maximum(block_range.boundary, 1), block_range.first, block_range.first_full)
+    full = gl.where(block_range.masked == 0, gl.maximum(block_range.full - 1, 0), block_range.full)
+    return BandRange(full, gl.maximum(block_range.masked, 1), block_range.first, block_range.first_full)
 
 
 @gluon.jit
@@ -122,7 +122,7 @@ def producer(
                     query_rows(work.sequence, work.head),
                     first_row,
                 )
-            for index in range(1, block_range.boundary + block_range.full):
+            for index in range(1, block_range.masked + block_range.full):
                 next_key = tile_at(block_range, index) * config.tile_keys
                 producer_load(pipelines.k, count + 1, k, keys, next_key)
                 producer_load(pipelines.v, count, v, values, first_key)
@@ -142,10 +142,10 @@ def softmax_step(
     problem: Problem,
     WARPGROUP: gl.constexpr,
     config: gl.constexpr,
-    BOUNDARY: gl.constexpr,
+    MASKED: gl.constexpr,
 ) -> tuple[SoftmaxState, gl.tensor]:
     scores = to_scores(qk, problem, config)
-    if BOUNDARY:
+    if MASKED:
         visible = band_mask(problem, work.sequence, work.first_row + WARPGROUP * WARPGROUP_ROWS, tile, config)
         scores = gl.where(visible, scores, NEGATIVE_INFINITY)
     row_max = gl.maximum(previous.row_max, gl.max(scores, 1))
@@ -200,7 +200,7 @@ def mainloop_step(
     problem: Problem,
     WARPGROUP: gl.constexpr,
     config: gl.constexpr,
-    BOUNDARY: gl.constexpr,
+    MASKED: gl.constexpr,
 ) -> LoopState:
     count = state.count
     p_operand = unpack_operand(state.probs, pipelines.v.tiles, config.width)
@@ -212,7 +212,7 @@ def mainloop_step(
 
     qk = warpgroup_mma_wait(1, deps=[qk])
     consumer_release(pipelines.k, count + 1)
-    softmax, probs = softmax_step(state.softmax, qk, work, tile, problem, WARPGROUP, config, BOUNDARY)
+    softmax, probs = softmax_step(state.softmax, qk, work, tile, problem, WARPGROUP, config, MASKED)
     pin_arithmetic(pipelines.v, count)
 
     acc, _ = warpgroup_mma_wait(0, deps=[acc, p_operand])
@@ -289,7 +289,7 @@ def consumer(
                 q, count, pipelines, work, band_tile(block_range, 0, True), problem, WARPGROUP, config
             )
             if config.has_left or config.has_right:
-                for index in range(1, block_range.boundary):
+                for index in range(1, block_range.masked):
                     tile = band_tile(block_range, index, True)
                     state = mainloop_step(state, q, pipelines, work, tile, problem, WARPGROUP, config, True)
             for index in range(block_range.full):

@@ -91,7 +91,7 @@ def producer(descriptors: Descriptors, pipelines: Pipelines, problem: Problem, c
             work.kv_head * problem.sizes.group_size, (work.kv_head + 1) * problem.sizes.group_size
         ):
             rows, row_stats = query_rows(sequence, head), row_stats_offset(problem, sequence, head)
-            for index in range(block_range.boundary + block_range.full):
+            for index in range(block_range.masked + block_range.full):
                 first_row = tile_at(block_range, index) * config.tile_rows
                 producer_load(
                     pipelines.q,
@@ -133,7 +133,7 @@ def step(
     problem: Problem,
     WARPGROUP: gl.constexpr,
     config: gl.constexpr,
-    BOUNDARY: gl.constexpr,
+    MASKED: gl.constexpr,
 ) -> LoopState:
     count = state.count
     # Equal to WARPGROUP, but opaque. From a constant, sixteen addresses would be hoisted out of the loop and spill.
@@ -147,7 +147,7 @@ def step(
 
     scores = to_scores(warpgroup_mma_wait(1, deps=[qk]), problem, config)
     exponents = log_probs(scores, load_row_stat(pipelines, count, LSE, config), problem)
-    if BOUNDARY:
+    if MASKED:
         visible = transposed_band_mask(
             problem, work.sequence, work.first_key + WARPGROUP * WARPGROUP_ROWS, tile, config
         )
@@ -188,7 +188,7 @@ def consumer(
         state = LoopState(zero_acc(config.width), zero_acc(config.width), gl.to_tensor(0))
         for _head_in_group in range(problem.sizes.group_size):
             if config.has_left or config.has_right:
-                for index in range(block_range.boundary):
+                for index in range(block_range.masked):
                     state = step(
                         state,
                         work,
@@ -202,7 +202,7 @@ def consumer(
                 unmasked = block_range.full
             else:
                 # The only boundary is the end of the rows, and the lse of rows past it gives them P = 0.
-                unmasked = block_range.boundary + block_range.full
+                unmasked = block_range.masked + block_range.full
             for _index in range(unmasked):
                 state = step(state, work, pipelines, 0, problem, WARPGROUP, config, False)
 

@@ -37,7 +37,7 @@ _PREPROCESS_WARPS = 8
 _SUPPORTED_FIELDS = {"seqused_k", "sinks", "packing"}
 
 
-def prepare(gpu: Gpu, overlap: Overlap | None = None) -> Passes:
+def make_passes(gpu: Gpu, overlap: Overlap | None = None) -> Passes:
     """`gpu.tiles` and `overlap` choose among the `variants`."""
     overlap = overlap or Overlap()
     return LauncherCache(gpu, partial(_Forward, overlap), partial(_Backward, overlap))

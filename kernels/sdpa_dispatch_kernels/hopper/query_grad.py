@@ -78,7 +78,7 @@ def producer(
             )
         block_range = keys_in_band(problem, work, config)
         keys, values = key_and_value_rows(problem, work.sequence, work.head // problem.sizes.group_size)
-        for index in range(block_range.boundary + block_range.full):
+        for index in range(block_range.masked + block_range.full):
             first_key = tile_at(block_range, index) * config.tile_keys
             producer_load(pipelines.k, index, k, keys, first_key)
             producer_load(pipelines.v, index, v, values, first_key)
@@ -94,7 +94,7 @@ def step(
     problem: Problem,
     WARPGROUP: gl.constexpr,
     config: gl.constexpr,
-    BOUNDARY: gl.constexpr,
+    MASKED: gl.constexpr,
 ) -> gl.tensor:
     k = consumer_wait(pipelines.k, count)
     pingpong_wait(WARPGROUP, config)
@@ -104,7 +104,7 @@ def step(
 
     scores = to_scores(warpgroup_mma_wait(1, deps=[qk]), problem, config)
     probs = times_softcap_grad(gl.exp2(log_probs(scores, resident.lse[:, None], problem)), scores, config)
-    if BOUNDARY:
+    if MASKED:
         visible = band_mask(
             problem,
             resident.work.sequence,
@@ -157,7 +157,7 @@ def consumer(
 
         block_range = keys_in_band(problem, work, config)
         acc = zero_acc(config.width)
-        for index in range(block_range.boundary):
+        for index in range(block_range.masked):
             acc = step(
                 acc,
                 resident,
@@ -175,7 +175,7 @@ def consumer(
                 acc,
                 resident,
                 pipelines,
-                block_range.boundary + index,
+                block_range.masked + index,
                 tile,
                 problem,
                 WARPGROUP,

@@ -181,9 +181,9 @@ def key_and_value_rows(problem: Problem, sequence: Sequence, kv_head: gl.tensor)
 
 @gluon.jit
 def tile_at(block_range: BandRange, index: gl.tensor) -> gl.tensor:
-    """The tile order for the producer, whose one loop matches the consumers' two: boundary tiles, then full ones."""
+    """The tile order for the producer, whose one loop matches the consumers' two: masked tiles, then full ones."""
     return gl.where(
-        index < block_range.boundary,
+        index < block_range.masked,
         band_tile(block_range, index, True),
-        band_tile(block_range, index - block_range.boundary, False),
+        band_tile(block_range, index - block_range.masked, False),
     )

@@ -22,7 +22,7 @@ class Kernels:
             "__import__": self._import,
             "range": lambda *bounds: map(Integer, range(*bounds)),
         }
-        self.prepare = self._module("sdpa_dispatch_kernels.hopper.launch").prepare
+        self.make_passes = self._module("sdpa_dispatch_kernels.hopper.launch").make_passes
 
     def _module(self, name):
         if name not in self._modules:

@@ -15,8 +15,8 @@ from ...core.band import Band
 from ...core.devices import TORCH_VERSION, read_device
 from ...core.readable import is_readable
 from ...core.spec import Spec, TensorSpec
-from ..autograd.function import differentiate_afresh, with_saveable_mask
-from ..autograd.kernel import load_kernel
+from ..autograd.function import recompute_and_differentiate, with_saveable_mask
+from ..autograd.passes import load_passes
 from ..hidden_keys import guard_masked_keys
 from ..portable import rows_seeing
 from . import layouts
@@ -155,8 +155,8 @@ class _HigherOrders(torch.autograd.Function):
             )
             return grad_out, *[None] * 5
         call = _call_of(ctx.options, *ctx.saved_tensors)
-        kernel = load_kernel("tiled", read_device(grad_out.device), ())
-        *gradients, _of_sinks = differentiate_afresh(
-            kernel, call, grad_out, None, (*ctx.needs_input_grad[2:], False)
+        passes = load_passes("tiled", read_device(grad_out.device), ())
+        *gradients, _of_sinks = recompute_and_differentiate(
+            passes, call, grad_out, None, (*ctx.needs_input_grad[2:], False)
         )
         return None, None, *gradients

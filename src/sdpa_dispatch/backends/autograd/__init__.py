@@ -11,7 +11,7 @@ from ...core.spec import Spec
 from . import operators  # noqa: F401 (registers them)
 from .flat import flatten
 from .function import Attention, AttentionUnderTransforms, with_saveable_mask
-from .kernel import LOADERS, Loader, OpaqueKernel, load_kernel
+from .passes import LOADERS, Loader, OperatorPasses, load_passes
 
 
 def make_prepare(name: str, load: Loader) -> Callable[[Spec], Runner]:
@@ -33,10 +33,10 @@ def _wrapped(name: str, spec: Spec) -> Runner:
     """The cheapest wrapper that will do."""
     return_lse = spec.options.return_lse
     # A tracer, a FLOP counter or a selective checkpoint has to see one operator, not what is inside it.
-    kernel: Any = (
-        OpaqueKernel(name, spec.tiles) if spec.traced else load_kernel(name, spec.device, spec.tiles)
+    passes: Any = (
+        OperatorPasses(name, spec.tiles) if spec.traced else load_passes(name, spec.device, spec.tiles)
     )
-    forward = kernel.forward
+    forward = passes.forward
 
     def directly(call: Call) -> Output:
         result = forward(call, return_lse)
@@ -46,13 +46,13 @@ def _wrapped(name: str, spec: Spec) -> Runner:
         call = with_saveable_mask(call)
         captured = () if call.score_mod is None else call.score_mod.captured
         outputs = Attention.apply(
-            kernel, call, call.query, call.key, call.value, call.attn_mask, call.sinks, *captured
+            passes, call, call.query, call.key, call.value, call.attn_mask, call.sinks, *captured
         )
         return outputs if return_lse else (outputs, None)
 
     def under_transforms(call: Call) -> Output:
         tensors, static = flatten(call)
-        out, lse, _ = AttentionUnderTransforms.apply(kernel, static, *tensors)
+        out, lse, _ = AttentionUnderTransforms.apply(passes, static, *tensors)
         return out, lse if return_lse else None
 
     if spec.transformed:

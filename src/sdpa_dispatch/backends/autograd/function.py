@@ -14,25 +14,26 @@ from ...core.shapes import unexpand
 from ..math import attend
 from .batching import vmap_over_batch
 from .flat import DIFFERENTIABLE, FIXED_TENSORS, StaticArgs, differentiable_indices, flatten, unflatten
-from .kernel import InputGradients, Kernel, OpaqueKernel
+from .passes import BackendPasses, InputGradients, OperatorPasses
 
 
 def with_saveable_mask(call: Call) -> Call:
-    """torch saves a bool mask's float form, so its callers may refill the mask or make it under `inference_mode`."""
+    """Clones a bool mask. As with torch, callers may then overwrite it before backward, or make it under
+    `inference_mode`."""
     mask = call.attn_mask
     if mask is None or mask.dtype != torch.bool:
         return call
     return call._replace(attn_mask=unexpand(mask).clone().expand(mask.shape))
 
 
-def save(ctx: Any, kernel: Kernel | OpaqueKernel, static: StaticArgs, *tensors: Any) -> None:
-    ctx.kernel, ctx.static = kernel, static
+def save(ctx: Any, passes: BackendPasses | OperatorPasses, static: StaticArgs, *tensors: Any) -> None:
+    ctx.passes, ctx.static = passes, static
     ctx.set_materialize_grads(False)
     ctx.save_for_backward(*tensors)
 
 
 def differentiate(
-    kernel: Kernel | OpaqueKernel,
+    passes: BackendPasses | OperatorPasses,
     static: StaticArgs,
     saved: Sequence[Any],
     grad_out: Tensor | None,
@@ -45,21 +46,25 @@ def differentiate(
         grad_out = torch.zeros_like(out)
     # `is_grads_batched` has a vmap of its own, which can loop over an operator.
     if _compat.is_legacy_batched(grad_out) or (grad_lse is not None and _compat.is_legacy_batched(grad_lse)):
-        kernel = OpaqueKernel(kernel.name, kernel.tiles)
+        passes = OperatorPasses(passes.name, passes.tiles)
     if torch.is_grad_enabled() or _compat.is_transformed():
-        return AttentionBackward.apply(kernel, static, wanted, *saved, grad_out, grad_lse)
+        return AttentionBackward.apply(passes, static, wanted, *saved, grad_out, grad_lse)
     result = Result(out=out, lse=lse, stats=stats)
-    return kernel.backward(unflatten(tensors, static), result, grad_out, grad_lse, wanted)
+    return passes.backward(unflatten(tensors, static), result, grad_out, grad_lse, wanted)
 
 
-def differentiate_afresh(
-    kernel: Kernel, call: Call, grad_out: Tensor | None, grad_lse: Tensor | None, wanted: Sequence[bool]
+def recompute_and_differentiate(
+    passes: BackendPasses,
+    call: Call,
+    grad_out: Tensor | None,
+    grad_lse: Tensor | None,
+    wanted: Sequence[bool],
 ) -> InputGradients:
     """For a forward pass that another kernel ran, whose statistics need not suit this one's rounding."""
     with torch.no_grad():
-        result = kernel.forward(call, True)
+        result = passes.forward(call, True)
     tensors, static = flatten(call)
-    return differentiate(kernel, static, (*tensors, *result), grad_out, grad_lse, wanted)
+    return differentiate(passes, static, (*tensors, *result), grad_out, grad_lse, wanted)
 
 
 class Attention(torch.autograd.Function):
@@ -70,21 +75,22 @@ class Attention(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, kernel: Kernel, call: Call, *differentiable: Any) -> Any:
-        result = kernel.forward(call, True)
+    def forward(ctx: Any, passes: BackendPasses, call: Call, *differentiable: Any) -> Any:
+        result = passes.forward(call, True)
         tensors, static = flatten(call)
-        save(ctx, kernel, static, *tensors, *result, kernel.marker)
+        save(ctx, passes, static, *tensors, *result, passes.saved_backend_id)
         return (result.out, result.lse) if call.options.return_lse else result.out
 
     @staticmethod
     def backward(ctx: Any, grad_out: Any, grad_lse: Any = None) -> tuple[Any, ...]:
-        *saved, marker = ctx.saved_tensors
-        kernel, wanted = ctx.kernel, ctx.needs_input_grad[2:]
-        if marker is kernel.marker or marker.item() == kernel.number:
-            gradients = differentiate(kernel, ctx.static, saved, grad_out, grad_lse, wanted)
+        *saved, backend_id = ctx.saved_tensors
+        passes, wanted = ctx.passes, ctx.needs_input_grad[2:]
+        if backend_id is passes.saved_backend_id or backend_id.item() == passes.backend_id:
+            gradients = differentiate(passes, ctx.static, saved, grad_out, grad_lse, wanted)
         else:
+            # A checkpoint has recomputed forward on another backend.
             call = unflatten(saved[: -len(Result._fields)], ctx.static)
-            gradients = differentiate_afresh(kernel, call, grad_out, grad_lse, wanted)
+            gradients = recompute_and_differentiate(passes, call, grad_out, grad_lse, wanted)
         return None, None, *gradients
 
 
@@ -92,8 +98,8 @@ class AttentionUnderTransforms(torch.autograd.Function):
     """The form that torch.func needs. Its `setup_context` would make each eager call cost several times more."""
 
     @staticmethod
-    def forward(kernel: Kernel, static: StaticArgs, *inputs: Any) -> tuple[Any, ...]:
-        return tuple(kernel.forward(unflatten(inputs, static), True))
+    def forward(passes: BackendPasses, static: StaticArgs, *inputs: Any) -> tuple[Any, ...]:
+        return tuple(passes.forward(unflatten(inputs, static), True))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
@@ -103,15 +109,15 @@ class AttentionUnderTransforms(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad_out: Any, grad_lse: Any, _: Any) -> tuple[Any, ...]:
         wanted = ctx.needs_input_grad[2 : 2 + len(DIFFERENTIABLE)]
-        gradients = differentiate(ctx.kernel, ctx.static, ctx.saved_tensors, grad_out, grad_lse, wanted)
+        gradients = differentiate(ctx.passes, ctx.static, ctx.saved_tensors, grad_out, grad_lse, wanted)
         return None, None, *gradients, *[None] * (FIXED_TENSORS - len(DIFFERENTIABLE))
 
     @staticmethod
     def vmap(
-        info: Any, in_dims: Sequence[Any], kernel: Kernel, static: StaticArgs, *inputs: Any
+        info: Any, in_dims: Sequence[Any], passes: BackendPasses, static: StaticArgs, *inputs: Any
     ) -> tuple[Any, ...]:
         def run(*folded: Any) -> Any:
-            return AttentionUnderTransforms.apply(kernel, static, *folded)
+            return AttentionUnderTransforms.apply(passes, static, *folded)
 
         return vmap_over_batch(run, inputs, in_dims[2:], info.batch_size)
 
@@ -121,10 +127,12 @@ class AttentionBackward(torch.autograd.Function):
     unless it is differentiated in turn."""
 
     @staticmethod
-    def forward(kernel: Kernel, static: StaticArgs, wanted: Sequence[bool], *tensors: Any) -> tuple[Any, ...]:
+    def forward(
+        passes: BackendPasses, static: StaticArgs, wanted: Sequence[bool], *tensors: Any
+    ) -> tuple[Any, ...]:
         *inputs, out, lse, stats, grad_out, grad_lse = tensors
         result = Result(out=out, lse=lse, stats=stats)
-        return kernel.backward(unflatten(inputs, static), result, grad_out, grad_lse, wanted)
+        return passes.backward(unflatten(inputs, static), result, grad_out, grad_lse, wanted)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
@@ -164,13 +172,13 @@ class AttentionBackward(torch.autograd.Function):
     def vmap(
         info: Any,
         in_dims: Sequence[Any],
-        kernel: Kernel,
+        passes: BackendPasses,
         static: StaticArgs,
         wanted: Sequence[bool],
         *tensors: Any,
     ) -> tuple[Any, ...]:
         def run(*folded: Any) -> Any:
-            return AttentionBackward.apply(kernel, static, wanted, *folded)
+            return AttentionBackward.apply(passes, static, wanted, *folded)
 
         # All other gradients are sums over the batch, which must not take in the mapped dimension.
         _query, _key, _value, *wants_sums = wanted

@@ -14,7 +14,7 @@ from ...core.metadata import check_metadata, has_checked_metadata, with_tight_bo
 from ..math import attend
 from .flat import DIFFERENTIABLE, flatten
 from .function import differentiate, save
-from .kernel import Kernel, OpaqueKernel, load_kernel
+from .passes import BackendPasses, OperatorPasses, load_passes
 from .schema import PASS_ARGUMENTS, PASS_SCHEMA, from_pass_arguments
 
 _SHARED = PASS_ARGUMENTS + 2
@@ -23,9 +23,9 @@ _SHARED_SCHEMA = f"{PASS_SCHEMA}, str backend, str tiles"
 _TAGS = (torch.Tag.needs_exact_strides,)
 
 
-def _opaque(arguments: Sequence[Any]) -> OpaqueKernel:
+def _opaque(arguments: Sequence[Any]) -> OperatorPasses:
     name, tiles = arguments[PASS_ARGUMENTS:_SHARED]
-    return OpaqueKernel(name, tuple(map(int, tiles.split())))
+    return OperatorPasses(name, tuple(map(int, tiles.split())))
 
 
 def _is_empty(call: Call) -> bool:
@@ -34,9 +34,9 @@ def _is_empty(call: Call) -> bool:
     return 0 in (*call.query.shape, *call.key.shape, *longest)
 
 
-def _kernel(arguments: Sequence[Any], call: Call) -> Kernel:
+def _passes(arguments: Sequence[Any], call: Call) -> BackendPasses:
     name, tiles = _opaque(arguments)
-    return load_kernel(name, read_device(call.query.device), tiles)
+    return load_passes(name, read_device(call.query.device), tiles)
 
 
 def _empty_result(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
@@ -80,7 +80,7 @@ def forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
             assert lse is not None
             result: Any = Result(out=out, lse=lse, stats=stats_from_lse(lse))
         else:
-            result = _kernel(arguments, call).forward(call, True)
+            result = _passes(arguments, call).forward(call, True)
     out, lse, stats = map(_laid_out, (result.out, result.lse, result.stats), _empty_result(*arguments))
     return out, lse, stats
 
@@ -100,7 +100,7 @@ def backward(*arguments: Any) -> tuple[Tensor, ...]:
         computed = [
             is_wanted and name == "sinks" for name, is_wanted in zip(DIFFERENTIABLE, wanted, strict=True)
         ]
-    gradients = _kernel(arguments, call).backward(call, result, grad_out, grad_lse, computed)
+    gradients = _passes(arguments, call).backward(call, result, grad_out, grad_lse, computed)
     return tuple(
         _laid_out(each, blank) if each is not None else blank.zero_()
         for each, blank in zip(gradients, _empty_gradients(*arguments), strict=True)
@@ -115,7 +115,7 @@ def _setup_context(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) ->
 
 def _differentiate(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None, _: Any) -> tuple[Any, ...]:
     wanted = ctx.needs_input_grad[: len(DIFFERENTIABLE)]
-    gradients = differentiate(ctx.kernel, ctx.static, ctx.saved_tensors, grad_out, grad_lse, wanted)
+    gradients = differentiate(ctx.passes, ctx.static, ctx.saved_tensors, grad_out, grad_lse, wanted)
     return *gradients, *[None] * (_SHARED - len(DIFFERENTIABLE))
 
 

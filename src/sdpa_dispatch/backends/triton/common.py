@@ -29,9 +29,9 @@ _AMD = ("gfx90a", "gfx942", "gfx950")
 _INTERPRETED_DTYPES = (torch.float16, torch.float32)
 
 
-def launcher_of(name: str) -> Callable[..., Passes]:
+def passes_factory(name: str) -> Callable[..., Passes]:
     """Imports Triton."""
-    return importlib.import_module(f"sdpa_dispatch_kernels.{name}.launch").prepare
+    return importlib.import_module(f"sdpa_dispatch_kernels.{name}.launch").make_passes
 
 
 def make_prepare_for(name: str) -> Callable[[Spec], Runner]:
@@ -41,7 +41,7 @@ def make_prepare_for(name: str) -> Callable[[Spec], Runner]:
         gpu = device.gpu
         if choice:
             gpu = gpu._replace(tiles=tiles.Tiles(*(tiles.Tile(*choice[at : at + 4]) for at in (0, 4, 8))))
-        return launcher_of(name)(gpu)
+        return passes_factory(name)(gpu)
 
     return make_prepare(name, load)
 

@@ -23,12 +23,14 @@ InputGradients = tuple[Tensor | None, ...]
 _NO_GRADIENTS = Gradients(query=None, key=None, value=None, attn_mask=None)
 
 
-class Kernel:
+class BackendPasses:
+    """`passes` is a `LauncherCache` for the Triton backends, a `CpuPasses` for cpu, or a `VarlenPasses` for tiled."""
+
     def __init__(self, name: str, tiles: TileChoice, passes: Passes) -> None:
         self.name, self.tiles, self.forward, self._backward = name, tiles, passes.forward, passes.backward
-        # Saved with the tensors, and so recomputed with them under a checkpoint.
-        self.number = list(LOADERS).index(name)
-        self.marker = torch.tensor(self.number, device="cpu")
+        self.backend_id = list(LOADERS).index(name)
+        # Saved for backward, so that a checkpoint recomputes it too and shows which backend ran the second time.
+        self.saved_backend_id = torch.tensor(self.backend_id, device="cpu")
 
     def backward(
         self, call: Call, result: Result, grad_out: Tensor, grad_lse: Tensor | None, wanted: Sequence[bool]
@@ -51,13 +53,13 @@ class Kernel:
 
 
 @functools.lru_cache(maxsize=256)
-def load_kernel(name: str, device: Device, tiles: TileChoice) -> Kernel:
+def load_passes(name: str, device: Device, tiles: TileChoice) -> BackendPasses:
     # The first call may come under a mode, and what a kernel keeps must be real tensors.
     with _compat.disable_tracing(has_fake_tensors=False), torch.inference_mode(False):
-        return Kernel(name, tiles, LOADERS[name](device, tiles))
+        return BackendPasses(name, tiles, LOADERS[name](device, tiles))
 
 
-class OpaqueKernel(NamedTuple):
+class OperatorPasses(NamedTuple):
     """Its passes go through the operators, so that a tracer sees each as one step."""
 
     name: str
