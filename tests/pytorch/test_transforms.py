@@ -185,3 +185,38 @@ def test_first_order_transforms_keep_linear_memory():
     tensors = [torch.randn(2, 1, 1, 4096, 8) for _ in range(3)]
     one_matrix = 4096 * 4096 * 4
     assert peak_bytes(lambda: func.vmap(gradients(ours))(*tensors), "cpu") < one_matrix / 4
+
+
+@pytest.mark.parametrize("backend", ["cpu", "native", "tiled"])
+def test_a_vectorized_jacobian_can_be_differentiated(backend):
+    def penalty_gradient(name):
+        torch.manual_seed(0)
+        query, key = (torch.randn(1, 2, 4, 8, dtype=torch.float64, requires_grad=True) for _ in range(2))
+        with sd.sdpa_kernel(name):
+            jacobian = torch.autograd.functional.jacobian(
+                lambda query: sd.scaled_dot_product_attention(query, key, key, is_causal=True),
+                query,
+                create_graph=True,
+                vectorize=True,
+            )
+        return torch.autograd.grad(jacobian.square().sum(), (query, key))
+
+    torch.testing.assert_close(penalty_gradient(backend), penalty_gradient("math"))
+
+
+@pytest.mark.parametrize("is_batched", [False, True])
+def test_two_derivatives_of_a_captured_tensor(is_batched):
+    def derivatives(name):
+        torch.manual_seed(0)
+        query, table = (
+            torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in ((2, 1, 4, 8), 4)
+        )
+        keywords = {"score_mod": lambda s, b, h, i, j: s * table[j], "seqused_k": torch.tensor([4, 2])}
+        with sd.sdpa_kernel(name):
+            out = sd.scaled_dot_product_attention(query, query, query, **keywords)
+        upstream = torch.randn(*[3] * is_batched, *out.shape, dtype=out.dtype)
+        gradient = functools.partial(torch.autograd.grad, out, table, upstream, is_grads_batched=is_batched)
+        first, (with_graph,) = gradient(retain_graph=True), gradient(create_graph=True)
+        return first, torch.autograd.grad(with_graph.square().sum(), (table, query))
+
+    torch.testing.assert_close(derivatives("tiled"), derivatives("math"))

@@ -71,7 +71,7 @@ class ForwardLauncher(StridedLauncher):
             programs if self.pack_gqa else None, self.keys_per_row, tile, num_splits, gpu
         )
         self.sizes, self.grid = self.make_sizes(self.splits), (programs, self.splits, 1)
-        self.attend = self.kernel(function, tile, split_kv=self.splits > 1)
+        self.forward_kernel = self.kernel(function, tile, split_kv=self.splits > 1)
         if self.splits > 1:
             self.merge = self.kernel(merge_splits, _SMALL_KERNEL)
             channel_blocks = ceil_div(self.value_dim, MERGED_DIMS.value)
@@ -106,7 +106,7 @@ class ForwardLauncher(StridedLauncher):
         outputs = make(
             Outputs, (make(Operand, (out, *self.out_strides)), lse, stats, partial_out, partial_stats)
         )
-        self.attend(self.grid, inputs, self.sizes, outputs, *self.scan_mask(inputs))
+        self.forward_kernel(self.grid, inputs, self.sizes, outputs, *self.scan_mask(inputs))
         if splits > 1:
             self.merge(self.merge_grid, inputs, self.sizes, outputs)
         return make(Result, (out, lse, stats))

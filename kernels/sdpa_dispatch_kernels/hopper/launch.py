@@ -151,7 +151,7 @@ class _Forward(_HopperLauncher):
         item_rows = tile.rows * (1 + config.pairs_tiles)
         work_items = self.heads * self.count_tile_ids(call.query.shape[2], item_rows)
         self.grid = min(work_items, gpu.multiprocessors), 1, 1
-        self.attend = self.kernel(hopper_forward, _WARPGROUP_WARPS, config=config)
+        self.forward_kernel = self.kernel(hopper_forward, _WARPGROUP_WARPS, config=config)
 
     def run(self, call: Call) -> Result:
         q, k, v, inputs = self.bind(call)
@@ -159,7 +159,7 @@ class _Forward(_HopperLauncher):
         lse = stats = None
         if self.keep_stats:
             lse, stats = self.allocate_lse_and_stats(q)
-        self.attend(
+        self.forward_kernel(
             self.grid,
             self.q.descriptor(q, WARPGROUP_ROWS),
             self.k.descriptor(k, tile_keys),

@@ -44,8 +44,13 @@ def differentiate(
     *tensors, out, lse, stats = saved
     if grad_out is None:
         grad_out = torch.zeros_like(out)
-    # `is_grads_batched` has a vmap of its own, which can loop over an operator.
+    # `is_grads_batched` uses torch's legacy vmap. That hides storage from a kernel, but runs a custom operator once
+    # for each sample. It also drops the graph of an autograd function.
     if _compat.is_legacy_batched(grad_out) or (grad_lse is not None and _compat.is_legacy_batched(grad_lse)):
+        if torch.is_grad_enabled() or static.functions:
+            gradient_at = _definition_backward(static, tensors, grad_out, grad_lse)
+            pairs = zip(differentiable_indices(static), wanted, strict=True)
+            return tuple(gradient_at[index] if is_wanted else None for index, is_wanted in pairs)
         passes = OperatorPasses(passes.name, passes.tiles)
     if torch.is_grad_enabled() or _compat.is_transformed():
         return AttentionBackward.apply(passes, static, wanted, *saved, grad_out, grad_lse)
@@ -142,28 +147,17 @@ class AttentionBackward(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *cotangents: Any) -> tuple[Any, ...]:
         *inputs, grad_out, grad_lse = ctx.saved_tensors
-        indices = differentiable_indices(ctx.static)
-        variables = [index for index in indices if _is_float(inputs[index])]
-        cotangent_at = {
-            index: each
-            for index, each, is_wanted in zip(indices, cotangents, ctx.wanted, strict=True)
-            if is_wanted
-        }
+        wanted = zip(differentiable_indices(ctx.static), cotangents, ctx.wanted, strict=True)
+        cotangent_at = {index: cotangent for index, cotangent, is_wanted in wanted if is_wanted}
 
-        def definition(*values: Tensor) -> Any:
-            changed = dict(zip(variables, values, strict=True))
-            tensors = [changed.get(index, tensor) for index, tensor in enumerate(inputs)]
-            out, lse = attend(unflatten(tensors, ctx.static))
-            return (out,) if grad_lse is None else (out, lse)
-
-        def first_order(values: tuple[Tensor, ...], upstream: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-            gradient_at = dict(zip(variables, torch.func.vjp(definition, *values)[1](upstream), strict=True))
-            return tuple(gradient_at[index] for index in cotangent_at)
+        def first_order(variables: dict[int, Tensor], *upstream: Tensor) -> dict[int, Tensor]:
+            gradient_at = _definition_backward(ctx.static, _replaced(inputs, variables), *upstream)
+            return {index: gradient_at[index] for index in cotangent_at}
 
         upstream = (grad_out,) if grad_lse is None else (grad_out, grad_lse)
-        pull_back = torch.func.vjp(first_order, tuple(inputs[index] for index in variables), upstream)[1]
-        grad_values, (grad_grad_out, *grad_grad_lse) = pull_back(tuple(cotangent_at.values()))
-        grad_inputs = map(dict(zip(variables, grad_values, strict=True)).get, range(len(inputs)))
+        pull_back = torch.func.vjp(first_order, _variables(ctx.static, inputs), *upstream)[1]
+        gradient_at, grad_grad_out, *grad_grad_lse = pull_back(cotangent_at)
+        grad_inputs = map(gradient_at.get, range(len(inputs)))
         # The definition recomputes the result, so nothing flows through the saved one.
         grad_result = [None] * len(Result._fields)
         return None, None, None, *grad_inputs, *grad_result, grad_grad_out, *(grad_grad_lse or [None])
@@ -186,5 +180,24 @@ class AttentionBackward(torch.autograd.Function):
         return vmap_over_batch(run, tensors, in_dims[3:], info.batch_size, may_fold)
 
 
-def _is_float(tensor: Tensor | None) -> bool:
-    return tensor is not None and tensor.is_floating_point()
+def _definition_backward(
+    static: StaticArgs, tensors: Sequence[Any], grad_out: Tensor, grad_lse: Tensor | None = None
+) -> dict[int, Tensor]:
+    """The gradients of `_variables` by `math`, in quadratic memory. They can be differentiated again."""
+
+    def definition(variables: dict[int, Tensor]) -> Any:
+        out, lse = attend(unflatten(_replaced(tensors, variables), static))
+        return out if grad_lse is None else (out, lse)
+
+    pull_back = torch.func.vjp(definition, _variables(static, tensors))[1]
+    return pull_back(grad_out if grad_lse is None else (grad_out, grad_lse))[0]
+
+
+def _variables(static: StaticArgs, tensors: Sequence[Any]) -> dict[int, Tensor]:
+    """The flat tensors that can have a gradient, by index."""
+    found = {index: tensors[index] for index in differentiable_indices(static)}
+    return {index: each for index, each in found.items() if each is not None and each.is_floating_point()}
+
+
+def _replaced(tensors: Sequence[Any], variables: dict[int, Tensor]) -> list[Any]:
+    return [variables.get(index, each) for index, each in enumerate(tensors)]

@@ -30,7 +30,7 @@ _INTERPRETED_DTYPES = (torch.float16, torch.float32)
 
 
 def passes_factory(name: str) -> Callable[..., Passes]:
-    """Imports Triton."""
+    """`make_passes` of flash/launch.py, efficient/launch.py or hopper/launch.py. It imports Triton."""
     return importlib.import_module(f"sdpa_dispatch_kernels.{name}.launch").make_passes
 
 
