@@ -58,14 +58,15 @@ def share_of_bound(
     # An error in a logarithm is already a relative one.
     sizes = sizes.clamp_min(1 if name == "lse" else sizes[sizes > 0].median() if sizes.any() else 0)
     sizes = sizes.clamp_min(torch.finfo(dtype).tiny)
-    roundings = sizes * _ROUNDINGS[dtype] * torch.finfo(dtype).eps
+    # The small factors go together first, since a log-sum-exp can be as large as finfo.min.
+    roundings = sizes * (_ROUNDINGS[dtype] * torch.finfo(dtype).eps)
     if name not in ("out", "lse"):
         # Softmax's derivative subtracts sums of products of the inputs, which are about 1 in size. They may cancel
         # exactly in the reference, and leave their rounding in another order of summation.
         roundings += _ROUNDINGS[wide] * torch.finfo(wide).eps * max(rows / exact.numel(), 1) ** 0.5
     error_of_zeros, plain_error = by_row(exact), by_row((plain - exact).nan_to_num(0, 0, 0)) / sizes
     usual = _worst_ordinary(plain_error[(error_of_zeros > 0) | (plain_error > 0)])
-    allowed = roundings + _TIMES_PLAIN * sizes * plain_error.clamp_min(usual)
+    allowed = roundings + sizes * (_TIMES_PLAIN * plain_error.clamp_min(usual))
     if through_delta is not None:
         allowed += by_row(through_delta)
     share = float((by_row(got - exact) / allowed).nan_to_num(math.inf, math.inf).max())
