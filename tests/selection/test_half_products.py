@@ -89,7 +89,7 @@ def test_no_call_falls_to_tritons_interpreter():
 
 
 def test_no_plan_serves_both_sides():
-    """Every call is made three times, to take the short way too, and is known by its backend's bits."""
+    """Every call is made three times, to reach the fast cache too, and is known by its backend's bits."""
     sides = set()
     for rows, keys, extra, grad in itertools.product(
         (31, 32, 127, 128), (33, 63, 64, 65), ("none", "bool", "float", "seqused_k"), (False, True)

@@ -94,13 +94,19 @@ def _outside_the_graph(call: Call, run: Callable[[Call], Output]) -> Output:
 def _in_the_graph(call: Call, run: Callable[[Call], Output]) -> Output:
     """An operator cannot carry a function. So flex or math is traced, or a mask function becomes its mask."""
     query, mask = call.query, call.attn_mask
+    is_gathered = call.key_indices is not None or not (
+        isinstance(call.key, Tensor) and isinstance(call.value, Tensor)
+    )
     backend = _select(
         switches.serialized_state,
-        (query.device, query.dtype, int(query.shape[3]), int(call.value.shape[3])),
-        (call.options.dropout_p > 0, None if mask is None else mask.dtype, torch.is_grad_enabled()),
-        call.key_indices is not None
-        or not isinstance(call.key, Tensor)
-        or not isinstance(call.value, Tensor),
+        query.device,
+        query.dtype,
+        int(query.shape[3]),
+        int(call.value.shape[3]),
+        call.options.dropout_p > 0,
+        None if mask is None else mask.dtype,
+        torch.is_grad_enabled(),
+        is_gathered,
         call.score_mod is not None,
     )
     needs_no_repair = call.key.shape[:2] == call.value.shape[:2] and query.shape[0] == call.key.shape[0]
@@ -123,10 +129,18 @@ def _in_the_graph(call: Call, run: Callable[[Call], Output]) -> Output:
 
 @_compat.constant_result
 def _select(
-    serialized_state: str, operands: Any, extras: Any, is_gathered: bool, has_score_mod: bool
+    serialized_state: str,
+    device: torch.device,
+    dtype: torch.dtype,
+    dim: int,
+    value_dim: int,
+    has_dropout: bool,
+    mask_dtype: torch.dtype | None,
+    trains: bool,
+    is_gathered: bool,
+    has_score_mod: bool,
 ) -> str | None:
     """Selects between flex and math. Neither checks a length, so a call of any length will do."""
-    (device, dtype, dim, value_dim), (has_dropout, mask_dtype, trains) = operands, extras
     settings = switches.current_settings(serialized_state)
     disabled = {name: _NOT_IN_A_GRAPH for name in NAMES if name not in ("flex", "math")}
     with _compat.disable_tracing(has_fake_tensors=False), torch.enable_grad():
