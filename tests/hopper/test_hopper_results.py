@@ -255,7 +255,7 @@ def test_a_warm_launcher_keeps_nothing_of_an_earlier_call(backend, offset):
         query, sinks = torch.randn(2, 2, 40, 64, device=DEVICE).half(), torch.randn(2, device=DEVICE)
         return as_call(query, key, key, sinks=sinks)
 
-    passes, call = common.launcher_of("hopper")(find_device(DEVICE).gpu), drawn()
+    passes, call = common.passes_factory("hopper")(find_device(DEVICE).gpu), drawn()
     with checked("hopper"):
         passes.forward(drawn(), True)
         warm = passes.forward(call, True)

@@ -2,11 +2,16 @@
 
 import pytest
 import torch
-import transformers
+import transformers.masking_utils
 
 import sdpa_dispatch as sd
 from models.families import against_eager, batch, generated, packed, small_model, using
 from sdpa_dispatch.integrations import transformers_sparse
+
+pytestmark = pytest.mark.skipif(
+    not hasattr(transformers.masking_utils, "build_selection_mask"),
+    reason="this transformers does not make a top-k model's mask from its indices alone",
+)
 
 _EXPERTS = {"moe_intermediate_size": 16, "n_routed_experts": 2, "num_experts_per_tok": 2}
 _LATENT = _EXPERTS | {

@@ -53,7 +53,8 @@ def _unguarded_key(call: Call) -> Hashable:
 def runner_for(call: Call) -> Runner | None:
     try:
         accepts, run = runners[_unguarded_key(call)]
-    except (LookupError, RuntimeError):  # No such key, or no 4-D tensors to make one from.
+    # No such key, or none can be made: the tensors are nested or not 4-D, or jit.trace has made their sizes tensors.
+    except (LookupError, RuntimeError, AttributeError):
         return None
     if call.attn_mask is None:
         is_alike = accepts(call.query, call.key, call.value)
