@@ -5,12 +5,11 @@ mode that would take the call another way.
 """
 
 from collections.abc import Hashable
-from types import NoneType
 from typing import Any
 
 from torch import Tensor, is_grad_enabled
 
-from sdpa_dispatch_kernels.call import KEYWORD_FIELDS, Call, Options
+from sdpa_dispatch_kernels.call import KEYWORD_FIELDS, Call
 from sdpa_dispatch_kernels.tiles import MAX_DECODE_Q_LEN
 
 from .._compat import has_tensor_guards, is_function_mode_on, tensor_guards, torch_state
@@ -20,20 +19,20 @@ from ..selection import switches, tables
 from . import observers
 
 _CAPACITY = 256
-# The types of a call's fields, for the only calls that come here. Any other field must be None.
-_UNMASKED, _MASKED = (
-    (Tensor, Tensor, Tensor, mask, Options, *[NoneType] * len(KEYWORD_FIELDS)) for mask in (NoneType, Tensor)
-)
+_FIRST_KEYWORD = Call._fields.index(KEYWORD_FIELDS[0])
 
 runners: dict[Hashable, tuple[Any, Runner]] = {}
 
 
 def _unguarded_key(call: Call) -> Hashable:
     """What the guards leave open, or None for a call that must go to the plan cache."""
-    types = tuple(map(type, call))
-    if (types != _UNMASKED and types != _MASKED) or observers.has_observers or getenv(DEBUG_KEY):
+    for keyword in call[_FIRST_KEYWORD:]:
+        if keyword is not None:
+            return None
+    query, key, mask = call.query, call.key, call.attn_mask
+    if type(query) is not Tensor or type(key) is not Tensor or observers.has_observers or getenv(DEBUG_KEY):
         return None
-    shape, keys, mask = call.query.shape, call.key.shape[2], call.attn_mask
+    shape, keys = query.shape, key.shape[2]
     is_decode = shape[2] <= MAX_DECODE_Q_LEN and shape[2] < keys
     return (
         shape,
@@ -53,7 +52,7 @@ def _unguarded_key(call: Call) -> Hashable:
 def runner_for(call: Call) -> Runner | None:
     try:
         accepts, run = runners[_unguarded_key(call)]
-    # No such key, or none can be made: the tensors are nested or not 4-D, or jit.trace has made their sizes tensors.
+    # No such key, or none can be made: an argument is no dense 4-D tensor, or jit.trace has made sizes tensors.
     except (LookupError, RuntimeError, AttributeError):
         return None
     if call.attn_mask is None:

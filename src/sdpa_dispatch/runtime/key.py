@@ -59,9 +59,9 @@ def key_of(call: Call) -> PlanKey | None:
     has_batch_axes = len(query_shape) > 4 or len(key_shape) > 4 or len(value_shape) > 4
     ignores_alignment = query.is_cpu and key.is_cpu and value.is_cpu and query.itemsize > 2
     keywords: list[Hashable] = []
-    for field in _KEYWORD_PLACES:
-        if call[field] is not None:
-            keywords.append((field, _DESCRIBERS[field](call[field])))
+    for index in _KEYWORD_INDICES:
+        if call[index] is not None:
+            keywords.append((index, _DESCRIBERS[index](call[index])))
 
     # In the order of `PlanKey`. Keyword arguments would add a quarter to the time.
     fields = (
@@ -130,4 +130,4 @@ _COARSER: dict[str, Callable[[Any], Hashable]] = {
     "block_mask": _only_its_presence,
 }
 _DESCRIBERS = [_COARSER.get(name, _keyword) for name in Call._fields]
-_KEYWORD_PLACES = [Call._fields.index(name) for name in KEYWORD_FIELDS]
+_KEYWORD_INDICES = [Call._fields.index(name) for name in KEYWORD_FIELDS]
