@@ -158,6 +158,10 @@ def is_prefix_of(value: Any, key: Any) -> bool:
     )
 
 
+def with_unit_stride(tensor: Tensor) -> Tensor:
+    return tensor if tensor.stride(-1) == 1 else tensor.clone(memory_format=torch.contiguous_format)
+
+
 def outer_axes(query: Tensor) -> tuple[int, int, int]:
     """The batch, head and row axes of a 4-D tensor in the order of its memory, outermost first."""
     batch_stride, head_stride, row_stride, _ = query.stride()

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..call import Call, Gradients, Result, Wanted, is_prefix_of
+from ..call import Call, Gradients, Result, Wanted, is_prefix_of, with_unit_stride
 from ..saved import check_saved
 from ..tiles import MAIN_DIM, Gpu
 from .kernel_cache import KernelCache
@@ -61,10 +61,6 @@ def _signature(call: Call) -> Hashable:
     )
 
 
-def _with_unit_stride(tensor: Tensor) -> Tensor:
-    return tensor if tensor.stride(3) == 1 else tensor.clone(memory_format=torch.contiguous_format)
-
-
 class LauncherCache:
     """A backend's `Passes` on one kind of GPU. Launchers never change once made, so threads may share them."""
 
@@ -90,7 +86,7 @@ class LauncherCache:
         if (launcher := self._launchers.get(key)) is None:
             check_saved(call, result, grad_out)
             if any(each.stride(3) != 1 for each in (*call.qkv, result.out, grad_out)):
-                q, k, v, out, grad_out = map(_with_unit_stride, (*call.qkv, result.out, grad_out))
+                q, k, v, out, grad_out = map(with_unit_stride, (*call.qkv, result.out, grad_out))
                 call, result = call._replace(query=q, key=k, value=v), result._replace(out=out)
                 return self.backward(call, result, grad_out, grad_lse, wanted)
             launcher = self._add(key, self._make_backward, call, result, grad_out, grad_lse, wanted)

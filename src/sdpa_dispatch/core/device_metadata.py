@@ -37,8 +37,9 @@ def _faults(call: Call) -> Iterator[Tensor]:
     yield _outside(packing.cu_seq_q, 0, call.query.shape[2])
     yield _outside(rows, 0, packing.max_q)
     if packing.cu_seq_k is not None:
-        room: Tensor | int = packing.cu_seq_k.diff()
-        used = packing.cu_seq_k.diff() if used is None else used
+        stored = packing.cu_seq_k.diff()
+        room: Tensor | int = stored
+        used = stored if used is None else used
         yield _outside(packing.cu_seq_k, 0, keys)
     else:
         assert call.block_table is not None and used is not None

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sdpa_dispatch_kernels.call import with_unit_stride
+
 from .flat import FIXED_TENSORS, by_field
 
 # A call folds only if it has no other tensor: no quantisation terms, packing, listed keys or dropout seed.
@@ -30,7 +32,7 @@ def vmap_over_batch(
     ]
     # The mapped dimension may have been the innermost.
     own = by_field(mapped)
-    operands = {name: _with_unit_stride(getattr(own, name)) for name in ("query", "key", "value")}
+    operands = {name: with_unit_stride(getattr(own, name)) for name in ("query", "key", "value")}
     mapped[:FIXED_TENSORS] = own._replace(**operands)
     folded = _folded(mapped, tensors, dims) if may_fold else None
     if folded is not None:
@@ -41,10 +43,6 @@ def vmap_over_batch(
             None if parts[0] is None else torch.stack(parts) for parts in zip(*turns, strict=True)
         )
     return outputs, tuple(None if each is None else 0 for each in outputs)
-
-
-def _with_unit_stride(tensor: Any) -> Tensor:
-    return tensor if tensor.stride(-1) == 1 else tensor.clone(memory_format=torch.contiguous_format)
 
 
 def _folded(mapped: list[Any], tensors: Sequence[Any], dims: Sequence[int | None]) -> list[Any] | None:
