@@ -5,6 +5,8 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+HIDDEN, PARTIAL, FULL = range(3)  # the states of a `BlockMask`'s blocks
+
 
 class Options(NamedTuple):
     """Everything about a call that is neither a tensor nor a length."""

@@ -222,7 +222,12 @@ make_wrapper_subclass = private(
 )
 _VERSION = declare("torch:Tensor._version", "profile reads a mask again at each call")
 _SCHEMA = declare(
-    "torch:ops.aten.add_.Tensor._schema", 'a model that computes with its mask cannot run on "dispatch"'
+    "torch:ops.aten.add_.Tensor._schema",
+    'no function can be traced, and a model that computes with its mask cannot run on "dispatch"',
+)
+_DECOMPOSITIONS = declare(
+    "torch._decomp:decomposition_table",
+    "more functions run on tiled, since the cpu kernels lack their operations",
 )
 
 
@@ -231,9 +236,18 @@ def version_of(tensor: Tensor) -> int | None:
     return tensor._version if _has(_VERSION) and not tensor.is_inference() else None
 
 
-def writes_in_place(operator: Any) -> bool:
+def written_arguments(operator: Any) -> tuple[tuple[int, str], ...]:
+    """The position and the name of each that it changes in place."""
     require(_SCHEMA)
-    return operator._schema.is_mutable
+    return tuple((at, each.name) for at, each in enumerate(operator._schema.arguments) if each.is_write)
+
+
+def writes_in_place(operator: Any) -> bool:
+    return bool(written_arguments(operator))
+
+
+def decomposition_for(operator: Any) -> Callable[..., Any] | None:
+    return (find(_DECOMPOSITIONS) or {}).get(operator)
 
 
 # Tracing.
@@ -244,6 +258,11 @@ assert_when_run = private(
 assume = private("torch:_check", "sizes that depend on data cannot be traced beside a mask or a value")
 never_compiled = private(
     "torch:_disable_dynamo", "a compiled call with functions breaks the graph twice", _disable_when_called
+)
+_NOT_WHOLE = "a call with functions cannot be compiled with fullgraph"
+_BYPASS = declare("torch._higher_order_ops.wrap:dynamo_bypassing_wrapper", _NOT_WHOLE)
+_SIDE_EFFECTS = declare(
+    "torch._dynamo.utils:_disable_side_effect_safety_checks_for_current_subtracer", _NOT_WHOLE
 )
 is_fake = private(
     "torch._subclasses.fake_tensor:is_fake", "profile gives no advice on tensor subclasses", _is_subclass
@@ -267,7 +286,8 @@ _NO_JIT_TRACE = "torch.jit.trace cannot follow a call"
 _get_tracing_state = private("torch._C:_get_tracing_state", _NO_JIT_TRACE)
 _set_tracing_state = private("torch._C:_set_tracing_state", _NO_JIT_TRACE)
 _exclude_dispatch_key = private(
-    "torch._C:_SetExcludeDispatchKeyGuard", 'a compiled model on "dispatch" cannot train on packed documents'
+    "torch._C:_SetExcludeDispatchKeyGuard",
+    'no score_mod can be trained, nor a compiled model on "dispatch" with packed documents',
 )
 
 
@@ -312,6 +332,17 @@ def may_break_graph() -> bool:
     if is_exporting() or not _has(_CURRENT_TRANSLATOR):
         return False
     return not getattr(require(_CURRENT_TRANSLATOR)(), "one_graph", True)
+
+
+def as_subgraph(wrapper: Callable[..., Any], body: Callable[..., Any], *arguments: Any) -> Any:
+    """Dynamo traces `body`, which may enter a mode. Its graph calls `wrapper(subgraph)`, which it does not trace."""
+    for name in (_BYPASS, _SIDE_EFFECTS):
+        if not _has(name):
+            raise RuntimeError(_reason(name))
+    from torch._dynamo.utils import _disable_side_effect_safety_checks_for_current_subtracer as unchecked
+    from torch._higher_order_ops.wrap import dynamo_bypassing_wrapper
+
+    return dynamo_bypassing_wrapper(wrapper, lambda *own: unchecked(body, *own), *arguments)
 
 
 @contextlib.contextmanager
@@ -382,6 +413,26 @@ _FUNCTION_MODE_STACK = [
 ]
 _function_modes, _pop_mode, _push_mode = map(find, _FUNCTION_MODE_STACK)
 
+_DISPATCH_MODE = declare("torch.utils._python_dispatch:TorchDispatchMode", "no function can be traced")
+
+
+def dispatch_mode(handler: Callable[[Any, Any, dict[str, Any]], Any]) -> Any:
+    """A mode that hands over each operator with its arguments and keywords."""
+    mode = _forwarding_mode()()
+    mode.handler = handler
+    return mode
+
+
+@functools.cache
+def _forwarding_mode() -> type:
+    def forward(self: Any, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with _without_function_modes():
+            return self.handler(operator, args, kwargs or {})
+
+    mode: Any = type("ForwardingMode", (require(_DISPATCH_MODE),), {})
+    mode.__torch_dispatch__ = forward  # In the class's body, torch would wrap it in code that imports Dynamo.
+    return mode
+
 
 def has_function_modes() -> bool:
     """Other than the one that sets a default device."""
@@ -404,9 +455,22 @@ def beneath_function_modes(mode: Any) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def disable_tracing(has_fake_tensors: bool) -> Iterator[None]:
+def untraced_grad_mode(is_enabled: bool) -> Iterator[None]:
+    """An export would put each change of the mode into its graph."""
+    was_enabled = torch.is_grad_enabled()
+    try:
+        with _without_function_modes():
+            torch.set_grad_enabled(is_enabled)
+        yield
+    finally:
+        with _without_function_modes():
+            torch.set_grad_enabled(was_enabled)
+
+
+@contextlib.contextmanager
+def disable_tracing(has_fake_tensors: bool, keeps_grad: bool = False) -> Iterator[None]:
     """No graph, counter or selective checkpoint sees the operations inside."""
-    with torch.no_grad(), _without_function_modes():
+    with _without_function_modes(), torch.set_grad_enabled(keeps_grad and torch.is_grad_enabled()):
         if has_fake_tensors:
             from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 

@@ -35,11 +35,11 @@ class Keywords(TypedDict, total=False):
     softcap: float | None
     alibi_slopes: Tensor | None
     sinks: Tensor | None
+    score_mod: Callable[..., Tensor] | None
+    mask_mod: Callable[..., Tensor] | None
 
 
 class DenseKeywords(Keywords, total=False):
-    score_mod: Callable[..., Tensor] | None
-    mask_mod: Callable[..., Tensor] | None
     key_indices: Tensor | None
 
 

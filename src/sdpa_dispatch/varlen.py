@@ -1,5 +1,6 @@
 """Packed and paged attention, with the signature of torch's `varlen_attn`."""
 
+from collections.abc import Callable
 from typing import Any, Literal, NamedTuple, overload
 
 import torch
@@ -103,11 +104,13 @@ def varlen_attn(
     sinks: Tensor | None = None,
     return_lse: bool = False,
     dropout_p: float = 0.0,
+    score_mod: Callable[..., Tensor] | None = None,
+    mask_mod: Callable[..., Tensor] | None = None,
 ) -> Any:
     """Attention within each of N sequences that are laid end to end.
 
     Query is (Tq, H, E), key (Tk, Hkv, E) and value (Tk, Hkv, Ev). The result is (Tq, H, Ev), and the
-    log-sum-exp (H, Tq). The last seven keywords are those of `scaled_dot_product_attention`.
+    log-sum-exp (H, Tq). The last nine keywords are those of `scaled_dot_product_attention`.
 
     Args:
         cu_seq_q, cu_seq_k: (N + 1,) offsets of the sequences.
@@ -117,6 +120,7 @@ def varlen_attn(
         block_table: (N, pages for each sequence). Key and value are then pools (pages, page size, Hkv, E),
             `seqused_k` gives the lengths, and `cu_seq_k` is not read.
         num_splits: 1 never splits a sequence's keys across programs.
+        score_mod, mask_mod: `b` is the sequence's number, and `i` and `j` count from its start.
     """
     if type(query) is not Tensor and isinstance(query, Proxy):
         return handle_torch_function(varlen_attn, (query,), **locals())
@@ -142,6 +146,8 @@ def varlen_attn(
         sinks=sinks,
         return_lse=return_lse,
         dropout_p=dropout_p,
+        score_mod=score_mod,
+        mask_mod=mask_mod,
     )
     out, lse = entry.run(call)
     out = out.squeeze(0).transpose(0, 1).contiguous()
@@ -177,6 +183,8 @@ def _packed_call(
     sinks: Any,
     return_lse: Any,
     dropout_p: Any,
+    score_mod: Any,
+    mask_mod: Any,
 ) -> Call:
     if return_aux is not None and not hasattr(return_aux, "lse"):
         raise InvalidArgumentError(f"return_aux takes an AuxRequest or None, got {type(return_aux).__name__}")
@@ -196,6 +204,8 @@ def _packed_call(
         alibi_slopes,
         sinks,
         return_lse or (return_aux is not None and bool(return_aux.lse)),
+        score_mod,
+        mask_mod,
     )
     check_types(call)
     _check_operands(call, is_paged=block_table is not None)

@@ -120,6 +120,11 @@ def test_functions_with_any_keywords(monkeypatch, backend, seed):
     check(backend, seed)
 
 
+@pytest.mark.parametrize("seed", range(12))
+def test_on_cpu(seed):
+    check("cpu", seed)
+
+
 @pytest.mark.parametrize("seed", range(9))
 def test_on_flex(with_flex, seed):
     check("flex", seed)
@@ -203,7 +208,7 @@ def test_what_flex_cannot_take_runs_in_tiles(arguments, check):
     assert decision.backend.value == ("tiled" if check else "flex")
 
 
-@pytest.mark.parametrize("backend", ["math", "tiled", "native"])
+@pytest.mark.parametrize("backend", ["math", "tiled", "native", "cpu"])
 def test_a_block_masks_own_tiles_count(backend):
     counts, columns = torch.tensor([[[1, 0, 2]]]), torch.tensor([[[[1, 0, 2], [0, 1, 2], [2, 0, 1]]]])
     block_mask = torchs.BlockMask.from_kv_blocks(
@@ -212,8 +217,8 @@ def test_a_block_masks_own_tiles_count(backend):
     dense = block_mask.to_dense().bool().repeat_interleave(256, 2).repeat_interleave(256, 3)[..., :700, :700]
     query, key, value = torch.randn(3, 1, 4, 700, 64)
     expected = attention(query, key, value, dense)
-    if backend == "tiled":  # Only a tile that is skipped leaves this unread.
-        expected, value[:, :, 256:512] = expected[:, :, 256:], torch.nan
+    if backend in ("tiled", "cpu"):  # Only a skipped tile leaves this unread. A panel may straddle row 256.
+        expected, value[:, :, 256:512] = expected[:, :, 256 if backend == "tiled" else 288 :], torch.nan
     with sd.sdpa_kernel(backend):
         torch.testing.assert_close(
             attention(query, key, value, block_mask)[:, :, -expected.shape[2] :], expected
@@ -222,7 +227,7 @@ def test_a_block_masks_own_tiles_count(backend):
         attention(query[:, :, :9], key, value, block_mask)
 
 
-@pytest.mark.parametrize("backend", ["math", "tiled"])
+@pytest.mark.parametrize("backend", ["math", "tiled", "cpu"])
 def test_captured_tensors_count_as_they_are_at_the_call(backend):
     query, key, value = torch.randn(3, 1, 2, 9, 8, requires_grad=True)
     state = {"bias": torch.randn(9, requires_grad=True)}
@@ -242,7 +247,8 @@ def test_captured_tensors_count_as_they_are_at_the_call(backend):
 
 
 @pytest.mark.parametrize("form", ["mask_mod", "BlockMask", "window"])
-def test_tiles_read_no_key_that_is_hidden_from_a_whole_stripe(form):
+@pytest.mark.parametrize("backend", ["tiled", "cpu"])
+def test_tiles_read_no_key_that_is_hidden_from_a_whole_stripe(backend, form):
     """Each batch has a window of its own, and the first keys."""
     query, key, value = torch.randn(3, 2, 2, 2048, 8)
     widths = torch.tensor([40, 700])
@@ -258,9 +264,8 @@ def test_tiles_read_no_key_that_is_hidden_from_a_whole_stripe(form):
     with sd.sdpa_kernel("math"):
         expected = attention(query, key, value, **keywords)
     value[0, :, 200:1600] = value[1, :, 200:900] = torch.nan
-    with mock.patch.object(budgets, "MASK_MOD_SCORES", 1), sd.record() as calls:
+    with mock.patch.object(budgets, "MASK_MOD_SCORES", 1), sd.sdpa_kernel(backend):
         out = attention(query, key, value, **keywords)
-    assert [call.backend.value for call in calls] == ["tiled"]
     torch.testing.assert_close(out[:, :, 1792:], expected[:, :, 1792:])
 
 
@@ -276,11 +281,15 @@ def test_on_the_cpu_tiled_leads_native_only_for_functions():
     [{"score_mod": relative(torch.ones(4, 17))}, {"mask_mod": lambda b, h, i, j: (i - j) % 3 > 0}],
     ids=["score_mod", "mask_mod"],
 )
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_the_estimate_of_scratch_memory_is_within_a_factor_of_two(functions, dtype):
+@pytest.mark.parametrize(
+    ("backend", "dtype"), [("tiled", torch.float32), ("tiled", torch.bfloat16), ("cpu", torch.float32)]
+)
+@pytest.mark.usefixtures("scratch_on_record")
+def test_the_estimate_of_scratch_memory_is_within_a_factor_of_two(functions, backend, dtype):
     query, key, value = torch.randn(3, 1, 4, 1024, 64, dtype=dtype)
-    measured = peak_bytes(lambda: attention(query, key, value, **functions), "cpu") - query.nbytes
-    assert measured / 2 <= sd.explain(query, key, value, **functions).workspace_bytes <= measured * 2
+    with sd.sdpa_kernel(backend):
+        measured = peak_bytes(lambda: attention(query, key, value, **functions), "cpu") - query.nbytes
+        assert measured / 2 <= sd.explain(query, key, value, **functions).workspace_bytes <= measured * 2
 
 
 def test_functions_are_written_for_scalars():
@@ -326,7 +335,10 @@ def branching(score, b, h, i, j):
         ({"score_mod": lambda s, b, h, i, j: s + [1, 2][h]}, "score_mod <lambda> cannot be traced"),
         ({"score_mod": lambda s, b, h, i, j: s + torch.ones(30)[: i + 1].sum()}, "bounds of a slice"),
         ({"score_mod": lambda s, b, h, i, j: i > j}, "must return a scalar floating-point tensor, got bool"),
-        ({"score_mod": lambda s, b, h, i, j: s + torch.ones(3)[j]}, "score_mod <lambda> failed on a tile"),
+        (
+            {"score_mod": lambda s, b, h, i, j: s + torch.ones(3)[j]},
+            "score_mod <lambda> indexes outside a tensor",
+        ),
         (
             {"mask_mod": lambda b, h, i, j: i - j},
             "mask_mod <lambda> must return a scalar bool tensor, got int64",
@@ -340,7 +352,8 @@ def test_a_function_that_will_not_do_is_named(functions, message):
         attention(**operands(), **functions)
 
 
-def test_training_takes_linear_memory():
+@pytest.mark.parametrize("backend", ["tiled", "cpu"])
+def test_training_takes_linear_memory(backend):
     def peak(length):
         leaves, table = (
             torch.randn(3, 1, 1, length, 8, requires_grad=True),
@@ -349,4 +362,5 @@ def test_training_takes_linear_memory():
         functions = {"score_mod": relative(table), "mask_mod": lambda b, h, i, j: i - j < 900}
         return peak_bytes(lambda: attention(*leaves, **functions).sum().backward(), "cpu")
 
-    assert peak(3072) < 2.3 * peak(1536)
+    with sd.sdpa_kernel(backend):
+        assert peak(3072) < 2.3 * peak(1536)

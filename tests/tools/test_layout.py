@@ -23,6 +23,7 @@ LAYERS = [
     ("selection",),
     ("backends",),
     ("core",),
+    ("functions",),
     ("quantization",),
     ("errors", "_compat"),
     ("_private_names",),

@@ -1,9 +1,12 @@
 """The block of int64 and float64 words that a kernel is launched with."""
 
 import struct
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
+
+from .graph import Fused, Graph
 
 # Packed at every launch. With a block table, `keys` is the page size.
 _INTEGERS = ("scratch", "scratch_bytes", "threads", "pages", "keys")
@@ -27,6 +30,8 @@ _NAMED_INTEGERS = (
     "seed_0",
     "seed_1",
     "first_flat_head",
+    "block_height",
+    "block_width",
 )
 _NAMED_FLOATS = ("scale", "softcap", "dropout_scale")
 _NAMED_TENSORS = (
@@ -50,6 +55,8 @@ _NAMED_TENSORS = (
     "grad_key",
     "grad_value",
     "grad_mask",
+    "block_states",
+    "fault",
 )
 _NUMBERS = struct.Struct(f"{len(_NAMED_INTEGERS)}q {len(_NAMED_FLOATS)}d")
 _NO_NUMBERS = dict.fromkeys((*_NAMED_INTEGERS, *_NAMED_FLOATS), 0)
@@ -63,6 +70,29 @@ WORDS = (
     | {name: CHANGING.size // 8 + index for index, name in enumerate(_NO_NUMBERS)}
     | {name: (CHANGING.size + _NUMBERS.size + offset) // 8 for name, offset in _TENSOR_OFFSETS.items()}
 )
+# Last come the functions that the call has, in this order: for each its numbers, and then its loads.
+FUNCTIONS = ("score_mod", "mask_mod", "block_mask")
+FIRST_FUNCTION_WORD = (CHANGING.size + _NUMBERS.size + len(_NAMED_TENSORS) * _TENSOR.size) // 8
+
+
+def load_words(graph: Graph, node: int) -> int:
+    """Where a load's arguments start: the addresses of its tensor and of its gradient, its sizes and its strides."""
+    numbers = sum(each.op == "number" for each in graph.nodes)
+    return numbers + sum(2 + 2 * len(graph.nodes[load].operands) for load in graph.loads if load < node)
+
+
+def pack_function(fused: Fused, tensors: Sequence[Tensor], gradients: Sequence[Tensor | None]) -> bytes:
+    words = list(fused.numbers)
+    for load in fused.graph.loads:
+        number = fused.graph.nodes[load].detail
+        tensor, gradient = tensors[number], gradients[number] if gradients else None
+        words += [
+            tensor.data_ptr(),
+            0 if gradient is None else gradient.data_ptr(),
+            *tensor.shape,
+            *tensor.stride(),
+        ]
+    return struct.pack("".join("d" if type(each) is float else "q" for each in words), *words)
 
 
 def pack_named(numbers: dict[str, Any], tensors: dict[str, Tensor]) -> bytes:

@@ -8,12 +8,13 @@ from collections.abc import Iterator
 
 from .gradients import KeyGradient, MaskGradient, shares_mask_gradient, sum_bytes
 from .keys import SPARE_LINES, KVCache, Tile, indexed_tiles, tiles
-from .mask import BlockMask, Mask, block_mask_bytes
-from .panels import Panel, Panels, allocate_lines, allocate_scores
+from .mask import BlockMask, Masks, block_mask_bytes
+from .panels import Panel, Panels, Saved, allocate_lines, allocate_scores
 from .problem import Problem, Sequence, Span
 from .row_stats import RowStats
 from .rows import Rows, block_span, count_blocks
 from .schedule import FINISHED, Kernel, Task, Work
+from .score_mod_gradient import ScoreModGradient, captured_sum_bytes
 from .variant import TILE_KEYS
 from .vector import ir
 from .vector.ir import Value, loop, minimum, when, where
@@ -23,10 +24,10 @@ _STATS_PASS, _GRADIENT_PASS = range(2)  # the passes over the keys. Most blocks 
 _MAX_INDEX_STAGES = 16
 
 
-def _emit(problem: Problem, scratch: Scratch, mask_cache: Pointer, tasks: Iterator[Task]) -> None:
-    block_mask = BlockMask(problem, mask_cache, problem.tiling.backward_rows)
+def _emit(problem: Problem, scratch: Scratch, dynamic_scratch: Pointer, tasks: Iterator[Task]) -> None:
+    block_mask = BlockMask(problem, dynamic_scratch, problem.tiling.backward_rows)
     for task in tasks:
-        block = _Block(problem, scratch, block_mask, task)
+        block = _Block(problem, scratch, dynamic_scratch, block_mask, task)
         block.start()
         first_pass = where(block.row_stats.needs_recompute(), _STATS_PASS, _GRADIENT_PASS)
         for current_pass in loop(first_pass, _GRADIENT_PASS + 1):
@@ -54,14 +55,16 @@ def _emit(problem: Problem, scratch: Scratch, mask_cache: Pointer, tasks: Iterat
 class _Block:
     """A task's buffers, and the steps on them."""
 
-    def __init__(self, problem: Problem, scratch: Scratch, block_mask: BlockMask, task: Task) -> None:
+    def __init__(
+        self, problem: Problem, scratch: Scratch, dynamic_scratch: Pointer, block_mask: BlockMask, task: Task
+    ) -> None:
         self.problem, self.scratch, self.block_mask, self.task = problem, scratch, block_mask, task
         dim, value_dim, capacity = problem.dim, problem.value_dim, problem.tiling.backward_rows
         # The last rows come first: under causality they take longest, and reach every key.
         span = block_span(problem, task.sequence, capacity, task.work.chunks - 1 - task.chunk)
         self.rows = rows = Rows(problem, scratch, capacity, task.sequence, task.unit, span)
         self.cache, self.row_stats = KVCache(rows, scratch), RowStats(rows, scratch, capacity)
-        self.mask = Mask(rows, scratch) if problem.variant.mask_dtype else None
+        self.masks = Masks(rows, scratch, problem.tiling.panel_rows)
 
         # Q and dO are stored both ways: transposed in panels for the scores, and row-major for dK and dV.
         self.queries, self.dq_acc = (Panels(rows, scratch, capacity, dim) for _ in range(2))
@@ -70,7 +73,8 @@ class _Block:
         self.grad_output_lines = allocate_lines(rows, scratch, capacity, value_dim)
         self.keys = allocate_lines(rows, scratch, TILE_KEYS + SPARE_LINES, dim)
         self.values = allocate_lines(rows, scratch, TILE_KEYS + SPARE_LINES, value_dim)
-        self.scores, self.dp, self.softcap_grad = (allocate_scores(rows, scratch) for _ in range(3))
+        self.scores, self.dp, *saved = (allocate_scores(rows, scratch) for _ in range(2 + len(Saved._fields)))
+        self.saved = Saved(*saved)
 
         self.dq = problem.tensor("grad_query")
         self.dk = KeyGradient(rows, scratch, "grad_key", dim, task.slot)
@@ -79,6 +83,8 @@ class _Block:
         self.grad_mask = MaskGradient(rows, scratch, capacity) if problem.variant.has_mask_grad else None
         self.shared_grads: list[KeyGradient | MaskGradient] = [self.dk, self.dv]
         self.shared_grads += [] if self.grad_mask is None else [self.grad_mask]
+        after_block_mask = dynamic_scratch + block_mask_bytes(problem, task.sequence, capacity)
+        self.score_mod = ScoreModGradient(rows, after_block_mask) if problem.variant.score_mod else None
 
     def start(self) -> None:
         problem = self.problem
@@ -90,7 +96,7 @@ class _Block:
         self.outputs.load(problem.tensor("out"), self.values)
         self.row_stats.load(self.outputs, self.grad_outputs)
         self.dq_acc.clear()
-        self.block_mask.make(self.rows, self.mask, self.queries.at, self.cache, self.row_stats.safe_max)
+        self.block_mask.make(self.rows, self.masks, self.queries.at, self.cache, self.row_stats.safe_max)
 
     def start_tile(self, tile: Tile, lines: Span) -> None:
         self.cache.locate(tile, lines)
@@ -102,7 +108,7 @@ class _Block:
     def multiply(self, panel: Panel) -> None:
         """The scores, to the same bits as in forward, and dP."""
         panel.multiply(self.scores, self.keys, self.queries.at(panel.span.start), self.problem.dim)
-        panel.modify(self.scores, self.mask, self.scratch, self.softcap_grad)
+        panel.modify(self.scores, self.masks, self.scratch, self.saved)
         panel.multiply(self.dp, self.values, self.grad_outputs.at(panel.span.start), self.problem.value_dim)
 
     def differentiate(self, panel: Panel) -> None:
@@ -110,10 +116,12 @@ class _Block:
         self.row_stats.differentiate(panel, probs, dp)
         if self.grad_mask is not None:
             self.grad_mask.add_panel(panel, dp)
+        if self.score_mod is not None:
+            self.score_mod.differentiate(panel, dp, self.saved)
         if self.problem.variant.has_softcap:
             for column, _ in panel.columns():
                 for line in loop(*panel.lines):
-                    dp[line, column] *= self.softcap_grad[line, column]
+                    dp[line, column] *= self.saved.softcap_grad[line, column]
         with when(self.dq.is_given):
             panel.accumulate(self.dq_acc.at(panel.span.start), self.keys, dp, self.problem.dim)
         self.dk.add_panel(panel, dp, self.query_lines)
@@ -127,9 +135,12 @@ class _Block:
     def finish(self) -> None:
         with when(self.dq.is_given):
             self.dq_acc.store(self.dq, self.keys, lambda row: self.problem.scale)
-        with self.task.in_order(FINISHED - 1, FINISHED), when(self.task.chunk == self.task.work.chunks - 1):
-            self.dk.finish()
-            self.dv.finish()
+        with self.task.in_order(FINISHED - 1, FINISHED):
+            if self.score_mod is not None:
+                self.score_mod.finish()
+            with when(self.task.chunk == self.task.work.chunks - 1):
+                self.dk.finish()
+                self.dv.finish()
 
 
 def _staged_tiles(rows: Rows, scratch: Scratch) -> Iterator[tuple[Tile, Value, Value]]:
@@ -152,13 +163,14 @@ def _staged_tiles(rows: Rows, scratch: Scratch) -> Iterator[tuple[Tile, Value, V
 
 def _work(problem: Problem, sequence: Sequence) -> Work:
     """A unit is a KV head, and its chunks are blocks of rows."""
-    is_one_chain = shares_mask_gradient(problem)
+    graph, capacity = problem.variant.score_mod, problem.tiling.backward_rows
+    is_one_chain = True if graph and graph.learned_loads else shares_mask_gradient(problem)
     return Work(
         units=where(sequence.rows > 0, problem.kv_heads, 0),
-        chunks=count_blocks(problem, sequence, problem.tiling.backward_rows),
+        chunks=count_blocks(problem, sequence, capacity),
         rows=sequence.rows * problem.group * 5 // 2,  # five matmuls to forward's two
         slot_bytes=sum_bytes(problem, sequence, problem.dim + problem.value_dim),
-        mask_cache_bytes=block_mask_bytes(problem, sequence, problem.tiling.backward_rows),
+        dynamic_bytes=block_mask_bytes(problem, sequence, capacity) + captured_sum_bytes(problem, sequence),
         always_splits=is_one_chain,
         is_one_chain=is_one_chain,
     )

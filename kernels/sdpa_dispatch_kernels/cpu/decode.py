@@ -7,8 +7,9 @@ import math
 from collections.abc import Iterator
 
 from . import decode_matmul, dropout, softmax
+from .functions import modified, report, scope_of
 from .keys import SPARE_LINES, KVCache, KVTensor, Tile, indexed_tiles, tiles
-from .mask import Mask
+from .mask import Masks
 from .problem import Problem, Sequence, Span
 from .rows import Rows, block_span, count_blocks
 from .schedule import Kernel, Task, Work
@@ -19,13 +20,13 @@ from .vector.ir import I32, Value, Variable, loop, maximum, minimum, when, where
 from .vector.memory import Buffer, Pointer, Scratch
 
 
-def _emit(problem: Problem, scratch: Scratch, mask_cache: Pointer, tasks: Iterator[Task]) -> None:
+def _emit(problem: Problem, scratch: Scratch, dynamic_scratch: Pointer, tasks: Iterator[Task]) -> None:
     queries = scratch.allocate(problem.acc_type, ir.round_up(problem.dim, problem.lanes), DECODE_BLOCK_ROWS)
     # A matmul may write past the last key, and rows stay aligned to the widest vector.
     scores = scratch.allocate(problem.acc_type, TILE_KEYS + 2 * SPARE_LINES, DECODE_BLOCK_ROWS)
     for task in tasks:
         rows = _rows_of(problem, scratch, task)
-        cache, mask = KVCache(rows, scratch), Mask(rows, scratch) if problem.variant.mask_dtype else None
+        cache, masks = KVCache(rows, scratch), Masks(rows, scratch, DECODE_BLOCK_ROWS)
         # Threads that share a unit start on its longest splits.
         split = where(task.is_split, task.work.chunks - 1 - task.chunk, task.chunk)
         partials = Partials(rows, task.slot, split)
@@ -33,8 +34,7 @@ def _emit(problem: Problem, scratch: Scratch, mask_cache: Pointer, tasks: Iterat
         rows.load(queries, problem.tensor("query"), problem.dim, Span(0, rows.count), problem.scale)
         partials.clear()
         for tile, keys_after in _tiles_of_split(rows, scratch, split):
-            if mask is not None:
-                tile = tile._replace(lines=mask.scan(Span(0, rows.count), tile)[0].lines)
+            tile = tile._replace(lines=masks.scan(Span(0, rows.count), tile)[0].lines)
             with when(tile.lines.has_any):
                 start, stop = tile.lines
                 cache.locate(
@@ -44,7 +44,7 @@ def _emit(problem: Problem, scratch: Scratch, mask_cache: Pointer, tasks: Iterat
                 decode_matmul.multiply(
                     scores, queries, rows, cache.keys, tile.lines, cache.values.addresses(start)
                 )
-                _softmax_step(scores, partials, rows, cache, mask, tile, scratch)
+                _softmax_step(scores, partials, rows, cache, masks, tile, scratch)
                 decode_matmul.accumulate(partials.acc, scores, rows, cache.values, tile.lines, next_keys)
 
         with when(task.is_last_to_finish()):
@@ -113,7 +113,7 @@ def _softmax_step(
     partials: Partials,
     rows: Rows,
     cache: KVCache,
-    mask: Mask | None,
+    masks: Masks,
     tile: Tile,
     scratch: Scratch,
 ) -> None:
@@ -127,7 +127,7 @@ def _softmax_step(
             row_scores, old_max = scores.at(row, 0), partials.row_max[row, 0]
             running_max = Variable(old_max)
             for line, score in _modified_scores(
-                row_scores, vectors, rows, row, tile, mask, key_scales, scratch
+                row_scores, vectors, rows, row, tile, masks, key_scales, scratch
             ):
                 row_scores[line] = score
                 running_max.value = maximum(score, running_max.value)
@@ -153,29 +153,40 @@ def _modified_scores(
     rows: Rows,
     row: Value,
     tile: Tile,
-    mask: Mask | None,
+    masks: Masks,
     key_scales: Buffer | None,
     scratch: Scratch,
 ) -> Iterator[tuple[Value, Value]]:
-    """Each vector of a row's scores after the soft cap, ALiBi, the mask and the band, with its first line."""
+    """Each vector of a row's scores after all that `Panel.modify` does, with its first line."""
     problem, size, visible = rows.problem, rows.problem.lanes, tile.lines
     bias = scratch.allocate(problem.acc_type, TILE_KEYS)
-    if mask is not None:
-        mask.load_bias(bias, row, tile)
+    if masks.tensor is not None:
+        masks.tensor.load_bias(bias, row, tile)
     if tile.indices is None:  # Key indices have already been filtered by the window.
         band = rows.visible_keys(row, row + 1).relative_to(tile.first_key, TILE_KEYS)
         visible = Span(maximum(band.start, visible.start), minimum(band.stop, visible.stop))
     before, after = (ir.splat(each.to(I32), size) for each in (ir.as_value(visible.start - 1), visible.stop))
     position, numbers = rows.position(row), Variable(ir.constants(range(size)) + vectors.start)
+    scope = None if problem.variant.score_mod is None else scope_of(rows, "score_mod", row, 1)
     for line in loop(*vectors, size):
+        is_visible, faults = (numbers.value > before) & (numbers.value < after), []
         score = qk[line] if key_scales is None else qk[line] * key_scales[line]
         if problem.variant.has_softcap:
             score = elementary.tanh(score * problem.inverse_softcap) * problem.softcap
         if problem.variant.has_alibi:
             score = softmax.with_alibi(score, rows.slopes.scalar(row), tile.keys(line, size) - position)
-        if mask is not None:
+        if scope is not None:
+            score, is_fault = modified(rows, scope, where(is_visible, tile.keys(line, size), 0), score)
+            faults += [] if is_fault is None else [is_fault]
+        if masks.tensor is not None:
             score = softmax.with_bias(score, bias[line])
-        yield line, where((numbers.value > before) & (numbers.value < after), score, -math.inf)
+        if masks.functions is not None:
+            is_visible &= masks.functions.allowed.along_keys(row, line)
+            faults.append(masks.functions.faults.along_keys(row, line))
+        score = where(is_visible, score, -math.inf)
+        for is_fault in faults:
+            report(rows, is_fault & (score != -math.inf))
+        yield line, score
         numbers.value += size
 
 

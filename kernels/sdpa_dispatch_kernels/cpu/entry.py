@@ -9,7 +9,7 @@ from .vector.memory import CACHE_LINE, Pointer, Scratch
 from .vector.target import Target
 
 # Scratch memory starts with the schedule and the address of the arguments. Then come the task counter, on a cache
-# line of its own, each task's progress, the slots, and each thread's mask cache and tiles.
+# line of its own, each task's progress, the slots, and each thread's dynamic scratch and tiles.
 _COUNTER = ir.round_up(8 * (len(Schedule._fields) + 1), CACHE_LINE)
 _PROGRESS = _COUNTER + CACHE_LINE
 
@@ -25,9 +25,9 @@ def _slots_offset(schedule: Schedule) -> Value:
     return _PROGRESS + ir.round_up(8 * schedule.tasks, CACHE_LINE)
 
 
-def _mask_cache_offset(schedule: Schedule, thread: Value) -> Value:
+def _thread_offset(schedule: Schedule, thread: Value) -> Value:
     # The size of the tiles is known only once the kernel has been written.
-    thread_bytes = schedule.mask_cache_bytes + Pointer(Value("@tile_bytes", ADDRESS), I64).load()
+    thread_bytes = schedule.dynamic_bytes + Pointer(Value("@tile_bytes", ADDRESS), I64).load()
     return _slots_offset(schedule) + schedule.slots * schedule.slot_bytes + thread * thread_bytes
 
 
@@ -42,12 +42,12 @@ def _write_thread(kernel: Kernel, variant: Variant) -> None:
         memory, words = Pointer(start, I8), len(Schedule._fields)
         schedule = Schedule._make(memory.view(I64)[index] for index in range(words))
         problem = Problem(Pointer(memory.view(ADDRESS)[words], I8), variant)
-        mask_cache = memory + _mask_cache_offset(schedule, thread)
-        scratch = Scratch(mask_cache + schedule.mask_cache_bytes, problem.lanes)
+        dynamic_scratch = memory + _thread_offset(schedule, thread)
+        scratch = Scratch(dynamic_scratch + schedule.dynamic_bytes, problem.lanes)
         kernel.run(
             problem,
             scratch,
-            mask_cache,
+            dynamic_scratch,
             claim_tasks(problem, kernel, schedule, _shared(memory, schedule), thread),
         )
     ir.define_constant("tile_bytes", scratch.size)
@@ -61,7 +61,7 @@ def _write_launch(kernel: Kernel, variant: Variant) -> None:
     with ir.function("launch", [ADDRESS], I64) as (block,):
         problem = Problem(Pointer(block, I8), variant)
         schedule, memory = make_schedule(problem, kernel), problem.address("scratch")
-        status = Variable(_mask_cache_offset(schedule, schedule.threads))
+        status = Variable(_thread_offset(schedule, schedule.threads))
         with when(status.value <= problem.integer("scratch_bytes")):
             for index, word in enumerate(schedule):
                 memory.view(I64)[index] = word

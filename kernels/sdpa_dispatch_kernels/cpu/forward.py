@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from . import softmax
 from .keys import SPARE_LINES, KVCache, tiles
-from .mask import BlockMask, Mask, block_mask_bytes
+from .mask import BlockMask, Masks, block_mask_bytes
 from .panels import Panel, Panels, allocate_lines, allocate_scores
 from .problem import Problem, Sequence
 from .rows import Rows, block_span, count_blocks
@@ -22,15 +22,15 @@ _TASKS_PER_THREAD = 6
 _MIN_BLOCK_ROWS = 96  # With fewer, reading K and V again for each block costs too much.
 
 
-def _emit(problem: Problem, scratch: Scratch, mask_cache: Pointer, tasks: Iterator[Task]) -> None:
+def _emit(problem: Problem, scratch: Scratch, dynamic_scratch: Pointer, tasks: Iterator[Task]) -> None:
     dim, value_dim, capacity = problem.dim, problem.value_dim, problem.tiling.forward_rows
-    block_mask = BlockMask(problem, mask_cache, capacity)
+    block_mask = BlockMask(problem, dynamic_scratch, capacity)
     for task in tasks:
         # The last rows come first: under causality they take longest.
         block, size = task.work.chunks - 1 - task.chunk, _block_rows(problem, task.sequence)
         span = block_span(problem, task.sequence, size, block)
         rows = Rows(problem, scratch, capacity, task.sequence, task.unit, span)
-        cache, mask = KVCache(rows, scratch), Mask(rows, scratch) if problem.variant.mask_dtype else None
+        cache, masks = KVCache(rows, scratch), Masks(rows, scratch, problem.tiling.panel_rows)
         queries, acc = Panels(rows, scratch, capacity, dim), Panels(rows, scratch, capacity, value_dim)
         keys, values = (
             allocate_lines(rows, scratch, TILE_KEYS + SPARE_LINES, each) for each in (dim, value_dim)
@@ -39,7 +39,7 @@ def _emit(problem: Problem, scratch: Scratch, mask_cache: Pointer, tasks: Iterat
         scores = allocate_scores(rows, scratch)
 
         queries.load(problem.tensor("query"), keys, problem.scale)
-        for _ in block_mask.attempts(rows, mask, queries.at, cache, row_max):
+        for _ in block_mask.attempts(rows, masks, queries.at, cache, row_max):
             acc.clear()
             row_max.fill(0, 1, rows.count, -math.inf)
             row_sum.fill(0, 1, rows.count, 0)
@@ -53,7 +53,7 @@ def _emit(problem: Problem, scratch: Scratch, mask_cache: Pointer, tasks: Iterat
                         panel = Panel(rows, span, tile, block_mask.visible_part(rows, span, tile))
                         with when(panel.lines.has_any):
                             panel.multiply(scores, keys, queries.at(span.start), dim)
-                            panel.modify(scores, mask, scratch)
+                            panel.modify(scores, masks, scratch)
                             panel.softmax_step(scores, row_max, row_sum, rescale)
                             panel.accumulate(acc.at(span.start), values, scores, value_dim, rescale)
 
@@ -67,9 +67,9 @@ def _work(problem: Problem, sequence: Sequence) -> Work:
         units=where(sequence.rows > CPU_MAX_DECODE_Q_LEN, problem.kv_heads, 0),
         chunks=count_blocks(problem, sequence, _block_rows(problem, sequence)),
         rows=sequence.rows * problem.group,
-        mask_cache_bytes=block_mask_bytes(problem, sequence, problem.tiling.forward_rows),
+        dynamic_bytes=block_mask_bytes(problem, sequence, problem.tiling.forward_rows),
         always_splits=True,
-        interleaves_units=problem.variant.mask_dtype is not None,
+        interleaves_units=problem.variant.mask_dtype is not None or problem.variant.has_mask_functions,
     )
 
 

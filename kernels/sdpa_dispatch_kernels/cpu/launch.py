@@ -4,6 +4,7 @@ import functools
 import hashlib
 import importlib
 import uuid
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,8 @@ from torch import Tensor, get_num_threads
 from ..call import Call, Quantized, dropout_terms
 from ..tiles import MAX_LENGTH
 from . import host
-from .arguments import CHANGING, pack_named
+from .arguments import CHANGING, FUNCTIONS, pack_function, pack_named
+from .graph import Function, Graph
 from .host import KEPT_SCRATCH_BYTES, kept_scratch
 from .variant import QuantFormat, Variant
 from .vector import compiler
@@ -50,12 +52,30 @@ def _entry(name: str, variant: Variant, target: Target) -> compiler.Entry:
 class Launcher:
     """A kernel with all its arguments but query, key, value and output, whose strides and key length may change."""
 
-    def __init__(self, name: str, call: Call, tensors: dict[str, Tensor], target: Target) -> None:
+    def __init__(
+        self,
+        name: str,
+        call: Call,
+        tensors: dict[str, Tensor],
+        target: Target,
+        grad_captured: Sequence[Tensor | None] = (),
+    ) -> None:
         """`tensors` are the pass's outputs and saved tensors, by their names in the block of arguments."""
-        self._entry = _entry(name, _variant(call, "grad_mask" in tensors), target)
         # Kept alive here, since some may be copies.
         self._tensors = {name: in_memory(each) for name, each in (_tensors(call) | tensors).items()}
+        self._captured: list[Tensor] = []
         self._named = pack_named(_numbers(call), self._tensors)
+        graphs = {}
+        for role, function in functions_of(call).items():
+            gradients = grad_captured if role == "score_mod" else ()
+            is_differentiated = role == "score_mod" and name == "backward"
+            fused = function.fused(tuple(x is not None for x in gradients) if is_differentiated else None)
+            captured = [in_memory(each) for each in function.captured]
+            self._captured += captured
+            self._named += pack_function(fused, captured, gradients)
+            graphs[role] = fused.graph
+        variant = _variant(call, "grad_mask" in tensors, graphs, any(map(_is_large, self._captured)))
+        self._entry = _entry(name, variant, target)
 
     def run(self, query: Tensor, key: Tensor, value: Tensor, out: Tensor) -> None:
         """Quantised keys and values come as their codes. The smallest calls take microseconds, so this does little."""
@@ -89,6 +109,18 @@ class Launcher:
             scratch, scratch_bytes = memory.data_ptr(), needed
 
 
+def functions_of(call: Call) -> dict[str, Function]:
+    if call.score_mod is None and call.mask_mod is None and call.block_mask is None:
+        return {}
+    found = call.score_mod, call.mask_mod, call.block_mask and call.block_mask.mask_mod
+    return {role: each for role, each in zip(FUNCTIONS, found, strict=True) if each is not None}
+
+
+def _is_large(tensor: Tensor) -> bool:
+    extent = sum(size * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return max(extent, tensor.numel()) >= 2**31
+
+
 def in_memory(tensor: Tensor) -> Tensor:
     """Copies a negated view, a zero tensor or a wrapper, none of which has its values at its address.
 
@@ -107,7 +139,7 @@ def acc_dtype(call: Call) -> torch.dtype:
     return torch.float64 if call.query.dtype == torch.float64 else torch.float32
 
 
-def _variant(call: Call, has_mask_grad: bool) -> Variant:
+def _variant(call: Call, has_mask_grad: bool, graphs: dict[str, Graph], has_large_tensor: bool) -> Variant:
     return Variant(
         dtype=call.query.dtype,
         dim=call.query.shape[3],
@@ -120,6 +152,8 @@ def _variant(call: Call, has_mask_grad: bool) -> Variant:
         key_format=_quant_format(call.key),
         value_format=_quant_format(call.value),
         has_mask_grad=has_mask_grad,
+        has_large_tensor=has_large_tensor,
+        **graphs,
     )
 
 
@@ -160,6 +194,9 @@ def _numbers(call: Call) -> dict[str, Any]:
         "scale": call.scale,
         "softcap": options.softcap or 0,
     }
+    if call.block_mask is not None:
+        sides = (min(side, MAX_LENGTH) for side in call.block_mask.block_size)
+        numbers["block_height"], numbers["block_width"] = sides
     if options.dropout_p:
         assert call.seed is not None
         numbers["dropout_threshold"], numbers["dropout_scale"] = dropout_terms(options.dropout_p)
@@ -173,6 +210,7 @@ def _tensors(call: Call) -> dict[str, Tensor]:
         "seqused_k": call.seqused_k,
         "block_table": call.block_table,
         "key_indices": call.key_indices,
+        "block_states": call.block_mask and call.block_mask.states,
     }
     if call.sinks is not None:
         tensors["sinks"] = call.sinks.to(acc_dtype(call))

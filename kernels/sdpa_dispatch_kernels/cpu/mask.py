@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 import torch
 
+from .functions import MaskFunctions
 from .keys import KVCache, Tile, tiles
 from .problem import Problem, Sequence, Span
 from .rows import Rows
-from .variant import TILE_KEYS
+from .variant import TILE_KEYS, Variant
 from .vector import formats, ir, lanes
 from .vector.ir import I16, I32, I64, Number, Value, Variable, loop, maximum, minimum, when, where
 from .vector.memory import Buffer, Pointer, Scratch
@@ -26,10 +27,38 @@ class Visible(NamedTuple):
     """The part of a tile that some rows need."""
 
     lines: Span
-    is_biased: Number = False  # the mask changes some of their scores
+    is_biased: Number = False  # the mask tensor changes some of their scores
+    is_partial: Number = False  # the mask functions hide some
 
 
-class Mask:
+class Masks:
+    """A call's mask tensor and mask functions, for at most `capacity` rows at a time. It may lack either."""
+
+    def __init__(self, rows: Rows, scratch: Scratch, capacity: int) -> None:
+        self._lanes, variant = rows.problem.lanes, rows.problem.variant
+        self.tensor = MaskTensor(rows, scratch) if variant.mask_dtype else None
+        self.functions = MaskFunctions(rows, scratch, capacity) if variant.has_mask_functions else None
+
+    def scan(self, rows: Span, tile: Tile, skips_negligible: Number = False) -> tuple[Visible, Number]:
+        """The part of the tile that these rows need, and whether a finite entry was skipped as negligible."""
+        visible, has_skipped = Visible(tile.lines), ir.as_value(False)
+        if self.tensor is not None:
+            visible, has_skipped = self.tensor.scan(rows, tile, skips_negligible)
+        if self.functions is None:
+            return visible, has_skipped
+        has_fault = self.functions.evaluate(rows, tile._replace(lines=visible.lines))
+        for_some, for_all = Variable(ir.constant(0, _LINES)), Variable(ir.constant(-1, _LINES))
+        for plane in loop(0, ir.ceil_div(rows.length, self._lanes)):
+            flags = self.functions.allowed.planes.pointer(plane, 0).load(TILE_KEYS)
+            for_some.value |= (flags != 0).view(_LINES)
+            for_all.value &= (flags == 2**self._lanes - 1).view(_LINES)
+        lines = _span_of(for_some.value & _bits_of(visible.lines))
+        return Visible(
+            lines, visible.is_biased, has_fault | (~for_all.value & _bits_of(lines) != 0)
+        ), has_skipped
+
+
+class MaskTensor:
     def __init__(self, rows: Rows, scratch: Scratch) -> None:
         dtype = rows.problem.variant.mask_dtype
         assert dtype is not None
@@ -61,8 +90,7 @@ class Mask:
             else:
                 bias[line] = formats.decode(stored, self._view.dtype)
 
-    def scan(self, rows: Span, tile: Tile, skips_negligible: Number = False) -> tuple[Visible, Value]:
-        """The part of the tile that these rows need, and whether a finite entry was skipped as negligible."""
+    def scan(self, rows: Span, tile: Tile, skips_negligible: Number) -> tuple[Visible, Value]:
         in_tile = _bits_of(tile.lines)
         visible, significant, biased = (Variable(ir.constant(0, _LINES)) for _ in range(3))
         row, previous = Variable(rows.start), Variable(0)
@@ -102,11 +130,15 @@ def _span_of(bits: Value) -> Span:
     return Span(minimum(ir.trailing_zeros(bits).to(I64), stop), stop)
 
 
-_ENTRY_SIZE = 3  # in int16: the first live line, the one after the last, and whether they are biased
+_ENTRY_SIZE = 4  # in int16: the first live line, the one after the last, and the two flags of `Visible`
+
+
+def _is_stored(variant: Variant) -> bool:
+    return (variant.mask_dtype is not None or variant.has_mask_functions) and not variant.has_key_indices
 
 
 def block_mask_bytes(problem: Problem, sequence: Sequence, block_rows: int) -> Number:
-    if problem.variant.mask_dtype is None or problem.variant.has_key_indices:
+    if not _is_stored(problem.variant):
         return 0
     keys = minimum(sequence.keys, problem.left + problem.right + block_rows)
     # The first tile and the last may each hold only a few of them.
@@ -119,14 +151,16 @@ class BlockMask:
     A thread keeps it from task to task, so heads that share a mask scan it once.
     """
 
-    def __init__(self, problem: Problem, mask_cache: Pointer, block_rows: int) -> None:
-        self._problem, self._entries = problem, mask_cache.view(I16)
+    def __init__(self, problem: Problem, dynamic_scratch: Pointer, block_rows: int) -> None:
+        self._problem, self._entries = problem, dynamic_scratch.view(I16)
         self._panels = block_rows // problem.tiling.panel_rows
         variant = problem.variant
-        self._is_stored = variant.mask_dtype is not None and not variant.has_key_indices
-        # ALiBi would have to be part of the bound on the scores.
+        self._is_stored = _is_stored(variant)
+        # ALiBi or a `score_mod` would have to be part of the bound on the scores.
         self._may_skip_negligible = (
-            self._is_stored and variant.mask_dtype != torch.bool and not variant.has_alibi
+            variant.mask_dtype not in (None, torch.bool)
+            and not variant.has_alibi
+            and variant.score_mod is None
         )
         self._cached_key = [Variable(-1) for _ in range(4)]
         self._has_skipped = Variable(False)
@@ -134,7 +168,7 @@ class BlockMask:
     def attempts(
         self,
         rows: Rows,
-        mask: Mask | None,
+        masks: Masks,
         queries: Callable[[Number], Buffer],
         cache: KVCache,
         row_max: Buffer,
@@ -143,15 +177,15 @@ class BlockMask:
 
         The first attempt skips negligible entries. If they turn out to matter, a second one includes them.
         """
-        if mask is None or not self._is_stored:
+        if not self._is_stored:
             yield
         elif not self._may_skip_negligible:
-            self._make(rows, mask, False)
+            self._make(rows, masks, False)
             yield
         else:
             skips_negligible, is_done = Variable(True), Variable(False)
             with ir.while_loop(lambda: ~is_done.value):
-                has_skipped = self._make(rows, mask, skips_negligible.value)
+                has_skipped = self._make(rows, masks, skips_negligible.value)
                 yield
                 is_done.value, skips_negligible.value = True, False
                 with when(has_skipped):
@@ -160,21 +194,23 @@ class BlockMask:
     def make(
         self,
         rows: Rows,
-        mask: Mask | None,
+        masks: Masks,
         queries: Callable[[Number], Buffer],
         cache: KVCache,
         row_max: Buffer,
     ) -> None:
         """Builds the block mask for rows whose `row_max` is already known."""
-        for _ in self.attempts(rows, mask, queries, cache, row_max):
+        for _ in self.attempts(rows, masks, queries, cache, row_max):
             pass
 
-    def _make(self, rows: Rows, mask: Mask, skips_negligible: Number) -> Value:
+    def _make(self, rows: Rows, masks: Masks, skips_negligible: Number) -> Value:
         """Returns whether it leaves out any finite entry."""
-        head_stride = self._problem.tensor("attn_mask").strides[1]
+        reads_head = self._problem.tensor("attn_mask").strides[1] != 0
+        if masks.functions is not None:
+            reads_head |= masks.functions.reads_head
         cache_key = (
             rows.sequence.number,
-            rows.kv_head * head_stride,
+            where(reads_head, rows.kv_head, 0),
             rows.first,
             ir.as_value(skips_negligible).to(I64),
         )
@@ -186,9 +222,10 @@ class BlockMask:
             self._has_skipped.value = False
             for panel in self.panels(rows):
                 for tile in tiles(rows.visible_keys(*panel)):
-                    visible_part, has_skipped = mask.scan(panel, tile, skips_negligible)
+                    visible_part, has_skipped = masks.scan(panel, tile, skips_negligible)
                     entry = self._entry(rows, panel, tile)
-                    entry[0], entry[1], entry[2] = *visible_part.lines, visible_part.is_biased
+                    for index, field in enumerate((*visible_part.lines, *visible_part[1:])):
+                        entry[index] = field
                     self._has_skipped.value |= has_skipped
         return self._has_skipped.value
 
@@ -205,15 +242,17 @@ class BlockMask:
 
     def visible_part(self, rows: Rows, panel: Span, tile: Tile) -> Visible:
         if tile.indices is not None:
-            return Visible(tile.lines, True)
+            return Visible(tile.lines, True, True)
         lines = rows.visible_keys(*panel).relative_to(tile.first_key, TILE_KEYS)
         if not self._is_stored:
             return Visible(lines)
-        start, stop, is_biased = Variable(0), Variable(0), Variable(False)
+        fields = [Variable(0) for _ in range(_ENTRY_SIZE)]
         with when(lines.has_any):
             entry = self._entry(rows, panel, tile)
-            start.value, stop.value, is_biased.value = entry[0].to(I64), entry[1].to(I64), entry[2] != 0
-        return Visible(Span(start.value, stop.value), is_biased.value)
+            for index, field in enumerate(fields):
+                field.value = entry[index].to(I64)
+        start, stop, is_biased, is_partial = (field.value for field in fields)
+        return Visible(Span(start, stop), is_biased != 0, is_partial != 0)
 
     def visible_lines(self, rows: Rows, tile: Tile) -> Span:
         """The union over all panels."""

@@ -7,10 +7,12 @@ line for each key or channel, and a column for each row of the panel.
 import functools
 import math
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 from . import dropout, softmax
+from .functions import RowFlags, modified, report_visible, scope_of
 from .keys import SPARE_LINES, Tile
-from .mask import Mask, Visible
+from .mask import Masks, MaskTensor, Visible
 from .microkernel import height_for, product
 from .problem import Span, View
 from .rows import Rows
@@ -29,6 +31,14 @@ def allocate_lines(rows: Rows, scratch: Scratch, count: int, dim: int) -> Buffer
 
 def allocate_scores(rows: Rows, scratch: Scratch) -> Buffer:
     return scratch.allocate(rows.problem.acc_type, rows.problem.tiling.panel_rows, TILE_KEYS + SPARE_LINES)
+
+
+class Saved(NamedTuple):
+    """What backward needs of a panel's scores to differentiate `Panel.modify`."""
+
+    softcap_grad: Buffer
+    score_mod_inputs: Buffer
+    final_scores: Buffer
 
 
 class Panels:
@@ -70,8 +80,8 @@ class Panel:
     """The work of one panel of rows on one tile of keys."""
 
     def __init__(self, rows: Rows, span: Span, tile: Tile, visible_part: Visible) -> None:
-        self._rows, self._problem, self.span, self._tile = rows, rows.problem, span, tile
-        self.lines, self._is_biased = visible_part
+        self._rows, self._problem, self.span, self.tile = rows, rows.problem, span, tile
+        self.lines, self._is_biased, self._is_partial = visible_part
         self._lanes = rows.problem.lanes
 
     def columns(self) -> Iterator[tuple[Number, Number]]:
@@ -117,46 +127,71 @@ class Panel:
                     at = channel, column * self._lanes
                     into[at] = into[at] + dot if rescale is None else fma(into[at], rescale[at[1]], dot)
 
-    def modify(
-        self, scores: Buffer, mask: Mask | None, scratch: Scratch, softcap_grad: Buffer | None = None
-    ) -> None:
-        """The soft cap, ALiBi, the mask and the band. `softcap_grad` gets the cap's derivative."""
-        problem, rows, variant = self._problem, self._rows, self._problem.variant
+    def modify(self, scores: Buffer, masks: Masks, scratch: Scratch, saved: Saved | None = None) -> None:
+        """The soft cap, ALiBi, `score_mod`, the mask, the band and the mask functions."""
+        problem, rows, tile = self._problem, self._rows, self.tile._replace(lines=self.lines)
+        has_score_mod = problem.variant.score_mod is not None
+        faults = RowFlags(rows, scratch, self._lanes) if has_score_mod else None
         for column, row in self.columns():
             column_scores, positions = scores.at(0, column), rows.positions[row]
-            if variant.has_softcap or variant.has_alibi:
-                slopes = rows.slopes[row]
-                for line in loop(*self.lines):
-                    score = column_scores[line, 0]
-                    if variant.has_softcap:
-                        tanh = elementary.tanh(score * problem.inverse_softcap)
-                        score = tanh * problem.softcap
-                        if softcap_grad is not None:
-                            softcap_grad[line, column] = fma(-tanh, tanh, 1)
-                    if variant.has_alibi:
-                        score = softmax.with_alibi(score, slopes, self._tile.key(line) - positions)
-                    column_scores[line, 0] = score
-            if mask is not None:
+            if has_score_mod or problem.variant.has_softcap or problem.variant.has_alibi:
+                has_fault = self._modify_each(scores, column, row, faults, saved)
+            if masks.tensor is not None:
                 with when(self._is_biased):
-                    self._add_bias(column_scores, row, mask, scratch)
-            if self._tile.indices is None:  # Key indices have already been filtered by the window.
+                    self._add_bias(column_scores, row, masks.tensor, scratch)
+            if tile.indices is None:  # Key indices have already been filtered by the window.
                 for line in loop(*self._band_edges(row)):
                     column_scores[line, 0] = softmax.within_band(
-                        problem, column_scores[line, 0], self._tile.key(line) - positions
+                        problem, column_scores[line, 0], tile.key(line) - positions
                     )
+            if masks.functions is not None:
+                with when(self._is_partial):
+                    masks.functions.hide(column_scores, row, tile)
+            if faults is not None:
+                with when(has_fault):
+                    report_visible(rows, faults, column_scores, self.lines)
+            if faults is not None and saved is not None:
+                for line in loop(*self.lines):
+                    saved.final_scores[line, column] = column_scores[line, 0]
 
-    def _add_bias(self, scores: Buffer, first_row: Number, mask: Mask, scratch: Scratch) -> None:
+    def _modify_each(
+        self, scores: Buffer, column: Number, row: Number, faults: RowFlags | None, saved: Saved | None
+    ) -> Value:
+        """Returns whether `score_mod` has failed on any score, and notes those in `faults`."""
+        problem, rows, variant = self._problem, self._rows, self._problem.variant
+        slopes, positions = rows.slopes[row], rows.positions[row]
+        scope = None if variant.score_mod is None else scope_of(rows, "score_mod", row, self._lanes)
+        failed = Variable(ir.constant(0, ir.I16))
+        for line in loop(*self.lines):
+            score = scores[line, column]
+            if variant.has_softcap:
+                tanh = elementary.tanh(score * problem.inverse_softcap)
+                score = tanh * problem.softcap
+                if saved is not None:
+                    saved.softcap_grad[line, column] = fma(-tanh, tanh, 1)
+            if variant.has_alibi:
+                score = softmax.with_alibi(score, slopes, self.tile.key(line) - positions)
+            if scope is not None and faults is not None:
+                if saved is not None:
+                    saved.score_mod_inputs[line, column] = score
+                score, is_fault = modified(rows, scope, self.tile.key(line), score)
+                if is_fault is not None:
+                    failed.value |= faults.set(0, line, is_fault)
+            scores[line, column] = score
+        return failed.value != 0
+
+    def _add_bias(self, scores: Buffer, first_row: Number, mask: MaskTensor, scratch: Scratch) -> None:
         by_row = scratch.allocate(self._problem.acc_type, TILE_KEYS, self._lanes)
         by_key = scratch.allocate(self._problem.acc_type, self._lanes, TILE_KEYS)
         for lane in loop(0, self._lanes):
-            mask.load_bias(by_row.at(lane, 0), first_row + lane, self._tile._replace(lines=self.lines))
+            mask.load_bias(by_row.at(lane, 0), first_row + lane, self.tile._replace(lines=self.lines))
         lanes.transpose(by_key, by_row, *self.lines)
         for line in loop(*self.lines):
             scores[line, 0] = softmax.with_bias(scores[line, 0], by_key[line, 0])
 
     def _band_edges(self, row: Number) -> Span:
         """Covers every line that the window hides from some row of this vector. In most tiles it is empty."""
-        first_key, (start, stop) = self._tile.first_key, self.lines
+        first_key, (start, stop) = self.tile.first_key, self.lines
         seen_by_all = Span(
             self._rows.position(row + self._lanes - 1) - self._problem.left - first_key,
             self._rows.position(row) + self._problem.right + 1 - first_key,
@@ -193,4 +228,4 @@ class Panel:
     def dropout_of(self, row: Number) -> Callable[..., list[Value]]:
         """For a vector of rows: a function of a line and vectors, which applies that key's dropout to each."""
         dropped = dropout.of_rows(self._problem, self._rows.row_hashes[row], self._rows.key_seeds[row])
-        return lambda line, *vectors: dropped(self._tile.key(line), *vectors)
+        return lambda line, *vectors: dropped(self.tile.key(line), *vectors)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 
 from ..tiles import MAX_LENGTH
-from .arguments import WORDS
+from .arguments import FIRST_FUNCTION_WORD, FUNCTIONS, WORDS, load_words
 from .variant import Tiling, Variant
 from .vector import formats, ir
 from .vector.ir import ADDRESS, F32, F64, I8, I32, I64, Number, Value, Variable, clamp, minimum, when
@@ -92,6 +92,10 @@ class Problem:
         dtype = dtype or self.dtype
         strides = [self._block[WORDS[name] + 1 + axis] for axis in range(4)]
         return View(self.address(name).view(formats.STORED[dtype]), dtype, strides)
+
+    def function_words(self, role: str) -> Pointer:
+        earlier = (getattr(self.variant, each) for each in FUNCTIONS[: FUNCTIONS.index(role)])
+        return self._block + FIRST_FUNCTION_WORD + sum(load_words(x, len(x.nodes)) for x in earlier if x)
 
     def indices(self, name: str) -> Indices:
         view, itemsize = self.tensor(name, torch.uint8), self._block[WORDS[name] + 5]

@@ -50,7 +50,7 @@ class Rows:
         self.problem, self.sequence, self.kv_head, self.kv_heads = problem, sequence, kv_head, kv_heads
         self.first, self._rows_per_kv_head, self.count = span.start, span.length, span.length * kv_heads
         capacity += problem.lanes
-        self.positions, self._heads = (scratch.allocate(I32, capacity) for _ in range(2))
+        self.positions, self.heads = (scratch.allocate(I32, capacity) for _ in range(2))
         self.sinks, self.slopes = (scratch.allocate(problem.acc_type, capacity) for _ in range(2))
         self.row_hashes, self.key_seeds = (scratch.allocate(I32, capacity) for _ in range(2))
 
@@ -60,7 +60,7 @@ class Rows:
             token, head_in_group = Variable(first_token), Variable(first_head_in_group)
             for row in loop(head_offset * span.length, (head_offset + 1) * span.length):
                 head = (kv_head + head_offset) * problem.group + head_in_group.value
-                self.positions[row], self._heads[row] = token.value + sequence.q_offset, head
+                self.positions[row], self.heads[row] = token.value + sequence.q_offset, head
                 self.sinks[row] = ir.constant(-math.inf, problem.acc_type)
                 with when(sinks.is_given):
                     self.sinks[row] = sinks.at(head).load()
@@ -74,7 +74,7 @@ class Rows:
                 ends_group = head_in_group.value + 1 == problem.group
                 token.value += ends_group
                 head_in_group.value = where(ends_group, 0, head_in_group.value + 1)
-        for each in (self.positions, self._heads, self.sinks, self.slopes, self.row_hashes, self.key_seeds):
+        for each in (self.positions, self.heads, self.sinks, self.slopes, self.row_hashes, self.key_seeds):
             each[self.count] = ir.splat(each.scalar(self.count - 1), problem.lanes)
 
     def of_kv_head(self, head_offset: Number) -> Span:
@@ -92,7 +92,7 @@ class Rows:
 
     def of(self, tensor: View, row: Number) -> Pointer:
         """Where a row starts in a tensor of (batch, head, row, ...)."""
-        head = self._heads.scalar(row).to(I64)
+        head = self.heads.scalar(row).to(I64)
         return tensor.at(self.sequence.batch, head, self.sequence.first_row + self.token(row))
 
     def load(self, lines: Buffer, tensor: View, dim: int, span: Span, factor: Value | None = None) -> None:

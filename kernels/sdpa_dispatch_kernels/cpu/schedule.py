@@ -40,7 +40,9 @@ class Work(NamedTuple):
     rows: Number  # of a unit, for each of its KV heads
     kv_heads: Number = 1
     slot_bytes: Number = 0  # for a unit's accumulators
-    mask_cache_bytes: Number = 0  # for the block mask that a thread keeps from task to task
+    dynamic_bytes: Number = (
+        0  # of a thread's own buffers whose sizes depend on the call, such as its block mask
+    )
     always_splits: Number = False
     # Each task adds its results after the previous one, even across units.
     is_one_chain: Number = False
@@ -82,7 +84,7 @@ class Task(NamedTuple):
 
 class Kernel(NamedTuple):
     work: Callable[[Problem, Sequence], Work]
-    # Takes a thread's scratch, its mask cache and its tasks.
+    # Takes a thread's scratch of fixed and of dynamic size, and its tasks.
     run: Callable[[Problem, Scratch, Pointer, Iterator[Task]], None]
 
 
@@ -97,20 +99,18 @@ class Schedule(NamedTuple):
     split_slots: Value
     slots: Value
     slot_bytes: Value
-    mask_cache_bytes: Value
+    dynamic_bytes: Value
 
 
 def make_schedule(problem: Problem, kernel: Kernel) -> Schedule:
-    total_cost, slot_bytes, mask_cache_bytes = Variable(0), Variable(0), Variable(0)
+    total_cost, slot_bytes, dynamic_bytes = Variable(0), Variable(0), Variable(0)
     for number in loop(0, problem.batches):
         sequence = problem.sequence(number)
         work = kernel.work(problem, sequence)
         with when(work.units > 0):
             total_cost.value += work.units * _cost(problem, sequence, work)
             slot_bytes.value = maximum(slot_bytes.value, ir.round_up(work.slot_bytes, CACHE_LINE))
-            mask_cache_bytes.value = maximum(
-                mask_cache_bytes.value, ir.round_up(work.mask_cache_bytes, CACHE_LINE)
-            )
+            dynamic_bytes.value = maximum(dynamic_bytes.value, ir.round_up(work.dynamic_bytes, CACHE_LINE))
     threads = ir.clamp(total_cost.value // MIN_COST_PER_THREAD, 1, problem.integer("threads"))
 
     whole, split, chunks, is_one_chain = Variable(0), Variable(0), Variable(0), Variable(False)
@@ -134,7 +134,7 @@ def make_schedule(problem: Problem, kernel: Kernel) -> Schedule:
         split_slots=split_slots,
         slots=split_slots + where(whole.value > 0, threads, 0),
         slot_bytes=slot_bytes.value,
-        mask_cache_bytes=mask_cache_bytes.value,
+        dynamic_bytes=dynamic_bytes.value,
     )
 
 

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import torch
 
+from .graph import Graph
 from .vector.target import Target
 
 TILE_KEYS = 128
@@ -41,6 +42,14 @@ class Variant(NamedTuple):
     key_format: QuantFormat | None = None
     value_format: QuantFormat | None = None
     has_mask_grad: bool = False
+    score_mod: Graph | None = None
+    mask_mod: Graph | None = None
+    block_mask: Graph | None = None  # its function
+    has_large_tensor: bool = False  # a function reads one whose offsets do not fit in an int32
+
+    @property
+    def has_mask_functions(self) -> bool:
+        return self.mask_mod is not None or self.block_mask is not None
 
 
 class Tiling(NamedTuple):

@@ -13,7 +13,7 @@ from .._compat import statically_known
 from ..core.backend import Backend, Memory, Output
 from ..core.band import Band
 from ..core.dropout import draw_seed, is_kept
-from ..core.functions import Grid, allowed_by_functions, grid_of, mask_functions
+from ..core.functions import FUNCTION_FEATURES, Function, Grid, allowed_by_functions, grid_of, mask_functions
 from ..core.shapes import batch_shape_of, broadcast_size, has_row_sinks, heads_of, in_query_layout
 from ..core.spec import Spec
 from ..core.validate import FLOATS
@@ -23,7 +23,7 @@ from .sinks import exp_from, infinite_part
 
 
 def attend(call: Call, first_row: Tensor | int = 0) -> Output:
-    """`first_row` is row 0's index in the dropout pattern."""
+    """`first_row` is row 0's index to dropout and to functions."""
     if call.packing is not None:
         return run_padded(attend, call)
     weights, row_sum, lse = softmax_terms(call, first_row)
@@ -33,7 +33,7 @@ def attend(call: Call, first_row: Tensor | int = 0) -> Output:
 
 def softmax_terms(call: Call, first_row: Tensor | int = 0) -> tuple[Tensor, Tensor, Tensor]:
     """Weights after dropout, their divisor, and the log-sum-exp. A row with no key has 0, 1 and -inf."""
-    scores = _scores(call)
+    scores = _scores(call, first_row)
     sinks = None
     if call.sinks is not None:
         sinks = call.sinks[..., None].to(scores.dtype) if has_row_sinks(call) else _by_head(call.sinks, call)
@@ -56,7 +56,7 @@ def softmax_terms(call: Call, first_row: Tensor | int = 0) -> tuple[Tensor, Tens
     return weights, row_sum, (row_max + row_sum.log()).squeeze(-1)
 
 
-def _scores(call: Call) -> Tensor:
+def _scores(call: Call, first_row: Tensor | int) -> Tensor:
     """-inf where a key is masked."""
     query, key = call.query.to(_wide(call)), kv_for_each_head(call.key, call)
     band = Band.of(call.options, query.shape[-2], _keys_in_use(call))
@@ -74,19 +74,16 @@ def _scores(call: Call) -> Tensor:
         conditions.append(mask.clone() if mask.dtype == torch.bool else mask != -math.inf)
     if call.seqused_k is not None or band.left is not None or band.right is not None:
         conditions.append(band.as_mask(key.shape[-2], query.device))
-    if mask_functions(call):
-        conditions.append(allowed_by_functions(call, whole_grid(call)))
     if call.key_indices is not None:
         counts = repeat_kv(key_counts(call), call)
         conditions.append(counts > 0)
     visible = functools.reduce(operator.and_, conditions) if conditions else None
+    if mask_functions(call):
+        allowed = allowed_by_functions(call, _whole_grid(call, first_row), lambda: visible)
+        visible = allowed if visible is None else visible & allowed
 
     if call.score_mod is not None:
-        # What the function makes of a hidden score, NaN perhaps, must not flow back.
-        scores = call.score_mod(
-            whole_grid(call), scores if visible is None else torch.where(visible, scores, 0)
-        )
-        scores = scores.to(query.dtype).expand(-1, -1, query.shape[-2], key.shape[-2])
+        scores, visible = _modified(call.score_mod, _whole_grid(call, first_row), scores, visible)
     if mask is not None and mask.dtype != torch.bool:
         scores = scores + mask
     if call.key_indices is not None:
@@ -94,10 +91,25 @@ def _scores(call: Call) -> Tensor:
     return scores if visible is None else torch.where(visible, scores, -math.inf)
 
 
-def whole_grid(call: Call) -> Grid:
+def _modified(
+    score_mod: Function, grid: Grid, scores: Tensor, visible: Tensor | None
+) -> tuple[Tensor, Tensor | None]:
+    """Also returns what is still visible. What the function makes of the rest, NaN perhaps, must not flow back."""
+    scores = scores.expand(*(index.shape[axis] for axis, index in enumerate(grid)))
+    with torch.no_grad():
+        modified, faults = score_mod(grid, scores)
+    score_mod.check(faults, lambda: visible)
+    if torch.is_grad_enabled():
+        visible = modified != -math.inf if visible is None else visible & (modified != -math.inf)
+        modified, _ = score_mod(grid, torch.where(visible, scores, 0), visible=visible)
+    return modified.to(scores.dtype).expand(scores.shape), visible
+
+
+def _whole_grid(call: Call, first_row: Tensor | int) -> Grid:
     batches, heads = (broadcast_size(*(operand.shape[axis] for operand in call.qkv)) for axis in (0, 1))
     sizes = batches, heads, call.query.shape[2], call.key.shape[2]
-    return grid_of(call.query.device, *(slice(0, size) for size in sizes))
+    batch, head, row, key = grid_of(call.query.device, *(slice(0, size) for size in sizes))
+    return batch, head, row if isinstance(first_row, int) else (row + first_row).clamp_min(0), key
 
 
 def key_counts(call: Call) -> Tensor:
@@ -201,7 +213,7 @@ BACKEND = Backend(
         "score_mod",
         "mask_mod",
         "block_mask",
-        "shared_capture",
+        *FUNCTION_FEATURES,
     ),
     lowered=("packed",),
     torch_members=("MATH",),

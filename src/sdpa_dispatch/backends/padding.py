@@ -12,6 +12,7 @@ from sdpa_dispatch_kernels.call import Call
 from .._compat import statically_known
 from ..core.backend import Output
 from ..core.band import Band
+from ..core.functions import functions_of
 from ..core.shapes import rearranged
 from ..quantization import QuantizedTensor
 
@@ -62,6 +63,8 @@ def run_padded(run: Callable[[Call, Tensor], Output], call: Call) -> Output:
     padded = call._replace(
         query=query.transpose(1, 2), key=key, value=value, seqused_k=used, packing=None, block_table=None
     )
+    if functions_of(call):  # They must not fail on padding, or pass it a gradient.
+        padded = padded._replace(attn_mask=is_token[:, None, :, None])
     out, lse = run(padded, (firsts - starts).int()[..., None, None])
 
     def repacked(result: Tensor, fill: Any) -> Tensor:

@@ -131,11 +131,9 @@ def transforms(spec: Spec) -> str | None:
 
 
 def functions(spec: Spec) -> str | None:
-    """No `score_mod`, `mask_mod` or `BlockMask` under torch.func or a dispatch mode."""
-    if spec.has_functions and (spec.traced or spec.transformed):
-        return (
-            "got a function under torch.func, a dispatch mode or a tensor subclass; no operator can carry one"
-        )
+    """No `score_mod`, `mask_mod` or `BlockMask` under torch.func."""
+    if spec.has_functions and spec.transformed:
+        return "got a function under a torch.func transform, needs plain reverse mode"
     return None
 
 

@@ -116,8 +116,10 @@ class Part(NamedTuple):
                 own[name] = tensor[members]
         if whole.seed is not None:
             own["seed"] = with_head_offset(whole.seed, first * whole.query.shape[1])
-        if isinstance(members, slice):
-            own |= {name: each.from_batch(first, members.stop) for name, each in functions_of(whole).items()}
+        if functions := functions_of(whole):
+            numbers = range(first, members.stop) if isinstance(members, slice) else members
+            batches = torch.tensor(numbers, device=whole.query.device)
+            own |= {name: each.of_batches(batches) for name, each in functions.items()}
         return whole._replace(seqused_k=None, packing=None, **own, **operands)
 
 

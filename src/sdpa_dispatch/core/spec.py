@@ -13,6 +13,7 @@ from .. import _compat
 from ..errors import dtype_name
 from ..quantization import QuantizedTensor
 from .devices import Device
+from .functions import FUNCTION_FEATURES, function_features, unfused_operation
 from .shapes import Shape, batch_shape_of, broadcast_size, has_row_sinks, heads_of
 
 # What a backend has to opt in to. Each is also the name of the check that rejects it.
@@ -33,6 +34,8 @@ FEATURES = {
     "mask_mod": "a mask_mod",
     "block_mask": "a BlockMask",
     "shared_capture": "a score_mod that reads one learned tensor twice",
+    "custom_gradient": "a score_mod with a hook or an autograd.Function",
+    "vector_steps": "a function that computes with more than scalars",
 }
 # Every backend honours these options, or sees them as a feature above. Any other is a feature by its own name.
 _BASIC_OPTIONS = ("dropout_p", "scale", "enable_gqa", "right", "left", "bottom_right", "num_splits")
@@ -87,6 +90,8 @@ class Spec:
     )
     guessed: bool = False  # some sizes depend on data, and these are examples
     flash_impl: str | None = None  # what the user has put in the place of torch's flash kernel, such as "FA3"
+    unfused: str | None = None  # an operation of a function that the CPU kernels lack
+    in_graph: bool = False  # its tensors are a tracer's, and hold no values
 
     def __setstate__(self, fields: dict[str, Any]) -> None:
         if "options" not in fields:  # pickled by 0.1.0
@@ -196,7 +201,7 @@ class Spec:
         words += [
             details.get(feature, feature)
             for feature in self.features
-            if feature not in ("quantized", "shared_capture")
+            if feature not in ("quantized", *FUNCTION_FEATURES)
         ]
         if self.gradients:
             words.append("grad")
@@ -211,10 +216,13 @@ class Spec:
 
 
 def describe(call: Call, device: Device) -> Spec:
+    gradients = needed_gradients(call)
     return Spec(
         **geometry(call, device),
         device=device,
-        gradients=needed_gradients(call),
+        gradients=gradients,
+        unfused=unfused_operation(call, bool(gradients)),
+        in_graph=_compat.is_fake(call.query),
         deterministic=torch.are_deterministic_algorithms_enabled()
         and not torch.is_deterministic_algorithms_warn_only_enabled(),
         flash_impl=current_flash_attention_impl(),
@@ -244,7 +252,7 @@ def needed_gradients(call: Call) -> tuple[str, ...]:
     if not torch.is_grad_enabled():
         return ()
     names = ("query", "key", "value", "attn_mask", "alibi_slopes", "sinks")
-    learns = call.score_mod is not None and any(map(_compat.requires_grad, call.score_mod.captured))
+    learns = call.score_mod is not None and any(call.score_mod.learned)
     return (
         tuple(name for name in names if _compat.requires_grad(getattr(call, name))) + ("score_mod",) * learns
     )
@@ -285,6 +293,6 @@ def _features(call: Call) -> tuple[str, ...]:
         },
         "sinks": call.sinks is not None and not has_row_sinks(call),
         "row_sinks": has_row_sinks(call),
-        "shared_capture": call.score_mod is not None and call.score_mod.rereads_learned,
+        **function_features(call),
     }
     return tuple(feature for feature, is_used in used.items() if is_used)

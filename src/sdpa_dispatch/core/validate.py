@@ -10,6 +10,7 @@ from sdpa_dispatch_kernels.call import Call
 
 from ..errors import InvalidArgumentError, dtype_name
 from ..quantization import QuantizedTensor
+from .functions import TiledMask
 from .shapes import Shape, batch_shape_of, broadcast_size, heads_of, lifted
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -174,17 +175,37 @@ def _check_sparsity(call: Call, scores: Shape) -> None:
         _check_keyword(
             "key_indices", call.key_indices, INDICES, "(B, 1 or KV heads, L, keys for each row)", *shapes
         )
-    if call.block_mask is not None:
-        block_mask = getattr(call.block_mask, "source", call.block_mask)
-        shape, device = tuple(block_mask.shape), block_mask.kv_indices.device
-        if shape[-2:] != (rows, keys) or len(shape) > 4 or not _broadcasts(shape[:-2], (batches, heads)):
+    if isinstance(call.block_mask, TiledMask):
+        height, width = call.block_mask.block_size
+        *front, row_blocks, key_blocks = shape = tuple(call.block_mask.states.shape)
+        if (
+            row_blocks * height < rows
+            or key_blocks * width < keys
+            or not _broadcasts(tuple(front), (batches, heads))
+        ):
             raise InvalidArgumentError(
-                f"the BlockMask was made for scores of shape {shape}, but the call has {scores}"
+                f"the BlockMask has {shape} blocks, but the call has scores of shape {scores}"
             )
-        if device != call.query.device and not call.query.is_meta:
-            raise InvalidArgumentError(
-                f"the BlockMask is on device {device}, but query is on device {call.query.device}"
-            )
+
+
+def check_block_mask(call: Call) -> None:
+    """One that has not been traced yet, beside 4-D operands."""
+    shape, device = tuple(call.block_mask.shape), call.block_mask.kv_indices.device
+    batches, heads = (broadcast_size(*[operand.shape[axis] for operand in call.qkv]) for axis in (0, 1))
+    scores = batches, heads, call.query.shape[2], call.key.shape[2]
+    if (
+        shape[-2] != scores[2]
+        or shape[-1] != scores[3]
+        or len(shape) > 4
+        or not _broadcasts(shape[:-2], scores[:2])
+    ):
+        raise InvalidArgumentError(
+            f"the BlockMask was made for scores of shape {shape}, but the call has {scores}"
+        )
+    if device != call.query.device and not call.query.is_meta:
+        raise InvalidArgumentError(
+            f"the BlockMask is on device {device}, but query is on device {call.query.device}"
+        )
 
 
 def _check_keyword(

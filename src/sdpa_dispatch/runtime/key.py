@@ -13,6 +13,7 @@ from sdpa_dispatch_kernels.call import KEYWORD_FIELDS, Call, Options, Packing
 from sdpa_dispatch_kernels.tiles import MAX_DECODE_Q_LEN
 
 from .._compat import is_transformed, torch_state
+from ..core.functions import function_features, functions_of, unfused_operation
 from ..core.spec import is_aligned, needed_gradients
 from ..selection import switches
 
@@ -62,6 +63,10 @@ def key_of(call: Call) -> PlanKey | None:
     for index in _KEYWORD_INDICES:
         if call[index] is not None:
             keywords.append((index, _DESCRIBERS[index](call[index])))
+    if keywords and functions_of(call):
+        keywords.append(
+            (*function_features(call).values(), unfused_operation(call, bool(needed_gradients(call))))
+        )
 
     # In the order of `PlanKey`. Keyword arguments would add a quarter to the time.
     fields = (
@@ -125,7 +130,7 @@ def _only_its_presence(_: Any) -> None:
 _COARSER: dict[str, Callable[[Any], Hashable]] = {
     "packing": _packing,
     "block_table": _only_its_presence,
-    "score_mod": lambda function: function.rereads_learned,
+    "score_mod": _only_its_presence,
     "mask_mod": _only_its_presence,
     "block_mask": _only_its_presence,
 }

@@ -7,6 +7,7 @@ is traced for autograd, so selection sees symbolic sizes and guards only on what
 import json
 import sys
 import warnings
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -17,12 +18,25 @@ from sdpa_dispatch_kernels.call import Call
 
 from .. import _compat
 from .._compat import constant_result
-from ..backends import portable
-from ..backends.autograd.flat import flatten, unflatten
-from ..backends.autograd.schema import SCALAR_SCHEMA, TENSOR_SCHEMA, TENSORS, from_schema, to_schema
+from ..backends import math, portable
+from ..backends.autograd.flat import flatten, map_tensors, unflatten
+from ..backends.autograd.schema import (
+    FUNCTION_SCHEMA,
+    SCALAR_SCHEMA,
+    TENSOR_SCHEMA,
+    TENSORS,
+    WITH_FUNCTIONS,
+    from_schema,
+    function_arguments,
+    operator_for,
+    split_functions,
+    to_schema,
+    with_functions,
+)
 from ..core import environment
 from ..core.backend import Output
 from ..core.devices import read_device
+from ..core.functions import functions_of
 from ..core.metadata import check_metadata, has_checked_metadata
 from ..core.spec import describe, needed_gradients
 from ..core.validate import validate
@@ -33,21 +47,29 @@ from . import observers
 from .plans import Plan, plan_for
 
 _SCHEMA = f"{TENSOR_SCHEMA}, {SCALAR_SCHEMA}, str settings"
+_MAY_LEARN = (*TENSORS, "score_mod")
 
 
 def trace(call: Call) -> Output:
-    # Reading these here makes Dynamo guard on them, so a change of our switches compiles again.
-    variables = environment.SDPA_BACKENDS, environment.SDPA_TUNING, environment.SDPA_DEBUG
-    settings = _frozen_settings(switches.serialized_state, observers.has_observers, *variables)
+    out, *lse = run_operator(operator_arguments(call))
+    return out, lse[0] if lse else None
+
+
+def operator_arguments(call: Call, settings: str | None = None) -> tuple[Any, ...]:
+    if settings is None:
+        # Reading these here makes Dynamo guard on them, so a change of our switches compiles again.
+        variables = environment.SDPA_BACKENDS, environment.SDPA_TUNING, environment.SDPA_DEBUG
+        settings = _frozen_settings(switches.serialized_state, observers.has_observers, *variables)
     tensors, scalars = to_schema(call)
-    arguments = (*tensors, *scalars, settings)
+    return *function_arguments(call), *tensors, *scalars, settings
+
+
+def run_operator(arguments: tuple[Any, ...]) -> list[Tensor]:
     if _compat.is_transformed():
         # Inside an operator it is too late for torch.func to transform an autograd function.
         _allow_in_graph()
-        out, *lse = _attention(*arguments)
-    else:
-        out, *lse = torch.ops.sdpa_dispatch.attention(*arguments)
-    return out, lse[0] if lse else None
+        return _attention(*arguments)
+    return operator_for("attention", arguments)(*arguments)
 
 
 @constant_result
@@ -60,8 +82,9 @@ def _allow_in_graph() -> None:
     torch.compiler.allow_in_graph(_attention)
 
 
-def _as_call(arguments: tuple[Any, ...]) -> Call:
-    return from_schema(arguments[: len(TENSORS)], arguments[len(TENSORS) :])
+def call_of(arguments: Sequence[Any]) -> Call:
+    functions, arguments = split_functions(arguments)
+    return with_functions(from_schema(arguments[: len(TENSORS)], arguments[len(TENSORS) :]), functions)
 
 
 def is_exporting_onnx() -> bool:
@@ -124,36 +147,30 @@ def _assume_equal(size: Any, other: Any, axis: int) -> bool:
 
 
 def _attention(*arguments: Any) -> list[Tensor]:
-    call, settings = _as_call(arguments[:-1]), Settings.parse(arguments[-1])
-    is_fake = any(_compat.is_fake(each) for each in arguments[: len(TENSORS)])
+    call, settings = call_of(arguments[:-1]), Settings.parse(arguments[-1])
+    is_fake = any(map(_compat.is_fake, flatten(call)[0]))
     example = _with_size_hints(call) if is_fake else call
     if is_exporting_onnx():
         validate(example)
-        return [each for each in portable.attend(call) if each is not None]
+        attend = math.attend if functions_of(call) else portable.attend
+        return [each for each in attend(call) if each is not None]
     plan = Plan(example, settings, example is not call) if is_fake else plan_for(call, arguments[-1])
     if settings.is_watched:
         with _compat.without_guards():
             verdicts = json.dumps(plan.verdicts(example)._asdict())
-        detached = [each.detach() if isinstance(each, Tensor) else each for each in arguments[:-1]]
-        gradients = needed_gradients(call)
-        torch.ops.sdpa_dispatch.report(*detached, verdicts, [name in gradients for name in TENSORS])
+        detached, gradients = (
+            operator_arguments(map_tensors(call, Tensor.detach), verdicts),
+            needed_gradients(call),
+        )
+        operator_for("report", detached)(*detached, [name in gradients for name in _MAY_LEARN])
     with _compat.without_autocast():
         return [each for each in plan.run(plan.precheck(call) if plan.precheck else call) if each is not None]
 
 
-_library = torch.library.Library("sdpa_dispatch", "FRAGMENT")
-_library.define(f"attention({_SCHEMA}) -> Tensor[]")
-_library.impl("attention", _attention, "CompositeImplicitAutograd")
-_library.impl("attention", _attention, "FuncTorchBatchedDecomposition")
-
-
-@torch.library.custom_op(
-    "sdpa_dispatch::report", mutates_args=(), schema=f"({_SCHEMA}, bool[] gradients) -> ()"
-)
 def _report(*arguments: Any) -> None:
     """Tells `record` and the debug log what was selected while tracing, each time that the graph runs."""
-    call, stored = _as_call(arguments[:-2]), json.loads(arguments[-2])
-    gradients = tuple(name for name, is_wanted in zip(TENSORS, arguments[-1], strict=True) if is_wanted)
+    call, stored = call_of(arguments[:-2]), json.loads(arguments[-2])
+    gradients = tuple(name for name, is_wanted in zip(_MAY_LEARN, arguments[-1], strict=False) if is_wanted)
     spec = replace(describe(call, read_device(call.query.device)), gradients=gradients)
     if isinstance(stored, list):  # a program from 0.1.0 holds only its settings
         observers.notify(decide(call, spec, Settings(*stored)), call)
@@ -161,5 +178,20 @@ def _report(*arguments: Any) -> None:
         observers.notify(Verdicts(**stored).decision(call, spec), call)
 
 
-_report.register_fake(lambda *arguments: None)
-_report.register_effect(_compat.ORDERED_EFFECT)
+def _register(suffix: str, schema: str) -> None:
+    _library.define(f"attention{suffix}({schema}) -> Tensor[]")
+    _library.impl(f"attention{suffix}", _attention, "CompositeImplicitAutograd")
+    _library.impl(f"attention{suffix}", _attention, "FuncTorchBatchedDecomposition")
+    report = torch.library.custom_op(
+        f"sdpa_dispatch::report{suffix}",
+        _report,
+        mutates_args=(),
+        schema=f"({schema}, bool[] gradients) -> ()",
+    )
+    report.register_fake(lambda *arguments: None)
+    report.register_effect(_compat.ORDERED_EFFECT)
+
+
+_library = torch.library.Library("sdpa_dispatch", "FRAGMENT")
+_register("", _SCHEMA)
+_register(WITH_FUNCTIONS, FUNCTION_SCHEMA + _SCHEMA)

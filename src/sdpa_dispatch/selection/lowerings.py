@@ -19,7 +19,7 @@ from ..core import parts
 from ..core.backend import Output, Runner
 from ..core.band import Band
 from ..core.dropout import draw_seed
-from ..core.functions import allowed_by_functions, grid_of, mask_functions
+from ..core.functions import allowed_by_functions, grid_of, mask_functions, visible_on
 from ..core.parts import BatchRange, TokenRange
 from ..core.readable import is_capturing
 from ..core.shapes import rearranged
@@ -85,6 +85,10 @@ def one_mask(run: Runner, call: Call) -> Output:
         used,
         call.alibi_slopes,
     )
+    if mask_functions(call):
+        grid = grid_of(mask.device, *(slice(0, size) for size in (*call.query.shape[:3], call.key.shape[2])))
+        visible = mask if mask.dtype == torch.bool else mask != -math.inf
+        mask = _both(mask, allowed_by_functions(call, grid, lambda: visible))
     key, value = zero_unused_keys(call.key, used), zero_unused_keys(call.value, used)
     plain = _plain(call, mask[(None,) * (4 - mask.dim())])._replace(key=key, value=value, seqused_k=None)
     if options.left is None and options.right is None:
@@ -158,8 +162,9 @@ def _row_blocks(call: Call, band: Band) -> Iterator[tuple[BatchRange, BatchRange
                 :, :, rows if mask.shape[2] > 1 else slice(None), keys if mask.shape[3] > 1 else slice(count)
             ]
         if count and mask_functions(call):
+            grid = grid_of(call.query.device, batches, heads, rows, keys)
             mask = _both(
-                mask, allowed_by_functions(call, grid_of(call.query.device, batches, heads, rows, keys))
+                mask, allowed_by_functions(call, grid, partial(visible_on, grid, band, call.attn_mask))
             )
         if count and (call.alibi_slopes is not None or not band.covers(rows, keys)):
             if biases is None:
@@ -183,7 +188,7 @@ def _reaches(call: Call, band: Band) -> Iterator[tuple[slice, slice]]:
         rows = slice(first_row, min(first_row + BLOCK_ROWS, band.rows))
         start, stop = band.reach(rows).start, band.reach(rows).stop
         if tiled is not None and is_live is not None:
-            height, width = tiled.source.BLOCK_SIZE
+            height, width = tiled.block_size
             live = is_live[rows.start // height : -(-rows.stop // height)].any(
                 0
             ).nonzero().flatten().tolist() or [-1]

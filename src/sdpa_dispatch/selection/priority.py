@@ -40,6 +40,9 @@ def _suits_torchs_cpu_kernel(spec: Spec) -> bool:
     # Triton's interpreter would come before it.
     if spec.device.interpreted:
         return False
+    # It takes no `score_mod`, and computes what a mask function hides.
+    if spec.has_functions:
+        return False
     # In a graph it can take keywords only as one mask of all the scores.
     if spec.features and not spec.is_static:
         return False
@@ -74,8 +77,7 @@ def _cudnn_is_slower(spec: Spec) -> str | None:
 
 
 def _has_functions(spec: Spec) -> str | None:
-    """`native` takes some, as masks, but skips less of what they hide."""
-    return "no fused CPU kernel takes a function" if spec.has_functions else None
+    return "it skips more of what a function hides than native does" if spec.has_functions else None
 
 
 # A backend has the first of its places that applies to the call. Its last one always does.

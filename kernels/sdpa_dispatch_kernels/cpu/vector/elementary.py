@@ -49,15 +49,19 @@ def exp2(x: Value) -> Value:
     return fma(power * fraction, _polynomial(fraction, _taylor_series(x.type)), power)
 
 
+def expm1(x: Value, factor: float = 1.0) -> Value:
+    """exp(factor * x) - 1 for x <= 0. It keeps its relative precision near 0."""
+    power, fraction = _split_power(x, factor * LOG2_E)
+    return fma(power, fraction * _polynomial(fraction, _taylor_series(x.type)), power - 1)
+
+
 def tanh(x: Value) -> Value:
-    # Through expm1(-2|x|), which keeps its relative precision near 0.
-    power, fraction = _split_power(-abs(x), 2 * LOG2_E)
-    expm1 = fma(power, fraction * _polynomial(fraction, _taylor_series(x.type)), power - 1)
-    return ir.intrinsic("copysign", expm1 / (expm1 + 2), x)
+    below_zero = expm1(-abs(x), 2)
+    return ir.intrinsic("copysign", below_zero / (below_zero + 2), x)
 
 
 def log2(x: Value) -> Value:
-    """For a finite x of about 1 or more."""
+    """For a finite x above 0."""
     integer, mantissa, bias = _layout(x.type)
     exponent = ((x * math.sqrt(2)).view(integer) >> mantissa) - bias
     near_one = (x.view(integer) - (exponent << mantissa)).view(x.type)

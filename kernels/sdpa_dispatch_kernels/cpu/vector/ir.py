@@ -239,6 +239,12 @@ def minimum(x: Number, y: Number) -> Value:
     return where(x < y, x, y)
 
 
+def is_below_unsigned(x: Value, y: Number) -> Value:
+    """`0 <= x < y` in one comparison."""
+    x, y = promote(x, y)
+    return instruction(BOOL.times(x.type.lanes), f"icmp ult {x}, {y.name}")
+
+
 def clamp(value: Number, low: Number, high: Number) -> Value:
     return maximum(minimum(value, high), low)
 

@@ -27,6 +27,14 @@ class Pointer:
         loaded = self.element.times(lanes)
         return ir.instruction(loaded, f"load {loaded}, {self.address}, align {self.element.bits // 8}")
 
+    def gather(self, offsets: Value) -> Value:
+        """Lane by lane, which few processors' own instruction beats."""
+        found = ir.constant(0, self.element.times(offsets.type.lanes))
+        for lane in range(offsets.type.lanes):
+            entry = self[offsets.lane(lane)]
+            found = ir.instruction(found.type, f"insertelement {found}, {entry}, i32 {lane}")
+        return found
+
     def __getitem__(self, index: Number) -> Value:
         return (self + index).load()
 

@@ -37,6 +37,13 @@ def device(spec: Spec) -> str | None:
     return "got meta, needs a device with a fused kernel" if spec.device.kind == "meta" else None
 
 
+def functions(spec: Spec) -> str | None:
+    """No mask function in a graph or under a dispatch mode."""
+    if spec.has_functions and spec.traced:
+        return "got a function in a graph or under a dispatch mode, where it would become a mask of all the scores"
+    return None
+
+
 def dtype(spec: Spec) -> str | None:
     """float64 on the CPU only; bfloat16 on NVIDIA from compute capability 8.0."""
     if _is_before_ampere(spec):
@@ -253,7 +260,7 @@ BACKEND = Backend(
         mps_causal,
         checks.gradient,
         checks.transforms,
-        checks.functions,
+        functions,
         checks.known_sizes,
     ),
     prepare=_prepare,

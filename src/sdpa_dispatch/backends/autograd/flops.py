@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from ..._compat import dispatch_modes
-from .schema import from_pass_arguments
+from .schema import WITH_FUNCTIONS, from_pass_arguments
 
 
 def register_flop_formulas() -> None:
@@ -13,8 +13,9 @@ def register_flop_formulas() -> None:
     for mode in dispatch_modes():
         registry = getattr(getattr(mode, "counter", None), "flop_registry", None)
         if registry is not None:
-            registry.setdefault(torch.ops.sdpa_dispatch.forward, _forward_flops)
-            registry.setdefault(torch.ops.sdpa_dispatch.backward, _backward_flops)
+            for suffix in ("", WITH_FUNCTIONS):
+                registry.setdefault(getattr(torch.ops.sdpa_dispatch, f"forward{suffix}"), _forward_flops)
+                registry.setdefault(getattr(torch.ops.sdpa_dispatch, f"backward{suffix}"), _backward_flops)
 
 
 def _scores_and_dims(arguments: tuple[Any, ...]) -> tuple[int, int, int]:

@@ -1,5 +1,6 @@
 """Our kernels as two torch operators, for tracing. The eager path avoids them: they cost several tiny calls."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,11 +12,19 @@ from sdpa_dispatch_kernels.call import Call, Result, empty_output, stats_from_ls
 from ... import _compat
 from ...core.devices import read_device
 from ...core.metadata import check_metadata, has_checked_metadata, with_tight_bounds
+from ...core.validate import validate
 from ..math import attend
-from .flat import DIFFERENTIABLE, flatten
+from .flat import DIFFERENTIABLE, differentiable_indices, flatten
 from .function import differentiate, save
 from .passes import BackendPasses, OperatorPasses, load_passes
-from .schema import PASS_ARGUMENTS, PASS_SCHEMA, from_pass_arguments
+from .schema import (
+    FUNCTION_SCHEMA,
+    PASS_ARGUMENTS,
+    PASS_SCHEMA,
+    WITH_FUNCTIONS,
+    from_pass_arguments,
+    split_functions,
+)
 
 _SHARED = PASS_ARGUMENTS + 2
 _SHARED_SCHEMA = f"{PASS_SCHEMA}, str backend, str tiles"
@@ -24,7 +33,7 @@ _TAGS = (torch.Tag.needs_exact_strides,)
 
 
 def _opaque(arguments: Sequence[Any]) -> OperatorPasses:
-    name, tiles = arguments[PASS_ARGUMENTS:_SHARED]
+    name, tiles = split_functions(arguments)[1][PASS_ARGUMENTS:_SHARED]
     return OperatorPasses(name, tuple(map(int, tiles.split())))
 
 
@@ -46,15 +55,19 @@ def _empty_result(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     return empty_output(query, call.value.shape[3]), lse, stats
 
 
-def _empty_gradients(*arguments: Any) -> tuple[Tensor, ...]:
-    """Always five tensors, since torch can loop over a batch of gradients only for such an operator."""
+def _empty_gradients(*arguments: Any) -> Sequence[Tensor]:
+    """Without functions it is always five tensors, since torch can loop over a batch of gradients only for such an
+    operator."""
+    tensors, static = flatten(from_pass_arguments(arguments))
 
-    def blank(index: int, tensor: Tensor) -> Tensor:
-        if not arguments[-1][index]:
-            return arguments[0].new_empty(0)
+    def blank(index: int, is_wanted: bool) -> Tensor:
+        if not is_wanted:
+            return tensors[0].new_empty(0)
+        tensor = tensors[index]
         return empty_output(tensor, tensor.shape[3]) if index < 3 else tensor.new_empty(tensor.shape)
 
-    return tuple(blank(*each) for each in enumerate(arguments[: len(DIFFERENTIABLE)]))
+    blanks = list(map(blank, differentiable_indices(static), arguments[-1]))
+    return blanks if static.functions else tuple(blanks)
 
 
 def _laid_out(tensor: Tensor, blank: Tensor) -> Tensor:
@@ -64,14 +77,10 @@ def _laid_out(tensor: Tensor, blank: Tensor) -> Tensor:
     )
 
 
-@torch.library.custom_op(
-    "sdpa_dispatch::forward",
-    mutates_args=(),
-    schema=f"({_SHARED_SCHEMA}) -> (Tensor, Tensor, Tensor)",
-    tags=_TAGS,
-)
-def forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+def _forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     call = from_pass_arguments(arguments)
+    if call.block_mask is not None:
+        validate(call)  # A graph may be given one for other lengths, which a kernel would read outside of.
     if has_checked_metadata(call):
         check_metadata(call)
     with _compat.without_autocast():
@@ -85,26 +94,18 @@ def forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     return out, lse, stats
 
 
-@torch.library.custom_op(
-    "sdpa_dispatch::backward",
-    mutates_args=(),
-    schema=f"({_SHARED_SCHEMA}, Tensor out, Tensor lse, Tensor stats, Tensor grad_out, Tensor? grad_lse, "
-    "bool[] wanted) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
-    tags=_TAGS,
-)
-def backward(*arguments: Any) -> tuple[Tensor, ...]:
+def _backward(*arguments: Any) -> Sequence[Tensor]:
     call = with_tight_bounds(from_pass_arguments(arguments))
-    out, lse, stats, grad_out, grad_lse, wanted = arguments[_SHARED:]
-    result, computed = Result(out=out, lse=lse, stats=stats), wanted
+    out, lse, stats, grad_out, grad_lse, wanted = split_functions(arguments)[1][_SHARED:]
     if _is_empty(call):
-        computed = [
-            is_wanted and name == "sinks" for name, is_wanted in zip(DIFFERENTIABLE, wanted, strict=True)
+        wanted = [
+            is_wanted and index == DIFFERENTIABLE.index("sinks") for index, is_wanted in enumerate(wanted)
         ]
-    gradients = _passes(arguments, call).backward(call, result, grad_out, grad_lse, computed)
-    return tuple(
-        _laid_out(each, blank) if each is not None else blank.zero_()
-        for each, blank in zip(gradients, _empty_gradients(*arguments), strict=True)
-    )
+    result, blanks = Result(out=out, lse=lse, stats=stats), _empty_gradients(*arguments)
+    gradients = _passes(arguments, call).backward(call, result, grad_out, grad_lse, wanted)
+    pairs = zip(gradients, blanks, strict=True)
+    laid_out = [blank.zero_() if each is None else _laid_out(each, blank) for each, blank in pairs]
+    return laid_out if isinstance(blanks, list) else tuple(laid_out)
 
 
 def _setup_context(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
@@ -114,11 +115,27 @@ def _setup_context(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) ->
 
 
 def _differentiate(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None, _: Any) -> tuple[Any, ...]:
-    wanted = ctx.needs_input_grad[: len(DIFFERENTIABLE)]
+    (of_functions, of_others), fixed = split_functions(ctx.needs_input_grad), len(DIFFERENTIABLE)
+    of_held = of_functions[0] if of_functions else []  # What a `score_mod` has captured comes first.
+    wanted = [*of_others[:fixed], *of_held][: len(differentiable_indices(ctx.static))]
     gradients = differentiate(ctx.passes, ctx.static, ctx.saved_tensors, grad_out, grad_lse, wanted)
-    return *gradients, *[None] * (_SHARED - len(DIFFERENTIABLE))
+    held = [*gradients[fixed:], *[None] * len(of_held)][: len(of_held)]
+    return *((held, None) if of_functions else ()), *gradients[:fixed], *[None] * (_SHARED - fixed)
 
 
-forward.register_fake(_empty_result)
-backward.register_fake(_empty_gradients)
-forward.register_autograd(_differentiate, setup_context=_setup_context)
+def _register(suffix: str, shared: str, gradients: str) -> None:
+    define: Any = functools.partial(torch.library.custom_op, mutates_args=(), tags=_TAGS)
+    saved = "Tensor out, Tensor lse, Tensor stats, Tensor grad_out, Tensor? grad_lse, bool[] wanted"
+    forward = define(
+        f"sdpa_dispatch::forward{suffix}", _forward, schema=f"({shared}) -> (Tensor, Tensor, Tensor)"
+    )
+    backward = define(
+        f"sdpa_dispatch::backward{suffix}", _backward, schema=f"({shared}, {saved}) -> {gradients}"
+    )
+    forward.register_fake(_empty_result)
+    backward.register_fake(_empty_gradients)
+    forward.register_autograd(_differentiate, setup_context=_setup_context)
+
+
+_register("", _SHARED_SCHEMA, "(Tensor, Tensor, Tensor, Tensor, Tensor)")
+_register(WITH_FUNCTIONS, FUNCTION_SCHEMA + _SHARED_SCHEMA, "Tensor[]")

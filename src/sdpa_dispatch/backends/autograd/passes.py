@@ -14,7 +14,7 @@ from ... import _compat
 from ...core.devices import Device
 from ...core.spec import TileChoice
 from .flops import register_flop_formulas
-from .schema import to_pass_arguments
+from .schema import operator_for, to_pass_arguments
 
 Loader = Callable[[Device, TileChoice], Passes]
 LOADERS: dict[str, Loader] = {}
@@ -48,7 +48,10 @@ class BackendPasses:
                 )
                 found = self._backward(call, result, grad_out, grad_lse, from_kernel)
             grad_sinks = _sink_gradient(call, result, grad_out, grad_lse) if sinks else None
-        grad_captured = found.captured or [None] * len(captured)
+        grad_captured = [
+            each if each is None else each.to(call.score_mod.captured[number].dtype)
+            for number, each in enumerate(found.captured or [None] * len(captured))
+        ]
         return found.query, found.key, found.value, found.attn_mask, grad_sinks, *grad_captured
 
 
@@ -70,14 +73,16 @@ class OperatorPasses(NamedTuple):
         return *to_pass_arguments(call), self.name, " ".join(map(str, self.tiles))
 
     def forward(self, call: Call, keep_stats: bool) -> Result:
-        out, lse, stats = torch.ops.sdpa_dispatch.forward.default(*self._arguments(call))
+        arguments = self._arguments(call)
+        out, lse, stats = operator_for("forward", arguments).default(*arguments)
         return Result(out=out, lse=lse, stats=stats)
 
     def backward(
         self, call: Call, result: Result, grad_out: Tensor, grad_lse: Tensor | None, wanted: Sequence[bool]
     ) -> InputGradients:
-        computed = torch.ops.sdpa_dispatch.backward.default(
-            *self._arguments(call), result.out, result.lse, result.stats, grad_out, grad_lse, list(wanted)
+        arguments = self._arguments(call)
+        computed = operator_for("backward", arguments).default(
+            *arguments, result.out, result.lse, result.stats, grad_out, grad_lse, list(wanted)
         )
         return tuple(each if is_wanted else None for each, is_wanted in zip(computed, wanted, strict=True))
 

@@ -1,11 +1,16 @@
 """A flat call as the arguments of our operators. This is a stored format: exported programs name them."""
 
+import json
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
 from sdpa_dispatch_kernels.call import Call, Options
 
-from .flat import StaticArgs, Tensors, by_field, flatten, unflatten
+from ...core.functions import Function, TiledMask, functions_of
+from ...functions.program import parse
+from .flat import FIXED_TENSORS, StaticArgs, Tensors, by_field, flatten, unflatten
 
 # There is no `key_indices`. Only a dense call has them, and it passes them as `block_table`, which it lacks.
 TENSORS = (
@@ -36,6 +41,43 @@ _STATIC_ARGS = ("key_kind", "value_kind", "max_q", "max_k")
 # The operators that run one pass also take the dropout seed.
 PASS_SCHEMA = f"{TENSOR_SCHEMA}, Tensor? seed, {SCALAR_SCHEMA}"
 PASS_ARGUMENTS = len(TENSORS) + 1 + len(SCALARS)
+# Each operator has a twin for calls with functions, whose arguments start with these: the tensors that the functions
+# hold, and JSON with each one's program and a `BlockMask`'s block size.
+FUNCTION_SCHEMA = "Tensor[] held, str functions, "
+WITH_FUNCTIONS = "_with_functions"
+
+
+def function_arguments(call: Call) -> tuple[Any, ...]:
+    """Those of `FUNCTION_SCHEMA`, or none."""
+    functions = functions_of(call)
+    if not functions:
+        return ()
+    stored = {name: getattr(each, "mask_mod", each).program.text for name, each in functions.items()}
+    if call.block_mask is not None:
+        stored["block_size"] = call.block_mask.block_size
+    return list(flatten(call)[0][FIXED_TENSORS:]), json.dumps(stored)
+
+
+def split_functions(arguments: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any]]:
+    """Those of `FUNCTION_SCHEMA`, and the rest."""
+    count = 2 if isinstance(arguments[0], (list, tuple)) else 0
+    return arguments[:count], arguments[count:]
+
+
+def operator_for(name: str, arguments: Sequence[Any]) -> Any:
+    return getattr(torch.ops.sdpa_dispatch, name + WITH_FUNCTIONS if split_functions(arguments)[0] else name)
+
+
+def with_functions(call: Call, arguments: Sequence[Any]) -> Call:
+    if not arguments:
+        return call
+    held, stored, functions = iter(arguments[0]), json.loads(arguments[1]), dict[str, Any]()
+    block_size = stored.pop("block_size", None)
+    for name, text in stored.items():
+        program, states = parse(text), next(held) if name == "block_mask" else None
+        function = Function(program, tuple(next(held) for _ in range(program.captured_count)))
+        functions[name] = function if states is None else TiledMask(states, tuple(block_size), function)
+    return call._replace(**functions)
 
 
 def to_schema(call: Call) -> tuple[list[Any], list[Any]]:
@@ -48,8 +90,6 @@ def to_schema(call: Call) -> tuple[list[Any], list[Any]]:
     for name in call.extras:
         if name in Tensors._fields and name not in (*TENSORS, "key_indices", "seed"):
             raise NotImplementedError(f"a traced graph cannot hold {name}")
-    if static.functions:
-        raise NotImplementedError("an operator cannot take a function")
     table = tensors.key_indices if call.packing is None else tensors.block_table
     return (
         [table if name == "block_table" else getattr(tensors, name) for name in TENSORS],
@@ -70,10 +110,11 @@ def from_schema(tensors: Sequence[Any], scalars: Sequence[Any], seed: Any = None
 
 def to_pass_arguments(call: Call) -> tuple[Any, ...]:
     tensors, scalars = to_schema(call)
-    return *tensors, call.seed, *scalars
+    return *function_arguments(call), *tensors, call.seed, *scalars
 
 
 def from_pass_arguments(arguments: Sequence[Any]) -> Call:
     """Any arguments after those of `PASS_SCHEMA` are left alone."""
+    functions, arguments = split_functions(arguments)
     seed, *scalars = arguments[len(TENSORS) : PASS_ARGUMENTS]
-    return from_schema(arguments[: len(TENSORS)], scalars, seed)
+    return with_functions(from_schema(arguments[: len(TENSORS)], scalars, seed), functions)

@@ -12,6 +12,7 @@ from sdpa_dispatch_kernels.cpu.vector.target import Target
 from ...core import checks
 from ...core.backend import Backend, Memory, Runner, fused_saved_bytes
 from ...core.devices import Device
+from ...core.functions import FUNCTION_FEATURES
 from ...core.shapes import heads_of
 from ...core.spec import Spec, TileChoice
 from ...core.validate import FLOATS
@@ -40,6 +41,11 @@ def compiler(spec: Spec) -> str | None:
     if spec.device.kind != "cpu" or isinstance(problem := host_target(), Target):
         return None
     return f"needs llvmlite 0.45 or later and executable memory, got {problem}"
+
+
+def operations(spec: Spec) -> str | None:
+    """Functions keep to the [operations that can be fused](programmable.md#what-is-fused)."""
+    return spec.unfused and f"got {spec.unfused}, which the kernels lack"
 
 
 def _load(device: Device, tiles: TileChoice) -> Passes:
@@ -96,6 +102,8 @@ BACKEND = Backend(
         checks.last_dim_stride,
         checks.seq_len,
         checks.gradient,
+        checks.functions,
+        operations,
         compiler,
     ),
     prepare=_prepare,
@@ -112,6 +120,10 @@ BACKEND = Backend(
         "block_table",
         "quantized",
         "key_indices",
+        "score_mod",
+        "mask_mod",
+        "block_mask",
+        *FUNCTION_FEATURES,
     ),
     torch_members=("FLASH_ATTENTION",),
 )

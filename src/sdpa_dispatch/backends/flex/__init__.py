@@ -9,17 +9,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sdpa_dispatch_kernels.call import Call
+from sdpa_dispatch_kernels.call import FULL, Call
 from sdpa_dispatch_kernels.compile_notice import announced_if_slow
 
 from ... import _compat
 from ...core import checks
 from ...core.backend import Backend, Memory, Output, fused_saved_bytes
 from ...core.band import Band, is_visible
-from ...core.functions import FULL, functions_of, mask_functions
+from ...core.functions import Function, functions_of, mask_functions
 from ...core.shapes import in_query_layout
 from ...core.spec import Spec
 from ...core.validate import FLOATS
+from ...functions.program import INDICES
+from ...functions.replay import GuardedReplay
 from ..portable import zero_unused_keys
 from ..sinks import with_sinks
 from ..triton import common
@@ -28,6 +30,17 @@ from . import tiles
 MOST_COMPILATIONS = 64  # of one function with one set of keywords
 _TILE = 128
 _LOWEST = -2e38  # The kernel multiplies scores by log2(e), which would turn finfo.min into -inf.
+_BLOCK_MASK_FIELDS = (
+    "seq_lengths",
+    "BLOCK_SIZE",
+    *(
+        f"{kind}{side}_{part}"
+        for kind in ("", "full_")
+        for side in ("kv", "q")
+        for part in ("num_blocks", "indices")
+    ),
+)
+Indices = tuple[Tensor, Tensor, Tensor, Tensor]
 
 
 def device(spec: Spec) -> str | None:
@@ -63,13 +76,20 @@ def has_functions(spec: Spec) -> str | None:
     return None if spec.has_functions else "needs score_mod, mask_mod or a BlockMask"
 
 
-def attend(call: Call, may_capture: bool = True) -> Output:
-    """To be compiled: by `_run`, or as a part of the user's graph, where what `score_mod` captures is unknown."""
+def modes(spec: Spec) -> str | None:
+    """No dispatch mode or tensor subclass, other than a tracer's."""
+    if spec.traced and not spec.in_graph:
+        return "got a dispatch mode or a tensor subclass, under which FlexAttention would not be compiled"
+    return None
+
+
+def attend(call: Call) -> Output:
+    """To be compiled: by `_run`, or as a part of the user's graph."""
     from torch.nn.attention.flex_attention import AuxRequest, flex_attention
 
     query, options = call.query, call.options
     wants_lse = options.return_lse or call.sinks is not None
-    block_mask = _block_mask(call)
+    block_mask = _own_block_mask(call) if _may_use_own_block_mask(call) else _built_block_mask(call)
     result: Any = flex_attention(
         query,
         zero_unused_keys(call.key, call.seqused_k),
@@ -79,7 +99,7 @@ def attend(call: Call, may_capture: bool = True) -> Output:
         options.scale,
         options.enable_gqa,
         return_aux=AuxRequest(lse=True) if wants_lse else None,
-        kernel_options=tiles.kernel_options(call, _looked_up(call, block_mask, may_capture)),
+        kernel_options=tiles.kernel_options(call, _looked_up(call)),
     )
     out, lse = (result[0], result[1].lse) if wants_lse else (result, None)
     if call.sinks is not None:
@@ -87,13 +107,36 @@ def attend(call: Call, may_capture: bool = True) -> Output:
     return in_query_layout(out, query), lse if options.return_lse else None
 
 
-def _looked_up(call: Call, block_mask: Any, may_capture: bool) -> int:
+def _looked_up(call: Call) -> int:
     """Bytes for each score: of the mask, of a float32 table in `score_mod`, and of a `BlockMask`'s states."""
     mask = 0 if call.attn_mask is None else call.attn_mask.element_size()
-    has_table = call.score_mod is not None and may_capture
-    has_states = call.block_mask is not None and block_mask is not call.block_mask.source
+    has_table = call.score_mod is not None and len(call.score_mod.captured) > 0
+    has_states = call.block_mask is not None and (_learns(call) or not _may_use_own_block_mask(call))
     # A state is one byte, but Triton may pass a whole tile of scores through shared memory to line them up.
     return mask + 4 * int(has_table) + 4 * int(has_states)
+
+
+def _learns(call: Call) -> bool:
+    return (
+        call.score_mod is not None
+        and torch.is_grad_enabled()
+        and any([x.requires_grad for x in call.score_mod.captured])
+    )
+
+
+def _evaluate(
+    function: Function, indices: Indices, score: Any = None, visible: Any = None
+) -> tuple[Tensor, Any]:
+    """Its result and whether it has failed. Its program, unlike its source, means the same on every backend."""
+    arguments = {name: index.long() for name, index in zip(INDICES, indices, strict=True)}
+    replay = GuardedReplay(function.program, arguments | {"score": score}, function.captured, False, visible)
+    return replay.run(), replay.faults
+
+
+def _allows(function: Function, indices: Indices) -> Tensor:
+    """A score on which it fails stays visible, and so becomes NaN."""
+    allowed, faults = _evaluate(function, indices)
+    return allowed if faults is None else allowed | faults
 
 
 def _terms(call: Call) -> tuple[Any, Any, Any]:
@@ -109,16 +152,25 @@ def _terms(call: Call) -> tuple[Any, Any, Any]:
 def _score_mod(call: Call) -> Callable[..., Tensor]:
     (mask, _, offsets), softcap = _terms(call), call.options.softcap
     slopes = None if call.alibi_slopes is None else call.alibi_slopes.float().expand(call.query.shape[:2])
-    own = None if call.score_mod is None else call.score_mod.source
-    is_added = mask is not None and mask.dtype != torch.bool
+    is_added, is_live = (
+        mask is not None and mask.dtype != torch.bool,
+        _mask_mod(call) if _learns(call) else None,
+    )
 
     def score_mod(score: Tensor, b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
         if softcap is not None:
             score = softcap * torch.tanh(score / softcap)
         if slopes is not None:
             score = score - slopes[b, h] * (i + offsets[b] - j).abs()
-        if own is not None:
-            score = own(score, b, h, i, j)
+        indices, faults = (b, h, i, j), []
+        if call.score_mod is not None:
+            score, fault = _evaluate(
+                call.score_mod, indices, score, None if is_live is None else is_live(*indices)
+            )
+            faults.append(fault)
+        faults += [_evaluate(getattr(each, "mask_mod", each), indices)[1] for each in mask_functions(call)]
+        for fault in faults:  # A kernel cannot raise.
+            score = score if fault is None else torch.where(fault, torch.nan, score)
         if is_added:
             bias = mask[b, h, i, j].float()
             score = torch.where(bias == -torch.inf, -torch.inf, score + bias.clamp_min(_LOWEST))
@@ -127,33 +179,57 @@ def _score_mod(call: Call) -> Callable[..., Tensor]:
     return score_mod
 
 
-def _block_mask(call: Call) -> Any:
-    from torch.nn.attention.flex_attention import create_block_mask
-
+def _mask_mod(call: Call) -> Callable[..., Tensor]:
     (mask, used, offsets), tiled = _terms(call), call.block_mask
-    left, right, has_lengths = call.options.left, call.options.right, call.seqused_k is not None
-    has_flags = mask is not None and mask.dtype == torch.bool
-    own = None if call.mask_mod is None else call.mask_mod.source
-    has_own_rules = left is not None or right is not None or own is not None or has_lengths or has_flags
-    if not has_own_rules and (tiled is None or all(side % _TILE == 0 for side in tiled.source.BLOCK_SIZE)):
-        return None if tiled is None else tiled.source
 
     def mask_mod(b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
-        is_live = is_visible(i + offsets[b], j, used[b], left, right)
-        if has_flags:
+        is_live = is_visible(i + offsets[b], j, used[b], call.options.left, call.options.right)
+        if _has_flags(call):
             is_live = is_live & mask[b, h, i, j]
-        if own is not None:
-            is_live = is_live & own(b, h, i, j)
+        if call.mask_mod is not None:
+            is_live = is_live & _allows(call.mask_mod, (b, h, i, j))
         if tiled is not None:
-            is_live = is_live & (tiled.states_at(b, h, i, j) + tiled.mask_mod.source(b, h, i, j) >= FULL)
+            is_live = is_live & (tiled.states_at(b, h, i, j) + _allows(tiled.mask_mod, (b, h, i, j)) >= FULL)
         return is_live
 
+    return mask_mod
+
+
+def _has_flags(call: Call) -> bool:
+    return call.attn_mask is not None and call.attn_mask.dtype == torch.bool
+
+
+def _has_other_rules(call: Call) -> bool:
+    rules = call.options.left, call.options.right, call.mask_mod, call.seqused_k
+    return _has_flags(call) or any([each is not None for each in rules])
+
+
+def _may_use_own_block_mask(call: Call) -> bool:
+    tiled = call.block_mask
+    has_lists = tiled is not None and tiled.lists is not None
+    return has_lists and not _has_other_rules(call) and all([side % _TILE == 0 for side in tiled.block_size])
+
+
+def _own_block_mask(call: Call) -> Any:
+    lists, function = call.block_mask.lists, call.block_mask.mask_mod
+    return type(lists)(
+        **{name: getattr(lists, name) for name in _BLOCK_MASK_FIELDS},
+        mask_mod=lambda b, h, i, j: _allows(function, (b, h, i, j)),
+    )
+
+
+def _built_block_mask(call: Call) -> Any:
+    from torch.nn.attention.flex_attention import create_block_mask
+
+    if call.block_mask is None and not _has_other_rules(call):
+        return None
+    mask, has_flags, has_lengths = _terms(call)[0], _has_flags(call), call.seqused_k is not None
     batches, heads, rows, _ = call.query.shape
     reads = [each.reads for each in mask_functions(call)]
     by_batch = has_lengths or has_flags or any(each[0] for each in reads)
     by_head = (has_flags and mask.stride(1) != 0) or any(each[1] for each in reads)
     return create_block_mask(
-        mask_mod,
+        _mask_mod(call),
         batches if by_batch else None,
         heads if by_head else None,
         rows,
@@ -163,31 +239,31 @@ def _block_mask(call: Call) -> Any:
 
 
 @functools.lru_cache(maxsize=256)
-def _compiled(*kind: Any) -> Callable[[Call, bool], Output]:
+def _compiled(*kind: Any) -> Callable[[Call], Output]:
     """Dynamo counts compilations for each code object, so each kind of call gets a copy of `attend`."""
     copy = FunctionType(attend.__code__.replace(), globals())
     # Without `fullgraph`, it would go on unfused and in quadratic memory once it reached its limit.
     compiled, has_run = torch.compile(copy, fullgraph=True), False
 
-    def run(call: Call, captures: bool) -> Output:
+    def run(call: Call) -> Output:
         nonlocal has_run
         with contextlib.nullcontext() if has_run else announced_if_slow("FlexAttention"):
             has_run = True
-            return compiled(call, captures)
+            return compiled(call)
 
     return run
 
 
 def _run(call: Call) -> Output:
-    sources = [getattr(each, "mask_mod", each).source for each in functions_of(call).values()]
-    codes: list[Any] = [getattr(each, "__code__", type(each)) for each in sources]
+    programs = [getattr(each, "mask_mod", each).program for each in functions_of(call).values()]
+    codes = [tuple(step.name for step in each.steps) for each in programs]
     compiled = _compiled(call.options, call.query.dtype, call.query.shape[3], *codes)
     too_often = (
         f"flex has compiled this call's functions {MOST_COMPILATIONS} times. "
         "If they capture Python numbers that change, capture tensors instead"
     )
     with _compat.recompile_limit(MOST_COMPILATIONS, too_often):
-        return compiled(call, call.score_mod is not None and len(call.score_mod.captured) > 0)
+        return compiled(call)
 
 
 def _memory(spec: Spec) -> Memory:
@@ -212,9 +288,9 @@ BACKEND = Backend(
         checks.gradient,
         checks.transforms,
         has_functions,
-        checks.functions,
+        modes,
     ),
-    prepare=lambda spec: _run,
+    prepare=lambda spec: attend if spec.in_graph else _run,
     memory=_memory,
     features=(
         "align",

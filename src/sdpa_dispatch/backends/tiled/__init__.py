@@ -2,6 +2,7 @@
 
 from ...core import checks
 from ...core.backend import Backend, Memory, fused_saved_bytes
+from ...core.functions import FUNCTION_FEATURES
 from ...core.spec import Spec
 from ...core.validate import FLOATS
 from ..autograd import make_prepare
@@ -46,7 +47,7 @@ BACKEND = Backend(
         "score_mod",
         "mask_mod",
         "block_mask",
-        "shared_capture",
+        *FUNCTION_FEATURES,
     ),
     lowered=("key_indices",),
 )

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -10,7 +11,7 @@ from torch import Tensor
 from sdpa_dispatch_kernels.call import Call, is_prefix_of
 
 from ...core.band import Band
-from ...core.functions import Grid, allowed_by_functions, grid_of, mask_functions
+from ...core.functions import Grid, allowed_by_functions, grid_of, mask_functions, visible_on
 from ...core.views import write_into
 from . import budgets
 from .store import KVReader
@@ -25,28 +26,28 @@ class Listed(Tile):
     indices: Tensor  # (batches, 1 or KV heads, rows, places). Invalid indices are replaced by a valid one.
     counts: Tensor  # which of those are valid
 
-    def _by_head(self, tensor: Tensor) -> Tensor:
+    def by_head(self, tensor: Tensor) -> Tensor:
         kv_heads = tensor.shape[1]
         return tensor if kv_heads == 1 else tensor.repeat_interleave(length(self.heads) // kv_heads, 1)
 
     def grid(self, device: torch.device) -> Grid:
-        return grid_of(device, self.batches, self.heads, self.rows, self._by_head(self.indices))
+        return grid_of(device, self.batches, self.heads, self.rows, self.by_head(self.indices))
 
     def scores_of(self, tensor: Tensor) -> Tensor:
         lines = self._lines_of(tensor)
         if tensor.shape[3] == 1:
             return lines
-        return lines.expand(*self.shape[:3], -1).gather(3, self._by_head(self.indices).expand(self.shape))
+        return lines.expand(*self.shape[:3], -1).gather(3, self.by_head(self.indices).expand(self.shape))
 
     def add_to_scores(self, total: Tensor, part: Tensor) -> None:
         lines = self._lines_of(total)
         batches, heads, rows = (slice(0, size) for size in lines.shape[:3])
-        *firsts, keys = grid_of(total.device, batches, heads, rows, self._by_head(self.indices))
+        *firsts, keys = grid_of(total.device, batches, heads, rows, self.by_head(self.indices))
         places = (*firsts, keys.clamp_max(total.shape[3] - 1).expand(self.shape))
         write_into(lines, lambda own: own.index_put_(places, part, accumulate=True))
 
     def exclude_(self, scores: Tensor, band: Band) -> None:
-        scores.masked_fill_(self._by_head(~self.counts), -math.inf)
+        scores.masked_fill_(self.by_head(~self.counts), -math.inf)
 
 
 class ListedTiling(Tiling):
@@ -82,8 +83,15 @@ class ListedTiling(Tiling):
                         own_batches, own_heads, own_rows, (slice(0, places),), indices=own, counts=counts
                     )
                     if mask_functions(call):
-                        tile.allowed = allowed_by_functions(call, tile.grid(own.device))
+                        tile.allowed = allowed_by_functions(
+                            call, tile.grid(own.device), partial(self._visible, tile)
+                        )
                     yield tile
+
+    def _visible(self, tile: Listed) -> Tensor:
+        return visible_on(tile.grid(tile.indices.device), self._band, self._call.attn_mask) & tile.by_head(
+            tile.counts
+        )
 
     def _elements(self, store: KVReader, tile: Tile) -> Tensor:
         """(lists, places, dim)"""

@@ -23,12 +23,6 @@ def _forward(call: Call, keys: int, keep_stats: bool) -> Result:
 def _backward(
     call: Call, result: Result, grad_out: Tensor, grad_lse: Tensor | None, wanted: Wanted
 ) -> Gradients:
-    if call.score_mod is not None:
-        # As leaves, so that a tile's graph ends at them.
-        flags = iter(wanted.captured)
-        call = call._replace(
-            score_mod=call.score_mod.with_tensors(lambda x: x.detach().requires_grad_(next(flags)))
-        )
     return _tiling(call, call.key.shape[2]).backward(grad_out, grad_lse, wanted)
 
 

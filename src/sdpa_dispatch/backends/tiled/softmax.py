@@ -43,7 +43,7 @@ class Softmax(NamedTuple):
     row_max: Tensor
     row_sum: Tensor  # 0 in a row with no key and no sink
     tanh: Tensor | None  # of the soft cap
-    modified: tuple[Tensor, Tensor] | None  # the scores before and after `score_mod`, with the graph between
+    modified: tuple[Tensor, Tensor] | None  # the scores before `score_mod`, and which end up visible
 
     def lse(self) -> Tensor:
         return (self.row_max + self.row_sum.log()).squeeze(3)
@@ -76,13 +76,15 @@ class TileSoftmax:
             torch.mul(tanh, self._softcap, out=scores)
         if self._slopes is not None:
             scores.addcmul_(tile.scores_of(self._slopes), self._distances(tile), value=-1)
-        modified = None
-        if self._call.score_mod is not None:
-            with torch.set_grad_enabled(for_backward):
-                before = scores.detach().requires_grad_(for_backward)
-                modified = before, self._call.score_mod(tile.grid(scores.device), before).expand(tile.shape)
-            scores = self.scratch.take("modified", tile.shape, self.dtype).copy_(modified[1].detach())
+        score_mod, before, modified = self._call.score_mod, scores, None
+        if score_mod is not None:
+            with torch.no_grad():
+                after, faults = score_mod(tile.grid(scores.device), before)
+            scores = self.scratch.take("modified", tile.shape, self.dtype).copy_(after)
         row_max = self._hide_(scores, tile)
+        if score_mod is not None:
+            score_mod.check(faults, lambda: scores != -math.inf)
+            modified = (before, scores != -math.inf) if for_backward else None
 
         sinks = None if self._sinks is None else tile.scores_of(self._sinks)
         if sinks is not None:
@@ -90,7 +92,7 @@ class TileSoftmax:
         row_max.clamp_(min=torch.finfo(self.dtype).min)  # or an empty row would be -inf minus -inf
         # torch's exp is up to 50 times slower than its exp2 on arguments that underflow.
         scores.sub_(row_max).mul_(_LOG2_E)
-        if self._slopes is not None or modified:
+        if self._slopes is not None or score_mod is not None:
             # A bias gives distant keys subnormal weights, which many processors multiply very slowly.
             torch.threshold_(scores, _FLUSH_BELOW, -math.inf)
         row_sum = scores.exp2_().sum(3, keepdim=True)

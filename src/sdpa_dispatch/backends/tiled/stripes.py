@@ -5,6 +5,7 @@ A mask tensor is never read for this: on an accelerator that would wait for the 
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -12,7 +13,7 @@ import torch
 from sdpa_dispatch_kernels.call import Call
 
 from ...core.band import Band
-from ...core.functions import TiledMask, allowed_by_functions, mask_functions
+from ...core.functions import TiledMask, allowed_by_functions, mask_functions, visible_on
 from . import budgets
 from .tile import ALL, Tile, cut, joined, length, steps
 
@@ -38,10 +39,11 @@ def stripes(call: Call, band: Band) -> Iterator[Tile]:
             continue
         for piece in _by_what_functions_read(call, stripe):
             if is_listed is not None:
-                piece.spans = _listed_spans(piece, is_listed, call.block_mask.source.BLOCK_SIZE)
+                piece.spans = _listed_spans(piece, is_listed, call.block_mask.block_size)
             if not piece.spans:
                 continue
-            piece.allowed = allowed_by_functions(call, piece.grid(call.query.device))
+            grid = piece.grid(call.query.device)
+            piece.allowed = allowed_by_functions(call, grid, partial(visible_on, grid, band, call.attn_mask))
             piece = _narrowed(piece) if piece.allowed.is_cpu else piece
             if piece.spans:
                 yield piece

@@ -17,6 +17,7 @@ from ...core.views import write_into
 from . import budgets
 from .conversions import converted
 from .results import empty_result, zero_gradients
+from .score_mod import through_score_mod
 from .softmax import Softmax, TileSoftmax
 from .store import KVReader
 from .stripes import stripes
@@ -91,8 +92,10 @@ class Tiling:
         if totals.attn_mask is not None:
             tile.add_to_scores(totals.attn_mask, grad_scores)
         if softmax.modified is not None:
-            grad_scores = self._through_score_mod(*softmax.modified, grad_scores, totals)
-            grad_scores = grad_scores.masked_fill(softmax.exponentials == 0, 0)
+            grid = tile.grid(queries.device)
+            grad_scores = through_score_mod(
+                self._call.score_mod, grid, *softmax.modified, grad_scores, totals.captured
+            )
         if softmax.tanh is not None:
             grad_scores.addcmul_(grad_scores, softmax.tanh.square_(), value=-1)
 
@@ -102,21 +105,6 @@ class Tiling:
             write_into(tile.rows_of(totals.query), lambda rows: torch.mul(grad_query, scale, out=rows))
         if totals.key is not None:
             self._add_to_keys(totals.key, grad_scores, queries * scale, tile)
-
-    def _through_score_mod(
-        self, before: Tensor, after: Tensor, grad_after: Tensor, totals: Gradients
-    ) -> Tensor:
-        """The gradient of the scores before it. Those of the tensors that it has captured are added to `totals`."""
-        if not after.requires_grad:
-            return grad_after.zero_()
-        pairs = zip(self._call.score_mod.captured, totals.captured or (), strict=False)
-        learned = {tensor: total for tensor, total in pairs if total is not None}
-        grad_before, *grad_learned = torch.autograd.grad(
-            after, [before, *learned], grad_after.to(after.dtype), materialize_grads=True
-        )
-        for total, gradient in zip(learned.values(), grad_learned, strict=True):
-            total += gradient
-        return grad_before
 
     def _queries(self, tile: Tile) -> Tensor:
         return self._folded(tile.rows_of(self._call.query).to(self.weights.dtype))
