@@ -46,7 +46,7 @@ class QuantizedTensor:
         kind: str,
         dtype: torch.dtype | None = None,
     ) -> None:
-        self.kind = _kind_name(kind)
+        self.kind = kind_name(kind)
         if not isinstance(data, Tensor) or data.dim() == 0 or data.dtype != KINDS[self.kind].storage:
             got = (
                 f"{data.dim()}-D {dtype_name(data.dtype)}"
@@ -72,7 +72,8 @@ class QuantizedTensor:
             raise InvalidArgumentError(f"{name} must be a tensor, got {type(terms).__name__}")
         if terms.device != self.data.device:
             raise InvalidArgumentError(f"{name} is on {terms.device}, but data is on {self.data.device}")
-        lifted = terms[(None,) * (len(self.shape) - terms.dim())]
+        missing = len(self.shape) - terms.dim()
+        lifted = terms[(None,) * missing] if missing else terms
         if (
             lifted.dim() != len(self.shape)
             or any(size not in (1, full) for size, full in zip(lifted.shape[:-1], self.shape, strict=False))
@@ -167,6 +168,11 @@ class QuantizedTensor:
         # Not every device can index fp8 in place.
         self.data.view(torch.uint8)[leading] = codes.view(torch.uint8)
 
+    def written_parts(self) -> list[Tensor]:
+        # What an assignment changes, which is what a caller must save to undo one.
+        terms = (self.scales, self.zero_points) if self._has_terms_for_each_token() else ()
+        return [self.data.view(torch.uint8), *(part for part in terms if part is not None)]
+
     def _has_terms_for_each_token(self) -> bool:
         scales, zero_points = self.scales, self.zero_points
         if self._has_borrowed_terms or (KINDS[self.kind].lowest < 0) != (zero_points is None):
@@ -194,7 +200,7 @@ class QuantizedTensor:
 
 def quantize(x: Tensor, kind: str, group_size: int | None = None) -> QuantizedTensor:
     """Quantises with one scale for each token and head, or for each `group_size` channels of them."""
-    kind = _kind_name(kind)
+    kind = kind_name(kind)
     if not isinstance(x, Tensor) or not x.is_floating_point() or x.dim() == 0 or x.shape[-1] == 0:
         got = f"{tuple(x.shape)} {dtype_name(x.dtype)}" if isinstance(x, Tensor) else type(x).__name__
         raise InvalidArgumentError(f"quantize takes a floating-point tensor with a head dim, got {got}")
@@ -216,7 +222,7 @@ def quantize(x: Tensor, kind: str, group_size: int | None = None) -> QuantizedTe
     return quantized
 
 
-def _kind_name(kind: str) -> str:
+def kind_name(kind: str) -> str:
     name = kind.strip().lower() if isinstance(kind, str) else None
     if name not in KINDS:
         raise unknown("kind", kind, KINDS)
@@ -246,28 +252,28 @@ def _in_groups(values: Tensor, terms: Tensor) -> Tensor:
 def _calibrate(x: Tensor, kind: str, groups: int, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
     """Scales and zero points, with which no code stands for more than `dtype` can hold."""
     _, lowest, highest, _ = KINDS[kind]
-    low, high = torch.aminmax(x.unflatten(-1, (groups, x.shape[-1] // groups)), dim=-1)
-    # The range takes in 0, so that a zero point is itself a code.
-    low, high = low.float().clamp_max(0), high.float().clamp_min(0)
+    grouped = x.unflatten(-1, (groups, x.shape[-1] // groups))
     wide = torch.finfo(torch.float32)
     most = min(torch.finfo(dtype).max, wide.max) * (1 - 2 * wide.eps)
     if lowest < 0:
-        scales = (torch.maximum(-low, high) / highest).clamp_min(wide.tiny)
-        return torch.where(scales.isfinite(), scales.clamp_max(most / highest), scales), None
+        scales = grouped.abs().amax(-1).float() / highest
+        return torch.where(scales.isinf(), scales, scales.clamp(wide.tiny, most / highest)), None
+    # The range takes in 0, so that a zero point is itself a code.
+    low, high = grouped.amin(-1).float().clamp_max(0), grouped.amax(-1).float().clamp_min(0)
     # In halves, since the whole difference could overflow.
     scales = ((high / 2 - low / 2) / (highest / 2)).clamp_min(wide.tiny)
     zero_points = (-low / scales).round()
     fitting = scales.minimum(most / torch.maximum(zero_points, highest - zero_points))
-    return torch.where(scales.isfinite(), fitting, scales), zero_points.to(torch.uint8)
+    return torch.where(scales.isinf(), scales, fitting), zero_points.to(torch.uint8)
 
 
 def _encode(x: Tensor, kind: str, scales: Tensor, zero_points: Tensor | None) -> Tensor:
     storage, lowest, highest, per_element = KINDS[kind]
     # A scale that has underflowed in a narrow dtype decodes every code to 0.
-    codes = (_in_groups(x.float(), scales) / scales.float().unsqueeze(-1)).nan_to_num().flatten(-2)
+    codes = (_in_groups(x.float(), scales) / scales.float().unsqueeze(-1)).nan_to_num_().flatten(-2)
     if zero_points is not None:
         codes = (_in_groups(codes, zero_points) + zero_points.float().unsqueeze(-1)).flatten(-2)
-    codes = (codes if storage.is_floating_point else codes.round()).clamp(lowest, highest)
+    codes = (codes if storage.is_floating_point else codes.round_()).clamp(lowest, highest)
     if per_element == 1:
         return codes.to(storage)
     halves = codes.to(torch.int8).view(torch.uint8) & 15
