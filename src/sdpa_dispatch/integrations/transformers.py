@@ -8,8 +8,11 @@ from torch import Tensor
 
 from .._compat import assert_when_run
 from ..api import scaled_dot_product_attention
+from ..core.arguments import as_count
 from ..errors import InvalidArgumentError
+from ..quantization import kind_name
 from .keyword_mask import KeywordMask, is_capturing, is_in_a_graph, same_document
+from .lazy_dequantized import as_operand
 from .transformers_documents import Packing, attend_documents, attend_packed
 from .transformers_refusals import (
     refuse_lost_documents,
@@ -29,6 +32,26 @@ def register_transformers() -> None:
     AttentionInterface.register("dispatch", attention_forward)
     AttentionMaskInterface.register("dispatch", build_mask)
     install(register_transformers)
+
+
+def kv_cache(
+    config: Any, *, key: str | None = None, value: str | None = None, group_size: int | None = None
+) -> Any:
+    """A transformers `Cache` that appends in place, and whose codes `"dispatch"` reads as they are.
+
+    Args:
+        config: The model's.
+        key, value: A kind of `quantize`, or None for the model's dtype.
+        group_size: The channels that share a scale, by default a whole head.
+    """
+    from .transformers_cache import make_cache
+
+    key, value = (None if kind is None else kind_name(kind) for kind in (key, value))
+    if group_size is not None:
+        group_size = as_count("group_size", group_size, 1)
+        if key is None and value is None:
+            raise InvalidArgumentError("group_size is for a quantised cache, so name a kind as key or value")
+    return make_cache(config, key, value, group_size)
 
 
 def attention_forward(
@@ -113,7 +136,9 @@ def attention_forward(
         mask = _both(documents[:, None, :, None] == documents[:, None, None, :], mask)
     if mask is not None and mask.dtype not in (torch.bool, torch.float32, query.dtype):
         mask = mask.float()
-    out = scaled_dot_product_attention(query, key, value, mask, dropout, seqused_k=used, **keywords)
+    out = scaled_dot_product_attention(
+        query, as_operand(key), as_operand(value), mask, dropout, seqused_k=used, **keywords
+    )
     return out.transpose(1, 2).contiguous(), None
 
 
