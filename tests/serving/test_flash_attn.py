@@ -44,7 +44,7 @@ def defined(q, k, v, dtype=torch.float32, **keywords):
     return out.transpose(-3, -2), lse
 
 
-@pytest.mark.parametrize("name", fa.__all__)
+@pytest.mark.parametrize("name", fa.flash_attn_interface.__all__)
 def test_signatures(name):
     parameters = inspect.signature(getattr(fa, name)).parameters.values()
     shown = (x.name if x.default is x.empty else f"{x.name}={x.default}".replace(" ", "") for x in parameters)

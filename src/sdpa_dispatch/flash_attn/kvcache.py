@@ -7,17 +7,20 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from ..adapters.autocast import autocast_dtype
+from ..api import Operand
 from ..core.arguments import as_window
 from ..core.readable import is_readable
+from ..core.shapes import rearranged
 from ..errors import InvalidArgumentError
+from ..quantization import QuantizedTensor
 from ..varlen import varlen_attn
 from .layout import Window, as_keywords, check_rank, dense
 
 
 def flash_attn_with_kvcache(
     q: Tensor,
-    k_cache: Tensor,
-    v_cache: Tensor,
+    k_cache: Operand,
+    v_cache: Operand,
     k: Tensor | None = None,
     v: Tensor | None = None,
     rotary_cos: Tensor | None = None,
@@ -39,6 +42,8 @@ def flash_attn_with_kvcache(
 
     The cache is (batches, room, Hk, E), or with `block_table` (pages, page size, Hk, E). Rotary embedding applies to
     `q` and `k`. Unless the call is causal or has a window, every row of `q` takes the position of the first.
+
+    Either cache may be a `QuantizedTensor`, which quantises what is written. A call that fails leaves both unchanged.
     """
     cache = _Cache(q, k_cache, v_cache, cache_seqlens, cache_batch_idx, cache_leftpad, block_table)
     keywords = as_keywords(softmax_scale, causal, window_size, softcap, alibi_slopes)
@@ -56,16 +61,27 @@ def flash_attn_with_kvcache(
             steps = torch.arange(q.shape[1], device=q.device) * int(has_band)
             q = _rotated(q, rotary_cos, rotary_sin, positions[:, :1] + steps, rotary_interleaved)
             k = _rotated(k, rotary_cos, rotary_sin, positions, rotary_interleaved)
-        overwritten = k_cache[places], v_cache[places]
-        k_cache[places], v_cache[places] = k, v
+        overwritten = [(part, part[places]) for part in (*_written_parts(k_cache), *_written_parts(v_cache))]
         try:
+            k_cache[places], v_cache[places] = k, v
             return cache.attend(q, k.shape[1], num_splits, return_softmax_lse, keywords)
-        except (RuntimeError, TypeError):  # A refused call changes nothing.
-            k_cache[places], v_cache[places] = overwritten
+        except BaseException:
+            for part, old in overwritten:
+                part[places] = old
             raise
 
 
-def _autocast(name: str, new: Tensor, cache: Tensor) -> Tensor:
+def _written_parts(cache: Operand) -> list[Tensor]:
+    return cache.written_parts() if isinstance(cache, QuantizedTensor) else [cache]
+
+
+def _parts_by_token(cache: Operand) -> list[Tensor]:
+    """As `rearranged` sees them."""
+    parts = cache.parts() if isinstance(cache, QuantizedTensor) else (cache,)
+    return [part.expand(*cache.shape[:3], -1) for part in parts if part is not None]
+
+
+def _autocast(name: str, new: Tensor, cache: Operand) -> Tensor:
     check_rank(name, new)
     is_cast = (
         new.is_floating_point() and new.dtype != torch.float64 and autocast_dtype(new.device) == cache.dtype
@@ -104,10 +120,10 @@ class _Cache:
     """Where each batch's keys lie."""
 
     def __init__(
-        self, q: Tensor, keys: Tensor, values: Tensor, lengths: Any, owners: Any, pads: Any, table: Any
+        self, q: Tensor, keys: Operand, values: Operand, lengths: Any, owners: Any, pads: Any, table: Any
     ) -> None:
         for name, tensor in (("q", q), ("k_cache", keys), ("v_cache", values)):
-            check_rank(name, tensor)
+            check_rank(name, tensor, takes_codes=name != "q")
         if table is not None and (owners is not None or pads is not None):
             raise InvalidArgumentError("block_table takes neither cache_batch_idx nor cache_leftpad")
         lengths = q.new_full(q.shape[:1], lengths, dtype=torch.int32) if isinstance(lengths, int) else lengths
@@ -122,10 +138,10 @@ class _Cache:
                 check_rank(name, tensor, "(batch, pages)" if name == "block_table" else "(batch)")
                 if len(tensor) != len(q) or tensor.is_floating_point():
                     raise InvalidArgumentError(f"{name} takes integers for each of the {len(q)} batches of q")
-        if table is None and owners is None and len(keys) < len(q):
-            raise InvalidArgumentError(f"k_cache has {len(keys)} batches, and q has {len(q)}")
+        if table is None and owners is None and keys.shape[0] < len(q):
+            raise InvalidArgumentError(f"k_cache has {keys.shape[0]} batches, and q has {len(q)}")
         if owners is not None:
-            _check_range("an entry of cache_batch_idx", owners, len(keys))
+            _check_range("an entry of cache_batch_idx", owners, keys.shape[0])
         self.keys, self.values, self.lengths, self.owners, self.pads, self.table = (
             keys,
             values,
@@ -148,13 +164,22 @@ class _Cache:
         """The positions of new tokens, and their pages and slots."""
         if self.lengths is None:
             raise InvalidArgumentError("k and v need cache_seqlens, to say where they go")
+        if self.keys.shape[1] != self.values.shape[1]:
+            raise InvalidArgumentError(
+                f"k_cache and v_cache differ in length: {tuple(self.keys.shape)} and {tuple(self.values.shape)}"
+            )
         for name, new, cache in (("k", k, self.keys), ("v", v, self.values)):
-            if not is_compiling() and cache.is_inference() and not torch.is_inference_mode_enabled():
+            if not (is_compiling() or torch.is_inference_mode_enabled()) and any(
+                part.is_inference() for part in _written_parts(cache)
+            ):
                 raise InvalidArgumentError(
                     f"{name}_cache was made under inference_mode, so it can be written only under inference_mode"
                 )
             fitting = (self.batches, k.shape[1], *cache.shape[2:])
-            if new.shape != fitting or new.dtype != cache.dtype or new.device != cache.device:
+            takes_dtype = new.dtype == cache.dtype or (
+                isinstance(cache, QuantizedTensor) and new.is_floating_point()
+            )
+            if new.shape != fitting or not takes_dtype or new.device != cache.device:
                 raise InvalidArgumentError(
                     f"{name} must be {fitting} {cache.dtype} on {cache.device}, "
                     f"got {tuple(new.shape)} {new.dtype} on {new.device}"
@@ -162,9 +187,9 @@ class _Cache:
         positions = self.lengths[:, None] + torch.arange(k.shape[1], device=k.device)
         _check_range("a new token's place in the cache", positions, self.room)
         pages = self._pages().gather(1, positions // self.keys.shape[1])
-        _check_range("a new token's page in block_table", pages, len(self.keys))
+        _check_range("a new token's page in block_table", pages, self.keys.shape[0])
         # A negative page would count from the end, into another request's tokens. One past the end asserts.
-        pages = pages if is_readable(pages) else pages.masked_fill(pages < 0, len(self.keys))
+        pages = pages if is_readable(pages) else pages.masked_fill(pages < 0, self.keys.shape[0])
         return positions, (pages, positions % self.keys.shape[1])
 
     def _used_after(self, pads: Tensor, ends: Tensor) -> Tensor:
@@ -175,21 +200,23 @@ class _Cache:
             raise InvalidArgumentError("each cache_leftpad must lie between 0 and its cache_seqlens")
         return (ends - pads).masked_fill(is_bad if self.owners is None else is_bad | (self.owners < 0), -1)
 
-    def _packed(self, pads: Tensor, longest: int) -> tuple[Tensor, Tensor, Tensor]:
+    def _packed(self, pads: Tensor, longest: int) -> tuple[Operand, Operand, Tensor]:
         """Keys, values and offsets for `varlen_attn`: a view where there is one, or else `longest` tokens of each."""
         caches, steps = (self.keys, self.values), torch.arange(self.batches + 1, device=pads.device)
         step = self._tokens_between_batches()
         if step is None:
             slots = (pads[:, None] + torch.arange(longest, device=pads.device)).clamp(0, self.room - 1)
-            keys, values = (each[self._pages(), slots].flatten(0, 1) for each in caches)
+            pages = self._pages().expand_as(slots).flatten()
+            keys, values = (each[pages, slots.flatten()] for each in caches)
             return keys, values, steps * longest
         tokens = (self.batches - 1) * step + self.room
-        keys, values = (
-            each[: self.batches].flatten(0, 1)
-            if step == self.room
-            else each.as_strided((tokens, *each.shape[2:]), each.stride()[1:])
-            for each in caches
-        )
+
+        def as_one_run(part: Tensor) -> Tensor:
+            if step == self.room:
+                return part[: self.batches].flatten(0, 1)
+            return part.as_strided((tokens, *part.shape[2:]), part.stride()[1:])
+
+        keys, values = (rearranged(each, as_one_run) for each in caches)
         return keys, values, (steps * step + torch.nn.functional.pad(pads, (0, 1))).clamp_max(tokens)
 
     def _tokens_between_batches(self) -> int | None:
@@ -200,11 +227,17 @@ class _Cache:
             return self.room
         step = self.keys.stride(0) // max(self.keys.stride(1), 1)
         is_whole = all(
-            each.stride(0) == step * each.stride(1) and each.stride(3) == 1
+            part.stride(0) == step * part.stride(1) and each.stride(3) == 1
             for each in (self.keys, self.values)
+            for part in _parts_by_token(each)
         )
         # Autocast would convert what lies between them too, unless it can read the lengths.
-        takes_gaps = is_readable(self.keys) or autocast_dtype(self.keys.device) in (None, self.keys.dtype)
+        takes_gaps = all(
+            not isinstance(each, Tensor)
+            or is_readable(each)
+            or autocast_dtype(each.device) in (None, each.dtype)
+            for each in (self.keys, self.values)
+        )
         return step if is_whole and (step == self.room or (step > self.room and takes_gaps)) else None
 
     def attend(

@@ -2,10 +2,13 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from ..api import scaled_dot_product_attention
+from ..api import Operand, scaled_dot_product_attention
+from ..core.readable import is_readable
 from ..errors import InvalidArgumentError
+from ..quantization import QuantizedTensor
 
 Window = tuple[int, int]
 
@@ -31,15 +34,44 @@ def as_keywords(scale: Any, causal: Any, window_size: Any, softcap: Any, slopes:
     }
 
 
-def check_rank(name: str, tensor: Any, layout: str = "(batch, length, heads, head dim)") -> None:
-    if not isinstance(tensor, Tensor) or tensor.dim() != layout.count(",") + 1:
-        got = tuple(tensor.shape) if isinstance(tensor, Tensor) else type(tensor).__name__
+def needs_lse(dropout_p: float, deterministic: bool, return_attn_probs: bool) -> bool:
+    if dropout_p == 1:  # as `causal=True` is, in the wrong place
+        raise InvalidArgumentError(f"dropout_p must be below 1, got {dropout_p}")
+    if return_attn_probs and dropout_p:
+        raise InvalidArgumentError(
+            "return_attn_probs with dropout asks for the weights, which no fused backend keeps"
+        )
+    # The backends that can return it are those whose backward pass repeats its bits.
+    return bool(return_attn_probs or (deterministic and torch.is_grad_enabled()))
+
+
+def check_rank(
+    name: str, tensor: Any, layout: str = "(batch, length, heads, head dim)", *, takes_codes: bool = False
+) -> None:
+    is_tensor = isinstance(tensor, (Tensor, QuantizedTensor) if takes_codes else Tensor)
+    if not is_tensor or tensor.dim() != layout.count(",") + 1:
+        got = tuple(tensor.shape) if is_tensor else type(tensor).__name__
         raise InvalidArgumentError(f"{name} must be a tensor {layout}, got {got}")
 
 
-def dense(q: Tensor, k: Tensor, v: Tensor, **keywords: Any) -> Any:
+def check_first_offset(cu_seqlens_q: Tensor) -> None:
+    if is_readable(cu_seqlens_q) and cu_seqlens_q.flatten()[:1].any():
+        raise InvalidArgumentError(
+            "cu_seqlens_q must start at 0: it is the sums of the lengths, with a 0 before them"
+        )
+
+
+def unpacked(name: str, packed: Tensor, rank: int) -> tuple[Tensor, ...]:
+    layout = f"({'batch, length' if rank == 5 else 'tokens'}, {len(name)}, heads, head dim)"
+    check_rank(name, packed, layout)
+    if packed.shape[-3] != len(name):
+        raise InvalidArgumentError(f"{name} must be a tensor {layout}, got {tuple(packed.shape)}")
+    return packed.unbind(-3)
+
+
+def dense(q: Tensor, k: Operand, v: Operand, **keywords: Any) -> Any:
     for name, tensor in (("q", q), ("k", k), ("v", v)):
-        check_rank(name, tensor)
+        check_rank(name, tensor, takes_codes=name != "q")
     results = scaled_dot_product_attention(
         q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), **keywords
     )
