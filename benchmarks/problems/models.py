@@ -14,7 +14,7 @@ from .masks import uneven_lengths
 from .tolerance import relative_error
 
 # Against the eager model in float32. Every layer rounds, so these are wider than those of one call.
-_TOLERANCE = {torch.float32: 1e-4, torch.float16: 2e-2, torch.bfloat16: 1e-1}
+TOLERANCE = {torch.float32: 1e-4, torch.float16: 2e-2, torch.bfloat16: 1e-1}
 _MOST_EAGER_TOKENS = 512  # beyond this, timing eager only makes the run long
 
 
@@ -46,7 +46,7 @@ class Model(Problem):
         return replace(self, config=config, dtype=interpretable(self.dtype), checkpoint="", **sizes)
 
     def contest(self, device):
-        model = _built(self._kind, self.family, self.config, self.checkpoint, device)
+        model = built(self._kind, self.family, self.config, self.checkpoint, device)
         length = self.tokens + self.new_tokens
         ids = torch.randint(model.config.vocab_size, (self.batches, length), device=device)
         padding = torch.zeros(self.batches, 1, device=device)
@@ -119,7 +119,7 @@ class Encoder(Problem):
         return replace(self, checkpoint="", shape=shape, config=config)
 
     def contest(self, device):
-        model = _built("AutoModel", self.family, self.config, self.checkpoint, device).eval()
+        model = built("AutoModel", self.family, self.config, self.checkpoint, device).eval()
         encoder = model.encoder if model.config.is_encoder_decoder else model
         signal = torch.randn(self.shape, device=device)
 
@@ -130,25 +130,31 @@ class Encoder(Problem):
         return _contest(model, run, torch.float32, with_eager=False)
 
 
-def _built(kind, family, config, checkpoint, device):
+def built(kind, family, config, checkpoint, device):
     """In float32, with eager attention. `kind` names one of transformers' auto classes."""
     keywords = {"attn_implementation": "eager", "dtype": torch.float32}
     if checkpoint:
         try:
-            return getattr(_transformers(), kind).from_pretrained(checkpoint, **keywords).to(device)
+            return getattr(imported_transformers(), kind).from_pretrained(checkpoint, **keywords).to(device)
         except (ImportError, OSError) as problem:
             raise UnavailableError(f"cannot load {checkpoint}: {summary(problem)}") from problem
     with torch.device(device):
-        config = _transformers().AutoConfig.for_model(family, **config)
-        return getattr(_transformers(), kind).from_config(config, **keywords)
+        config = imported_transformers().AutoConfig.for_model(family, **config)
+        return getattr(imported_transformers(), kind).from_config(config, **keywords)
 
 
-def _transformers():
+def imported_transformers():
     import transformers  # which the other rows do without
 
     transformers.logging.disable_progress_bar()
     sd.register_transformers()
     return transformers
+
+
+@contextmanager
+def attending(model, implementation):
+    model.set_attn_implementation(implementation)
+    yield
 
 
 def _contest(model, run, dtype, with_eager):
@@ -157,14 +163,11 @@ def _contest(model, run, dtype, with_eager):
     # Not `to`, which would also round the rotary frequencies.
     model.load_state_dict({name: x.to(dtype) for name, x in model.state_dict().items()}, assign=True)
 
-    @contextmanager
-    def attending(implementation):
-        model.set_attn_implementation(implementation)
-        yield
-
     implementations = {"ours": "dispatch", "torch": "sdpa"} | ({"torch:eager": "eager"} if with_eager else {})
     contenders = {
-        name: Contender(run, lambda: relative_error(run(), expected), partial(attending, implementation))
+        name: Contender(
+            run, lambda: relative_error(run(), expected), partial(attending, model, implementation)
+        )
         for name, implementation in implementations.items()
     }
-    return Contest(contenders, _TOLERANCE[dtype], {})
+    return Contest(contenders, TOLERANCE[dtype], {})
