@@ -2,6 +2,7 @@
 
 import enum
 import inspect
+import json
 import re
 import textwrap
 from collections.abc import Iterable
@@ -11,6 +12,7 @@ from typing import Any
 import torch
 
 import sdpa_dispatch
+from benchmarks import perplexity, table
 from benchmarks.figures import AGAINST_PEERS
 from benchmarks.results import RECORDED, load
 from sdpa_dispatch import explain, flash_attn
@@ -93,6 +95,38 @@ def headline() -> str:
     )
 
 
+def _cached_step(name: str) -> list[str]:
+    """The time of a `kv_cache` row, its ratio to the default cache, and the share of that cache's bytes."""
+    for row in load(RECORDED)["rows"]:
+        if (row["group"], row["name"]) == ("kv_cache", name) and "torch / ours" in row["figures"]:
+            return [
+                f"{row['contenders']['ours']['seconds'] * 1e3:.0f} ms",
+                f"{row['figures']['torch / ours']:.2f}",
+                f"{row['held_bytes'] / 2**20:.0f} of {row['default_held_bytes'] / 2**20:.0f}",
+            ]
+    return ["not measured"] * 3
+
+
+def cache_kinds() -> str:
+    run = json.loads(perplexity.RECORDED.read_text("utf-8"))
+    columns = ("`key`, `value`", "perplexity", "same top token", "step", "ratio", "MiB held")
+    lines = [table.header(columns)]
+    for name, found in run["caches"].items():
+        kinds = perplexity.CACHES[name]
+        label = _quoted(str(kinds.get(each)) for each in ("key", "value"))
+        label += f", groups of {kinds['group_size']}" if "group_size" in kinds else ""
+        quality = f"{found['perplexity']:.2f}", f"{found['agreement']:.1%}"
+        lines.append(f"| {' | '.join([label, *quality, *_cached_step(f'{name}, 8192')])} |")
+    lines += ["", table.header(("at 256 tokens", "step", "ratio"))]
+    lines += [
+        f"| {' | '.join([name, *_cached_step(f'{name}, 256')[:2]])} |" for name in ("unquantised", "int8")
+    ]
+    return "\n".join(lines) + (
+        f"\n\nQuality is that of {run['model']} in float32, on {run['passages']} passages of {run['tokens']:,} tokens "
+        f"from {run['text']}."
+    )
+
+
 def _entry(name: str, thing: Any, depth: int) -> str:
     """A heading, the call's form without annotations, and the docstring."""
     text = f"{'#' * depth} {name}\n\n"
@@ -137,6 +171,7 @@ def api() -> str:
 PAGES = {
     "docs/api.md": {"api": api},
     "docs/backends.md": {"backends": backends, "shared_checks": shared_checks},
+    "docs/generation.md": {"cache_kinds": cache_kinds},
     "README.md": {"h100": h100_example, "headline": headline},
 }
 
