@@ -169,9 +169,11 @@ def test_a_program_may_edit_a_layer(kind):
     assert values.shape == got.shape
 
 
-def test_codes_are_not_edited_in_place():
-    cache, _ = filled(6, key="int8")
+def test_codes_are_indexed_as_a_tensor_and_not_edited_in_place():
+    cache, given = filled(6, key="int4")
     keys = cache.layers[0].keys
+    for index in (1, (0, slice(1, 3), -1), (..., slice(3, 9)), (0, 0, 0, 5)):
+        assert torch.equal(keys[index], rounded(given, "int4")[index])
     for edit in (keys.zero_, lambda: keys[:, :, 2:].mul_(2), lambda: torch.neg(tokens(6), out=keys)):
         with pytest.raises(RuntimeError, match="would edit a quantised cache in place"):
             edit()

@@ -37,12 +37,8 @@ class LazyDequantized(Tensor):
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         first, name, kwargs = args[0] if args else None, func.overloadpacket.__name__, kwargs or {}
         if isinstance(first, cls):
-            # A view stays a view, so that an edit through it is refused and not lost.
-            is_slice = name in ("slice", "select") and (args[1] if args[1:] else 0) not in (
-                -1,
-                first.dim() - 1,
-            )
-            if is_slice or name in ("detach", "alias"):
+            # A slice of whole tokens stays a view, so that an edit through it is refused and not lost.
+            if name in ("detach", "alias") or (name in ("slice", "select") and not _cuts_head_dim(*args)):
                 return first.map_parts(lambda part: func(part, *args[1:], **kwargs))
             if name in ("to", "_to_copy"):
                 # Layers that share keys send them to their own device.
@@ -74,6 +70,10 @@ class LazyDequantized(Tensor):
 
 def as_operand(tensor: Tensor) -> Tensor | QuantizedTensor:
     return _quantized(tensor) if isinstance(tensor, LazyDequantized) else tensor
+
+
+def _cuts_head_dim(tensor: Tensor, dim: int = 0, *bounds: Any) -> bool:
+    return dim in (-1, tensor.dim() - 1)
 
 
 def _quantized(lazy: LazyDequantized) -> QuantizedTensor:
