@@ -15,6 +15,7 @@ SENSITIVE := -m 'not network' \
 	tests/pytorch/test_checkpointing.py::test_flops_of_packed_sequences \
 	tests/pytorch/test_transforms.py::test_with_default_settings \
 	$(addprefix tests/models/test_families.py::,test_logits_and_gradients test_generation) \
+	tests/models/test_kv_cache.py::test_greedy_search tests/models/test_kv_cache_layers.py \
 	tests/models/test_compiled_models.py::test_packed_documents_train_with_no_mask \
 	tests/models/test_sparse_models.py::test_keys_are_gathered_only_where_few_are_listed \
 	tests/models/test_vision_and_diffusion.py \

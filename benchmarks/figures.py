@@ -25,6 +25,7 @@ def figures_of(row, limits):
         "share of copy": lambda: times["copy"] / times["ours"],
         **{f"{name} / ours": lambda name=name: times[name] / times["ours"] for name in YARDSTICKS},
         "peak / cache": lambda: ours["peak_bytes"] / row["dequantised_bytes"],
+        "cache / default cache": lambda: row["held_bytes"] / row["default_held_bytes"],
         "quantisation error": lambda: row["quantisation_error"],
     }
     if "cache_bytes" in row:

@@ -7,6 +7,7 @@ from ..problems.attention import Attention
 from ..problems.changing import Changing, Cold
 from ..problems.costs import LongWindow, Rescaled, Threaded
 from ..problems.decode import Decode
+from ..problems.kv_cache import CACHES, CachedStep
 from ..problems.masks import Mask
 from ..problems.models import Encoder, Model
 from ..problems.packed import Packed
@@ -22,6 +23,7 @@ DROPOUT = {"dropout_p": 0.1}
 WINDOW = {"window_size": (255, 0)}
 AS_FAST = faster(0.97)
 FEW_TILES = (Target("scratch MiB", most=2),)
+INT8_CACHE = (*faster(2), Target("cache / default cache", most=0.333))
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # The layers of SmolLM2-135M and all-MiniLM-L6-v2. Fewer layers and words keep the run short.
 LLAMA = {
@@ -302,6 +304,10 @@ GROUPS = {
         ),
         Row("Whisper-tiny encoder", Encoder("whisper", "openai/whisper-tiny", (1, 80, 3000)), faster(1)),
         Row("DINOv2-small", Encoder("dinov2", "facebook/dinov2-small", (1, 3, 518, 518)), faster(1)),
+    ],
+    "kv_cache": [
+        *(Row(f"{name}, 8192", CachedStep(name, 8192), INT8_CACHE * (name == "int8")) for name in CACHES),
+        *(Row(f"{name}, 256", CachedStep(name, 256)) for name in ("unquantised", "int8")),
     ],
     "ring": [
         Row(f"2 ranks, {layout}", Ring((1, 4, 4096, 64), 2, layout)) for layout in ("contiguous", "zigzag")

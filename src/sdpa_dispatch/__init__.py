@@ -2,13 +2,13 @@
 
 import sys
 
-from . import distributed, nn
+from . import distributed, flash_attn, nn
 from .api import explain, scaled_dot_product_attention
 from .diagnostics.profile import profile
 from .diagnostics.record import record
 from .errors import InvalidArgumentError, NoBackendError
 from .integrations.patch import patch
-from .integrations.transformers import register_transformers
+from .integrations.transformers import kv_cache, register_transformers
 from .merge import merge_attention
 from .quantization import QuantizedTensor, quantize
 from .selection.decision import Decision, Rejection
@@ -40,6 +40,8 @@ __all__ = [
     "enable_backend",
     "explain",
     "explain_varlen",
+    "flash_attn",
+    "kv_cache",
     "merge_attention",
     "nn",
     "patch",
