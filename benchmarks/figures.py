@@ -4,7 +4,14 @@ import statistics
 
 AGAINST_PEERS = "fastest peer / ours"
 OF_RATE, OF_BANDWIDTH = "share of multiply-add rate", "share of bandwidth"
-YARDSTICKS = ("contiguous", "unquantised", "default scale", "as a batch", "one thread")  # other calls of ours
+YARDSTICKS = (
+    "contiguous",
+    "unquantised",
+    "default scale",
+    "as a batch",
+    "one thread",
+    "plain",
+)  # other calls of ours
 _AVERAGED = ("torch / ours", "best of torch / ours", AGAINST_PEERS)
 
 

@@ -14,6 +14,7 @@ class Definition:
         self.softcap, self.sinks = arguments.get("softcap"), arguments.get("sinks")
         self.scale = arguments.get("scale", self.query.shape[-1] ** -0.5)
         self.slopes = arguments.get("alibi_slopes")
+        self.score_mod = arguments.get("score_mod")
         self.bias = None if pattern else arguments.get("attn_mask")
         self.return_lse = arguments.get("return_lse", False)
         rows, keys = self.query.shape[-2], self.key.shape[-2]
@@ -41,6 +42,8 @@ class Definition:
             score = self.softcap * torch.tanh(score / self.softcap)
         if self.slopes is not None:
             score = score - self.slopes[h] * (q - k).abs()
+        if self.score_mod is not None:
+            score = self.score_mod(score, b, h, q, k)
         if self.bias is not None:
             indices = (b, h, q, k)[-self.bias.dim() :]
             at = tuple(index if size > 1 else 0 for index, size in zip(indices, self.bias.shape, strict=True))

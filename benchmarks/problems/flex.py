@@ -10,7 +10,8 @@ def flex_functions(definition, backend):
         torch.compile(x, backend=backend, dynamic=False) for x in (flex_attention, create_block_mask)
     )
     query, key, sinks = definition.query, definition.key, definition.sinks
-    changes_scores = definition.softcap or definition.slopes is not None or definition.bias is not None
+    terms = definition.softcap, definition.slopes, definition.bias, definition.score_mod
+    changes_scores = any(each is not None for each in terms)
     needs_lse = definition.return_lse or sinks is not None
     keywords = {
         "score_mod": (lambda s, b, h, q, k: definition.score(s, b, h, q, k)) if changes_scores else None,

@@ -12,7 +12,7 @@ from ..problems.masks import Mask
 from ..problems.models import Encoder, Model
 from ..problems.packed import Packed
 from ..problems.peers import AmongPeers
-from ..problems.programmed import RelativeBias, Sparse
+from ..problems.programmed import AgainstFlex, RelativeBias, Sparse, soft_cap
 from ..problems.ring import Ring
 from .row import CAUSAL, KINDS, NO_FLEX, ONLY_TORCH, Row, Target, faster, square
 
@@ -77,6 +77,7 @@ def by_length(series, longest_for_torch, **fields):
 MEANS = {
     "core": Target("torch / ours", 3.0),
     "peers": Target(AGAINST_PEERS, 1.5),
+    "functions": Target("torch / ours", 1.5),
     "pretrained": Target("torch / ours", 1.08),
 }
 GROUPS = {
@@ -198,9 +199,23 @@ GROUPS = {
         ),
         Row(
             "relative bias, train",
-            RelativeBias(Attention(square(1, 4, 8192, 64), train=True)),
+            RelativeBias(Attention(square(1, 4, 8192, 64), train=True, rivals=())),
             (Target("peak MiB", most=300),),
         ),
+        Row(
+            "relative bias, train, 2048",
+            RelativeBias(Attention(MEDIUM, train=True, rivals=())),
+            (Target("ours / plain", most=1.7),),
+        ),
+    ],
+    "functions": [
+        *(
+            Row(name, AgainstFlex(Attention(MEDIUM), name), faster(1))
+            for name in ("ALiBi", "soft cap", "relative bias")
+        ),
+        Row("prefix", AgainstFlex(Attention(MEDIUM, mask=Mask("prefix", 512))), faster(1)),
+        Row("documents", AgainstFlex(Attention(LONG, mask=Mask("uneven documents", 512))), faster(1)),
+        Row("7 x 7 neighbours", AgainstFlex(Attention(LONG, mask=Mask("neighbours", 7))), faster(1)),
     ],
     "packed": [
         Row("8 up to 1024, causal, train", Packed((8, 8, 1024, 64)), faster(1.5)),
@@ -215,6 +230,11 @@ GROUPS = {
         Row(
             "cold cache",
             Cold(Attention(SHORT, train=True, keywords=CAUSAL, rivals=()), is_cached=False),
+            (Target("seconds", most=3),),
+        ),
+        Row(
+            "new function",
+            Cold(Attention(SHORT, train=True, keywords={"score_mod": soft_cap}, rivals=()), is_cached=False),
             (Target("seconds", most=3),),
         ),
         Row(
@@ -328,10 +348,14 @@ GROUPS = {
 
 def _held_to_torch(group, row):
     """Every row that has torch as a rival is held to it, but for those that measure something else."""
-    is_exempt = group in ("ring", "first step") or row.name in (
-        "first call",
-        "dispatch",
-        "relative bias, train",
+    is_exempt = (
+        group in ("ring", "first step")
+        or row.name
+        in (
+            "first call",
+            "dispatch",
+        )
+        or row.name.startswith("relative bias, train")
     )
     has_rival = getattr(row.problem, "rivals", True)
     has_target = any(target.figure in ("torch / ours", AGAINST_PEERS) for target in row.targets)

@@ -62,7 +62,7 @@ def fence_buffers():
 
 
 def _fenced_scratch(count, side):
-    """One thread's cells are the end of the scratch. The first one's first page guards the slots and the mask cache."""
+    """One thread's cells are the end of the scratch. The first page of the first guards all that precedes them."""
     memory = guarded_bytes(count, side)
     if side == "end" and torch.get_num_threads() == 1:
         for cell in range(count // _CELL):

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from sdpa_dispatch_kernels.cpu import launch
+from sdpa_dispatch_kernels.cpu.graph import OPERATIONS, Graph, Node
 from sdpa_dispatch_kernels.cpu.passes import CpuPasses
 from sdpa_dispatch_kernels.cpu.variant import QuantFormat, Variant
 from sdpa_dispatch_kernels.cpu.vector import compiler
@@ -85,6 +86,47 @@ def test_no_object_has_an_undefined_symbol(target):
     for name, variant in KERNELS:
         code = compiler.object_code(launch.write_ir(name, variant, TARGETS[target]), TARGETS[target])
         assert undefined_in(code) == [], (name, variant)
+
+
+def every_operation():
+    """A graph with each of them, in a narrow and a wide dtype."""
+    nodes = [
+        Node("score", torch.float32, ()),
+        Node("i", torch.int64, ()),
+        Node("number", torch.int64, (), (0, False)),
+    ]
+
+    def add(op, dtype, *operands, detail=None):
+        nodes.append(Node(op, dtype, operands, detail))
+        return len(nodes) - 1
+
+    total, two_operands = (
+        0,
+        "add sub mul div pow maximum minimum and or xor floor_divide trunc_divide remainder fmod",
+    )
+    for kind, dtype, first in [
+        ("float", torch.float16, 0),
+        ("float", torch.float64, 0),
+        ("int", torch.int8, 0),
+        ("int", torch.int64, 1),
+    ]:
+        x, y = (
+            add("cast", dtype, first),
+            add("cast", dtype, add("load", torch.bfloat16, 2 if first else 1, detail=0)),
+        )
+        for op in (name for name, kinds in OPERATIONS.items() if kind in kinds and name != "where"):
+            is_test = op in ("eq", "ne", "lt", "le", "gt", "ge")
+            is_binary = is_test or op in two_operands.split() or "shift" in op
+            result = add(op, torch.bool if is_test else dtype, x, *[y] * is_binary)
+            total = add("add", torch.float32, total, add("cast", torch.float32, result))
+    return Graph(tuple(nodes), total)
+
+
+@pytest.mark.parametrize("target", ["x86-64", "AVX-512", "AArch64", "Windows"])
+def test_no_operation_of_a_function_needs_a_helper(target):
+    variant = Variant(torch.float32, 2, 2, score_mod=every_operation())
+    code = compiler.object_code(launch.write_ir("decode", variant, TARGETS[target]), TARGETS[target])
+    assert undefined_in(code) == []
 
 
 @pytest.mark.parametrize("target", TARGETS)

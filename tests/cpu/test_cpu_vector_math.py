@@ -7,7 +7,7 @@ import struct
 import pytest
 import torch
 
-from sdpa_dispatch_kernels.cpu.vector import compiler, denormals, elementary, formats, ir
+from sdpa_dispatch_kernels.cpu.vector import arithmetic, compiler, denormals, elementary, formats, ir
 from sdpa_dispatch_kernels.cpu.vector.memory import Pointer
 from sdpa_dispatch_kernels.cpu.vector.target import Target
 
@@ -107,3 +107,29 @@ def test_the_values_that_softmax_needs_exactly(dtype, target):
     ]:
         found = mapped(function, torch.tensor(x, dtype=dtype), dtype, target)
         torch.testing.assert_close(found, torch.tensor(expected, dtype=dtype), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_the_functions_of_a_score_mod_over_their_whole_domain(dtype, target):
+    sizes = torch.cat([torch.logspace(-30, 30, 400, dtype=dtype), torch.arange(0, 80, 0.25).to(dtype)])
+    values = torch.cat([sizes, -sizes, torch.tensor([math.inf, -math.inf, math.nan])])
+    whole = {"floor": torch.floor, "ceil": torch.ceil, "trunc": torch.trunc, "nearest": torch.round}
+    for name, exact in whole.items():
+        assert_equal(mapped(getattr(arithmetic, name), values, dtype, target), exact(values), 0)
+    # An exponential's error grows with its argument, as it does with that argument's rounding.
+    moderate = values[~((values.abs() > 80) & (values.abs() < 1e4))]
+    for name, ulps in {"exp": 32, "exp2": 3, "expm1": 32, "sigmoid": 32}.items():
+        found = mapped(getattr(arithmetic, name), moderate, dtype, target)
+        assert_equal(found, getattr(torch, name)(moderate.double()), ulps)
+    for name in ("log", "log2", "log10", "log1p"):
+        found = mapped(getattr(arithmetic, name), values, dtype, target)
+        assert_equal(found, getattr(torch, name)(values.double()), 0 if dtype == torch.float32 else 3)
+    bases = values[((values.abs() > 1e-9) & (values.abs() < 1e9)) | (values == 0) | ~values.isfinite()]
+    for exponent in (0.0, 1.5, -3.0, 2.0):
+        found = mapped(lambda x: arithmetic.power(*ir.promote(x, exponent)), bases, dtype, target)  # noqa: B023
+        assert_equal(found, bases.double() ** exponent, 1 if dtype == torch.float32 else 64)
+
+
+def assert_equal(found, exact, ulps):
+    rtol = ulps * torch.finfo(found.dtype).eps
+    torch.testing.assert_close(found, exact.to(found.dtype), rtol=rtol, atol=0, equal_nan=True)

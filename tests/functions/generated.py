@@ -1,5 +1,7 @@
 """Seeded functions, as source text. A step, such as `round`, never gets a value that rounding could tip over it."""
 
+# ruff: noqa: E501
+
 import torch
 import torch.nn.functional as F
 

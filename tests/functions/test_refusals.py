@@ -1,5 +1,6 @@
 """What cannot mean the same for all scores at once is refused by name, and changes nothing."""
 
+import itertools
 import random
 
 import numpy as np
@@ -53,6 +54,7 @@ REFUSED = {
     "Python's or NumPy's generator": [
         lambda s, *_: s * (random.random() < 0.5),
         lambda s, *_: s + np.random.rand(),
+        lambda s, *_, counter=itertools.count(): s + next(counter),  # noqa: B008
     ],
     "writes into a tensor that it has captured": [
         doing(into_an_entry),
@@ -110,7 +112,7 @@ def test_a_custom_gradient_has_no_second(backend):
     table = torch.randn(2, 6, requires_grad=True)
     with (
         sd.sdpa_kernel(backend),
-        pytest.raises((sd.InvalidArgumentError, RuntimeError), match="own gradient|twice"),
+        pytest.raises((sd.InvalidArgumentError, RuntimeError), match=r"own gradient|twice"),
     ):
         out = attention(
             query, key, value, score_mod=lambda s, b, h, i, j: Reversed.apply(s + table[h, j], 2.0)

@@ -169,6 +169,28 @@ def compiled_score_mod(sd):
     assert_close(torch.compile(attend, backend="eager")(*tensors), defined(*tensors, torch.arange(5)))
 
 
+def compiled_score_mod_whole(sd):
+    def attend(*tensors):
+        return sd.scaled_dot_product_attention(*tensors, score_mod=lambda score, b, h, i, j: score + j)
+
+    tensors = operands()
+    compiled = torch.compile(attend, backend="eager", fullgraph=True)
+    assert_close(compiled(*tensors), defined(*tensors, torch.arange(5)))
+
+
+def score_mod(sd):
+    tensors = operands()
+    out = sd.scaled_dot_product_attention(*tensors, score_mod=lambda score, b, h, i, j: score + F.relu(j))
+    assert_close(out, defined(*tensors, torch.arange(5)))
+
+
+def trained_score_mod(sd):
+    tensors, bias = operands(), torch.randn(5, requires_grad=True)
+    with sd.sdpa_kernel("tiled"):
+        out = sd.scaled_dot_product_attention(*tensors, score_mod=lambda score, b, h, i, j: score + bias[j])
+    assert_close(*(torch.autograd.grad(each.square().sum(), bias) for each in (out, defined(*tensors, bias))))
+
+
 def compiled_multihead(sd):
     layer, tokens = torch.nn.MultiheadAttention(16, 2), torch.randn(5, 2, 16)
     expected = layer(tokens, tokens, tokens, need_weights=False)
@@ -234,7 +256,8 @@ def context_parallel(sd):
 
 QUICK_USES = (
     repeated_call, switches, training, autocast, repair, native, cudnn, vmap, forward_mode, dispatch_mode,
-    function_mode, profile, keyword_mask, computing_with_a_mask, packed_documents, jagged, recompiling,
+    function_mode, profile, keyword_mask, computing_with_a_mask, packed_documents, jagged, recompiling, score_mod,
+    trained_score_mod,
     *([jit_trace] if hasattr(torch.jit, "trace") else []),
 )  # fmt: skip
 

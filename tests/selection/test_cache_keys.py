@@ -236,6 +236,11 @@ def keyword_pairs():
     table = learned(zeros(64))
     yield "a learned table", case(score_mod=reading(zeros(64))), case(score_mod=reading(table))
     yield "a table read twice", case(score_mod=reading(table)), case(score_mod=reading(table, twice=True))
+    for what, other in (
+        ("an unfused operation", lambda s, *_: s.sin()),
+        ("a vector", lambda s, *_: s.view(1)[0]),
+    ):
+        yield what, case(score_mod=lambda s, *_: s), case(score_mod=other)
 
 
 def packed_pairs():

@@ -57,9 +57,9 @@ def test_a_change_reaches_codes_and_what_functions_hold():
     zeroed = flat.map_tensors(with_recorded_mods(with_block_mask(call)), torch.zeros_like)
     grid = grid_of(query.device, slice(0, 1), slice(0, 1), slice(0, 4), slice(0, 4))
     assert not any(part.any() for part in zeroed.key.parts())
-    assert not zeroed.score_mod(grid, torch.zeros(1, 1, 4, 4)).any()
+    assert not zeroed.score_mod(grid, torch.zeros(1, 1, 4, 4))[0].any()
     assert not (
-        zeroed.mask_mod(grid).any()
+        zeroed.mask_mod(grid)[0].any()
         or zeroed.block_mask.states.any()
-        or zeroed.block_mask.mask_mod(grid).any()
+        or zeroed.block_mask.mask_mod(grid)[0].any()
     )

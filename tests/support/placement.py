@@ -66,6 +66,8 @@ def moved(thing, empty_like):
     if isinstance(thing, QuantizedTensor):
         parts = (moved(part, empty_like) for part in thing.parts())
         return QuantizedTensor(*parts, kind=thing.kind, dtype=thing.dtype)
+    if hasattr(thing, "with_tensors"):
+        return thing.with_tensors(lambda tensor: moved(tensor, empty_like))
     if isinstance(thing, Call | Packing):
         return thing._make(moved(field, empty_like) for field in thing)
     return thing

@@ -85,7 +85,7 @@ def pack_function(fused: Fused, tensors: Sequence[Tensor], gradients: Sequence[T
     words = list(fused.numbers)
     for load in fused.graph.loads:
         number = fused.graph.nodes[load].detail
-        tensor, gradient = tensors[number], gradients[number] if gradients else None
+        tensor, gradient = tensors[number], gradients[number]
         words += [
             tensor.data_ptr(),
             0 if gradient is None else gradient.data_ptr(),

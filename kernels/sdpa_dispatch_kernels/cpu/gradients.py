@@ -55,7 +55,7 @@ class KeyGradient:
     def add_panel(self, panel: Panel, lhs: Buffer, rows: Buffer) -> None:
         """tile[key, :] += lhs[key, :] . rows"""
         size, rows = self._problem.lanes, rows.at(panel.span.start, 0)
-        with when(self._is_wanted):
+        with when(self._is_wanted), ir.outlined():
             # The matmul takes a few keys at a time, and those past the end must add nothing.
             lhs.fill(panel.lines.stop, panel.lines.stop + SPARE_LINES, lhs.stride, 0)
             for first_vector, width in ir.chunks(ir.ceil_div(self._dim, size), PANEL_VECTORS):

@@ -61,14 +61,18 @@ class Launcher:
         grad_captured: Sequence[Tensor | None] = (),
     ) -> None:
         """`tensors` are the pass's outputs and saved tensors, by their names in the block of arguments."""
+        functions = _functions(call)
+        self._functions = list(functions.values())
+        if functions:
+            tensors = tensors | {"fault": torch.zeros(1, dtype=torch.uint8, device="cpu")}
         # Kept alive here, since some may be copies.
         self._tensors = {name: in_memory(each) for name, each in (_tensors(call) | tensors).items()}
         self._captured: list[Tensor] = []
         self._named = pack_named(_numbers(call), self._tensors)
         graphs = {}
-        for role, function in functions_of(call).items():
-            gradients = grad_captured if role == "score_mod" else ()
+        for role, function in functions.items():
             is_differentiated = role == "score_mod" and name == "backward"
+            gradients = (grad_captured if is_differentiated else None) or [None] * len(function.captured)
             fused = function.fused(tuple(x is not None for x in gradients) if is_differentiated else None)
             captured = [in_memory(each) for each in function.captured]
             self._captured += captured
@@ -107,9 +111,11 @@ class Launcher:
                 raise RuntimeError("torch could not run the attention kernel on its threads")
             memory = out.new_empty(needed, dtype=torch.uint8)
             scratch, scratch_bytes = memory.data_ptr(), needed
+        if self._functions and self._tensors["fault"].item():
+            raise self._functions[0].failure(self._functions)
 
 
-def functions_of(call: Call) -> dict[str, Function]:
+def _functions(call: Call) -> dict[str, Function]:
     if call.score_mod is None and call.mask_mod is None and call.block_mask is None:
         return {}
     found = call.score_mod, call.mask_mod, call.block_mask and call.block_mask.mask_mod

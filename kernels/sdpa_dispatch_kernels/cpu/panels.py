@@ -94,7 +94,9 @@ class Panel:
             yield [first + line for line in range(_LINES_AT_ONCE)]
 
     def _widths(self) -> Iterator[int]:
-        return ir.cases(ir.ceil_div(self.span.length, self._lanes), range(PANEL_VECTORS, 0, -1))
+        """Outlined, or a constant that a function keeps in a register can push an accumulator into memory."""
+        with ir.outlined():
+            yield from ir.cases(ir.ceil_div(self.span.length, self._lanes), range(PANEL_VECTORS, 0, -1))
 
     def multiply(self, out: Buffer, keys: Buffer, queries: Buffer, dim: int) -> None:
         """out[key, row] = keys[key, :] . queries[:, row]"""

@@ -3,12 +3,11 @@
 import math
 from collections.abc import Callable
 
-import torch
 from torch import Tensor
 
 from ..call import Call, Gradients, Result, Wanted, empty_output
 from ..saved import check_saved
-from .launch import Launcher, acc_dtype, functions_of, in_memory, with_unit_stride
+from .launch import Launcher, acc_dtype, in_memory, with_unit_stride
 from .variant import CPU_MAX_DECODE_Q_LEN
 from .vector.target import Target
 
@@ -42,12 +41,8 @@ class CpuPasses:
                 lse.fill_(-math.inf)
                 stats.zero_()
         key, value = (each if isinstance(each, Tensor) else each.data for each in (call.key, call.value))
-        if functions := functions_of(call):
-            written["fault"] = torch.zeros(1, dtype=torch.uint8, device="cpu")
         for name in _kernel_names(call):
             Launcher(name, call, written, self._target).run(query, key, value, out)
-        if functions and written["fault"].item():
-            raise next(iter(functions.values())).failure(list(functions.values()))
         return Result(out=out, lse=lse, stats=stats)
 
     def repeater(self, call: Call) -> Callable[[Call], tuple[Tensor, None]]:
@@ -79,12 +74,7 @@ class CpuPasses:
             key=_allocate(call, key, key.shape[3]) if wanted.key else None,
             value=_allocate(call, value, value.shape[3]) if wanted.value else None,
             attn_mask=None if mask is None else mask.new_zeros(mask.shape, dtype=acc_dtype(call)),
-            captured=tuple(
-                query.new_zeros(call.score_mod.captured[number].shape, dtype=acc_dtype(call))
-                if is_wanted
-                else None
-                for number, is_wanted in enumerate(wanted.captured)
-            ),
+            captured=_captured_gradients(call, wanted) if any(wanted.captured) else None,
         )
         tensors = {
             "stats": result.stats,
@@ -94,12 +84,18 @@ class CpuPasses:
             "grad_key": gradients.key,
             "grad_value": gradients.value,
             "grad_mask": gradients.attn_mask,
-            # Forward has already reported any.
-            "fault": query.new_empty(1, dtype=torch.uint8) if functions_of(call) else None,
         }
         given = {name: tensor for name, tensor in tensors.items() if tensor is not None}
         Launcher("backward", call, given, self._target, gradients.captured or ()).run(query, key, value, out)
         return gradients if mask is None else gradients._replace(attn_mask=given["grad_mask"].to(mask.dtype))
+
+
+def _captured_gradients(call: Call, wanted: Wanted) -> tuple[Tensor | None, ...]:
+    pairs = zip(call.score_mod.captured, wanted.captured, strict=True)
+    return tuple(
+        call.query.new_zeros(each.shape, dtype=acc_dtype(call)) if is_wanted else None
+        for each, is_wanted in pairs
+    )
 
 
 def _row_bias_gradient(mask: Tensor, result: Result, grad_lse: Tensor | None) -> Tensor:

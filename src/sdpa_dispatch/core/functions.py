@@ -48,7 +48,7 @@ class Function:
         def kept(tensor: Tensor) -> Tensor:
             tensor = tensor if role == "score_mod" else tensor.detach()
             is_unsaveable = torch.is_grad_enabled() and tensor.is_inference()
-            return tensor.to(device, copy=is_unsaveable)
+            return tensor.to(device, copy=True) if is_unsaveable or tensor.device != device else tensor
 
         return cls(program, tuple(map(kept, captured)))
 

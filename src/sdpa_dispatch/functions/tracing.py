@@ -29,17 +29,19 @@ _DESCRIPTIONS = {"__get__", "__hash__", "__repr__", "__format__", "__len__", "si
 _DESCRIPTIONS |= {"is_floating_point", "is_complex", "is_contiguous", "element_size", "result_type"}
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _PLAIN_EMBEDDING = {"padding_idx": None, "max_norm": None, "scale_grad_by_freq": False, "sparse": False}
-_REDRAWS = 32
 _IN_PLACE = re.compile(r"[a-z]\w*_|__i(?!nvert|ndex|nt|ter)\w+__")
 _FROM_DATA = ("tensor", "as_tensor", "asarray", "new_tensor")  # These read a list of tensors unseen.
 _BUILT_IN = re.compile(r"\w+Backward\d|AccumulateGrad|CopyBackwards")  # autograd's nodes for ATen's operators
+_REDRAWS = 32
+_MAX_REMEMBERED = 4096
+_repeatable: set[tuple[str, Any]] = set()  # programs, each with the code that has given it twice
 
 
 def trace(
     role: str, source: Callable[..., Any], dtype: torch.dtype, device: torch.device, name: str | None
 ) -> tuple[Program, tuple[Tensor, ...]]:
     name = name or name_of(source)
-    dtype = torch.promote_types(dtype, torch.float32)
+    dtype = dtype if dtype == torch.float64 else torch.float32
     # A graph may be differentiated later, and forward mode ignores `no_grad`.
     is_enabled = torch.is_grad_enabled() or _compat.is_forward_mode() or _compat.is_exporting()
 
@@ -53,13 +55,16 @@ def trace(
             verb = "" if isinstance(error, _ResultError) else "cannot be traced: "
             raise InvalidArgumentError(f"{role} {name} {verb}{error}") from error
 
-    state = _state_of_generators()
     text, transcript = run()
-    # Another thread may have drawn, so the function must also be seen to vary.
-    if state != _state_of_generators() and any(run()[0] != text for _ in range(_REDRAWS)):
-        raise InvalidArgumentError(
-            f"{role} {name} draws from Python's or NumPy's generator, and all scores would get one draw"
-        )
+    if (kind := (text, getattr(source, "__code__", type(source)))) not in _repeatable:
+        if not _repeats(text, lambda: run()[0]):
+            raise InvalidArgumentError(
+                f"{role} {name} changes from one run to the next, as by a draw from Python's or NumPy's "
+                "generator, but all scores would get one run"
+            )
+        if len(_repeatable) >= _MAX_REMEMBERED:
+            _repeatable.clear()
+        _repeatable.add(kind)
     captured = transcript.captured
     if transcript.has_own_backward:
         if _compat.is_transformed():
@@ -74,6 +79,12 @@ def trace(
 
 def name_of(source: Any) -> str:
     return getattr(getattr(source, "func", source), "__name__", type(source).__name__)
+
+
+def _repeats(text: str, run: Callable[[], str]) -> bool:
+    """A draw may decide only a flag, or be another thread's. So after one, the function is run many times."""
+    state = _state_of_generators()
+    return run() == text and (state == _state_of_generators() or all(run() == text for _ in range(_REDRAWS)))
 
 
 def _state_of_generators() -> tuple[Any, ...]:
@@ -99,10 +110,10 @@ def transcribe(
     """
     # Under a checkpoint, reading a saved tensor would run the whole layer again.
     hooks = saved_tensors_hooks(Tensor.detach, Tensor.detach) if with_gradients else contextlib.nullcontext()
+    is_tracked = torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
+    probes = [transcript.argument("score", dtype, is_tracked)] if role == "score_mod" else []
+    probes += [transcript.argument(name, torch.int64, False) for name in INDICES]
     with hooks, transcript.mode():
-        is_tracked = torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
-        probes = [transcript.argument("score", dtype, is_tracked)] if role == "score_mod" else []
-        probes += [transcript.argument(name, torch.int64, False) for name in INDICES]
         with _Probing(transcript, device, with_gradients) if device else transcript.on_probes():
             result = source(*probes)
         _check_result(role, result)

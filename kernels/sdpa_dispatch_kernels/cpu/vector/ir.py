@@ -6,6 +6,7 @@ stay in the machine code.
 
 import contextlib
 import itertools
+import re
 import struct
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
@@ -49,6 +50,7 @@ class Module:
         self.allocations: list[str] = []
         self.lines: list[str] = []
         self.numbers = itertools.count()
+        self.values: dict[str, Value] = {}  # by name
 
     def __str__(self) -> str:
         return "\n".join([*self.declarations, *self.functions])
@@ -78,10 +80,16 @@ def _new_name() -> str:
     return f"n{next(_module.get().numbers)}"
 
 
+def _new_value(type: Type) -> "Value":
+    value = Value(f"%{_new_name()}", type)
+    _module.get().values[value.name] = value
+    return value
+
+
 def instruction(result: Type, text: str) -> "Value":
-    name = f"%{_new_name()}"
-    emit(f"{name} = {text}")
-    return Value(name, result)
+    value = _new_value(result)
+    emit(f"{value.name} = {text}")
+    return value
 
 
 def _arithmetic(on_ints: str, on_floats: str = "", is_reflected: bool = False) -> Any:
@@ -292,9 +300,9 @@ def trailing_zeros(bits: Value) -> Value:
 
 def allocate(type: Type) -> Value:
     """The address of one value on the stack."""
-    name = f"%{_new_name()}"
-    _module.get().allocations.append(f"{name} = alloca {type}")
-    return Value(name, ADDRESS)
+    address = _new_value(ADDRESS)
+    _module.get().allocations.append(f"{address.name} = alloca {type}")
+    return address
 
 
 class Variable:
@@ -319,14 +327,37 @@ def function(name: str, parameters: Sequence[Type], result: Type = VOID) -> Iter
     """Defines a function. One with a result must end with `ret`."""
     current = _module.get()
     current.allocations, current.lines = [], []
-    values = [Value(f"%{_new_name()}", each) for each in parameters]
+    values = list(map(_new_value, parameters))
     yield values
+    _define(
+        f"{result} @{name}", values, [*current.allocations, *current.lines, *["ret void"] * (result == VOID)]
+    )
+
+
+def _define(head: str, parameters: Sequence[Value], body: list[str]) -> None:
     # Without the last attribute, a large frame on Windows calls a helper that nobody links.
     attributes = (
-        f'noinline nounwind "min-legal-vector-width"="{8 * current.target.vector_bytes}" "no-stack-arg-probe"'
+        f'noinline nounwind "min-legal-vector-width"="{8 * target().vector_bytes}" "no-stack-arg-probe"'
     )
-    head = f"define {result} @{name}({', '.join(map(str, values))}) {attributes} {{"
-    current.functions += [head, *current.allocations, *current.lines, *["ret void"] * (result == VOID), "}"]
+    _module.get().functions += [
+        f"define {head}({', '.join(map(str, parameters))}) {attributes} {{",
+        *body,
+        "}",
+    ]
+
+
+@contextlib.contextmanager
+def outlined() -> Iterator[None]:
+    """Makes the body a function of the values that it uses. So it has all the registers, whatever surrounds it."""
+    current, name = _module.get(), _new_name()
+    outer, earlier = (current.allocations, current.lines), dict(current.values)
+    current.allocations, current.lines = [], []
+    yield
+    body = [*current.allocations, *current.lines, "ret void"]
+    used = [earlier[each] for each in dict.fromkeys(re.findall(r"%n\d+", " ".join(body))) if each in earlier]
+    _define(f"internal void @{name}", used, body)
+    current.allocations, current.lines = outer
+    call(f"@{name}", VOID, *used)
 
 
 def define_constant(name: str, number: int) -> None:
