@@ -109,6 +109,22 @@ def highlights(document):
     return "\n".join([header(columns), *(_joined(row[name] for name in columns) for row in rows)])
 
 
+def functions(document):
+    """The rows of `functions`, where FlexAttention stands as torch, and the cost of a learned bias."""
+    columns, rows = ("row", "call", "ours", "torch", "ratio"), {_place(row): row for row in document["rows"]}
+    cells = (
+        dict(zip(_COLUMNS, _cells(row), strict=True)) for row in rows.values() if row["group"] == "functions"
+    )
+    learned, first = rows["programmed/relative bias, train, 2048"], rows["first step/new function"]
+    summary = (
+        f"Their geometric mean is {document['means']['functions']['torch / ours']:.2f}. Training with a learned "
+        f"relative bias at {learned['call']} takes {1 / learned['figures']['plain / ours']:.2f} times the plain call. "
+        f"With no kernel on disk, a new function's first training step takes {first['figures']['seconds']:.1f} s."
+    )
+    head = header([name.replace("torch", "compiled FlexAttention") for name in columns])
+    return "\n".join([head, *(_joined(row[name] for name in columns) for row in cells), "", summary])
+
+
 def means(document):
     lines = [
         f"- The {mean['rows']} {label}: {mean['torch / ours']:.2f}, "
@@ -153,7 +169,7 @@ def peers(document):
 
 def filled(page, document):
     """The page, with each part between `<!-- generated: NAME -->` and `<!-- end -->` written again."""
-    every = (setup, highlights, means, losses, misses)
+    every = (setup, highlights, functions, means, losses, misses)
     parts = {part.__name__: part for part in every}
     return _GENERATED.sub(lambda found: f"{found[1]}\n{parts[found[2]](document)}\n\n{found[3]}", page)
 

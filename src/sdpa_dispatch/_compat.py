@@ -287,7 +287,7 @@ _get_tracing_state = private("torch._C:_get_tracing_state", _NO_JIT_TRACE)
 _set_tracing_state = private("torch._C:_set_tracing_state", _NO_JIT_TRACE)
 _exclude_dispatch_key = private(
     "torch._C:_SetExcludeDispatchKeyGuard",
-    'no score_mod can be trained, nor a compiled model on "dispatch" with packed documents',
+    'functions cannot train or use vectors, nor a compiled model on "dispatch" train on packed documents',
 )
 
 
@@ -378,6 +378,15 @@ def autograd_inside_operator() -> Iterator[None]:
             keys.ADInplaceOrView,
         ):
             stack.enter_context(_exclude_dispatch_key(key, False))
+        yield
+
+
+@contextlib.contextmanager
+def vmap_inside_operator() -> Iterator[None]:
+    """Under a dispatch mode, a custom operator's body also runs with vmap's dispatch keys switched off."""
+    with contextlib.ExitStack() as stack:
+        for name in ("Batched", "VmapMode", "DynamicLayerFrontMode", "DynamicLayerBackMode"):
+            stack.enter_context(_exclude_dispatch_key(getattr(torch.DispatchKey, f"FuncTorch{name}"), False))
         yield
 
 

@@ -143,6 +143,25 @@ def test_compiled(request, backend, fullgraph, seed):
     )
 
 
+@pytest.mark.parametrize("uses_score", [True, False])
+def test_on_flex_a_score_that_ends_at_minus_infinity_passes_no_gradient(with_flex, uses_score):
+    arguments = prepared(operands(), "flex", torch.float32)
+    slope = torch.rand(2, device=device_of("flex"), requires_grad=True)
+    leaves = arguments["query"].requires_grad_(), slope
+
+    def score_mod(s, b, h, i, j):
+        return torch.where(
+            j <= i, (s if uses_score else 1) * (i - j + 1).sqrt() - slope[h] * torch.log1p(i - j), -torch.inf
+        )
+
+    found = []
+    for backend in ("flex", "math"):
+        with sd.sdpa_kernel(backend):
+            out = attention(**arguments, score_mod=score_mod)
+        found.append(torch.autograd.grad(out.sin().sum(), leaves, materialize_grads=True))
+    torch.testing.assert_close(*found, rtol=1e-4, atol=1e-4)
+
+
 def test_flex_stops_at_its_limit_of_compilations(with_flex, monkeypatch):
     monkeypatch.setattr(flex, "MOST_COMPILATIONS", 1)
     arguments = prepared(operands(), "flex", torch.float32)

@@ -117,7 +117,7 @@ def test_the_functions_of_a_score_mod_over_their_whole_domain(dtype, target):
     for name, exact in whole.items():
         assert_equal(mapped(getattr(arithmetic, name), values, dtype, target), exact(values), 0)
     # An exponential's error grows with its argument, as it does with that argument's rounding.
-    moderate = values[~((values.abs() > 80) & (values.abs() < 1e4))]
+    moderate = torch.cat([values[~((values.abs() > 80) & (values.abs() < 1e4))], values.new_tensor([88.5])])
     for name, ulps in {"exp": 32, "exp2": 3, "expm1": 32, "sigmoid": 32}.items():
         found = mapped(getattr(arithmetic, name), moderate, dtype, target)
         assert_equal(found, getattr(torch, name)(moderate.double()), ulps)

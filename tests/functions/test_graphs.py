@@ -188,7 +188,12 @@ def test_a_checkpoint_frees_what_a_function_has_captured(backend):
     def layer(query, key, value, attend=attention):
         bias = weight * 2
         alive.append(weakref.ref(bias))
-        return attend(query, key, value, score_mod=lambda s, b, h, i, j: s.tanh() + bias[b, h, i, j])
+        return attend(
+            query,
+            key,
+            value,
+            score_mod=lambda s, b, h, i, j: s.tanh() + bias[b, h, i, j] * weight[0, 0, 0].exp()[j],
+        )
 
     gc.disable()
     try:
@@ -217,3 +222,35 @@ def test_flops_are_counted():
         out = layer(*inputs)
     assert calls[0].backend.value == "cpu" and counter.get_total_flops() == 2 * 3 * 2 * 11 * 11 * 16
     assert_as_eager(lambda *_: out, layer, inputs)
+
+
+def test_a_compiled_checkpoint_with_a_function_of_vectors():
+    spots = torch.randn(6, 3, requires_grad=True)
+
+    def attend(*tensors, **functions):
+        return checkpoint(lambda *own: attention(*own, **functions), *tensors, use_reentrant=False)
+
+    compiled = torch.compile(attend, fullgraph=True, backend="aot_eager")
+    functions = {"score_mod": lambda s, b, h, i, j: s + (spots[i] * spots[j]).sum()}
+    assert_means_the_same([["cpu", "tiled"]], operands(5, 6), [spots], attend=compiled, **functions)
+
+
+def test_a_symbolic_size_is_not_rounded_to_half_precision():
+    halves = torch.linspace(1, 6e4, 300).half()
+
+    def attend(query):
+        size = query.shape[2]
+        return attention(query, query, query, score_mod=lambda s, b, h, i, j: s + halves[j] / (size * 300))
+
+    query = torch.randn(1, 1, 300, 8)
+    with sd.sdpa_kernel("math"):
+        assert_same(
+            [torch.compile(attend, fullgraph=True, dynamic=True, backend="aot_eager")(query)], [attend(query)]
+        )
+
+
+@pytest.mark.parametrize("ids", [torch.zeros(3, 14, dtype=torch.int8), torch.zeros(3, 0, dtype=torch.int64)])
+def test_a_stored_program_reads_nothing_outside_an_unexpected_tensor(ids):
+    program = torch.export.load(ROOT / "tests" / "fixtures" / "functions-v1.pt2")
+    with pytest.raises(sd.InvalidArgumentError, match="reads a 2-D tensor of int64 that is not empty"):
+        program.graph_module(Layer().table, *operands(14, 14, batches=3), ids)

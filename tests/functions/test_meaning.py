@@ -82,6 +82,12 @@ def under_inference_mode(s, b, h, i, j):
     return s + factor
 
 
+def viewed_under_no_grad(s, *_):
+    with torch.no_grad():
+        view = s.reshape(())
+    return s + (view.tanh() - view) + s.detach().view(1)[0] * s.view(1)[0]
+
+
 def changed_in_place(s, b, h, i, j):
     total, alias = torch.zeros(()), s
     total.add_(s)
@@ -103,6 +109,8 @@ def test_no_grad_passes_the_gradient_straight_through(backend):
     [
         (lambda s, *_: s * s.detach() + s.data, UNFUSED),
         (lambda s, *_: s * (s + 1).detach_(), UNFUSED),
+        (lambda s, *_: s.detach().squeeze() * 0.1 + s, UNFUSED),
+        (viewed_under_no_grad, UNFUSED),
         (with_a_hook, ALL),
         (changed_through_data, UNFUSED),
         (changed_under_no_grad, UNFUSED),
@@ -310,3 +318,57 @@ def test_under_torch_func():
     got = torch.vmap(torch.func.grad(lambda table: loss(attention, table)))(tables)
     expected = [torch.autograd.grad(loss(attention_by_score, x), x)[0] for x in tables.requires_grad_()]
     assert_same(got, expected)
+
+
+def test_a_kernels_plan_does_not_serve_torch_func():
+    query, key, value = (each.detach() for each in operands(5, 6))
+
+    def attend(query):
+        return attention(query, key, value, score_mod=lambda s, *_: s)
+
+    assert_same([attend(query)], torch.vmap(attend)(query[None]))
+
+
+@torch.library.custom_op("tests::sigmoid", mutates_args=())
+def hard_sigmoid(x: torch.Tensor) -> torch.Tensor:
+    return (x + 0.5).clamp(0, 1)
+
+
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+def test_a_custom_operator_is_not_taken_for_torchs_of_that_name():
+    tensors = [each.detach() for each in operands(3, 4)]
+    assert_means_the_same([["cpu", "tiled"]], tensors, score_mod=lambda s, *_: hard_sigmoid(s))
+
+
+def test_complex_numbers_and_one_hot():
+    spots, mix = torch.randn(6, dtype=torch.complex64, requires_grad=True), torch.randn(3)
+
+    def score_mod(s, b, h, i, j):
+        return s - (spots[i] - spots[j] + 1).abs() + (F.one_hot(j % 3, 3) * mix).sum()
+
+    tensors = operands(5, 6)
+    expected = with_gradients(attention_by_score(*tensors, score_mod=score_mod), [spots])
+    for backend in UNFUSED:
+        with sd.sdpa_kernel(backend):
+            torch.testing.assert_close(
+                with_gradients(attention(*tensors, score_mod=score_mod), [spots])[1], expected[1]
+            )
+
+
+def test_a_mask_of_vectors_on_native():
+    kept = torch.tensor([1, 4, 5])
+    assert_means_the_same(
+        ["native"], operands(5, 6), mask_mod=lambda b, h, i, j: (j == kept).any() | (i == j)
+    )
+
+
+@pytest.mark.parametrize("backend", ALL)
+def test_the_least_integer_over_minus_one_ends_no_process(backend):
+    least, signs = torch.tensor([0, -(2**63)] * 3), torch.tensor([1, -1] * 3)
+
+    def score_mod(s, b, h, i, j):
+        return s + torch.div(least[j], signs[j], rounding_mode="trunc") % 2
+
+    tensors = [each.detach() for each in operands(5, 6)]
+    with sd.sdpa_kernel(backend):
+        assert_same([attention(*tensors, score_mod=score_mod)], [attention(*tensors)])

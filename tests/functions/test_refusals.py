@@ -78,6 +78,8 @@ REFUSED = {
         lambda s, b, h, i, j: s + max(i, j),
     ],
     "straight to TorchScript or an autograd.Function": [lambda s, *_: Scaled.apply(s, LEARNED)],
+    "sparse or nested": [lambda s, b, h, i, j, sparse=KEPT.to_sparse(): s + sparse[j]],  # noqa: B008
+    "indexes outside a tensor": [lambda s, b, h, i, j: s + F.embedding(i - j, KEPT.view(16, 1))[0]],
     "more than 10,000 operations": [lambda s, *_: sum(s for _ in range(10**9))],
 }
 

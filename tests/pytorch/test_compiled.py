@@ -8,7 +8,6 @@ from torch.nn.attention import sdpa_kernel as torch_sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right
 
 import sdpa_dispatch as sd
-from sdpa_dispatch.backends.autograd import operators
 from sdpa_dispatch.backends.autograd.schema import to_pass_arguments
 from sdpa_dispatch.core.arguments import as_call
 from support.conformance import EXACT, RUNNABLE, device_of, operands, prepared, results, usual_dtype
@@ -291,13 +290,14 @@ def test_opcheck(backend):
     arguments = prepared({**operands(1), "sinks": torch.randn(2)}, backend, usual_dtype(backend))
     call = as_call(**{name: tensor.requires_grad_() for name, tensor in arguments.items()}, is_causal=True)
     shared = (*to_pass_arguments(call), backend, "")
-    assert set(torch.library.opcheck(operators.forward, shared).values()) == {"SUCCESS"}
+    assert set(torch.library.opcheck(torch.ops.sdpa_dispatch.forward.default, shared).values()) == {"SUCCESS"}
 
     shared = [each.detach() if torch.is_tensor(each) else each for each in shared]
-    out, lse, stats = operators.forward(*shared)
+    out, lse, stats = torch.ops.sdpa_dispatch.forward.default(*shared)
     wanted = [True, True, True, False, True]
     checks = torch.library.opcheck(
-        operators.backward, (*shared, out, lse, stats, torch.randn_like(out), None, wanted)
+        torch.ops.sdpa_dispatch.backward.default,
+        (*shared, out, lse, stats, torch.randn_like(out), None, wanted),
     )
     assert set(checks.values()) == {"SUCCESS"}
 

@@ -19,7 +19,7 @@ from ..core.backend import Output
 from ..core.functions import Function, TiledMask, block_states
 from ..core.validate import validate
 from ..functions.indexing import ScalarIndexing
-from ..functions.tracing import name_of
+from ..functions.tracing import Query, name_of
 from ..runtime import tracing
 
 
@@ -66,15 +66,17 @@ def _placeholders(role: str, query: Tensor) -> list[Tensor]:
 
 
 def _tracing(role: str, name: str, dtype: torch.dtype, device: torch.device, subgraph: Any) -> Any:
-    def run(*inputs: Any) -> tuple[Tensor]:
+    def run(*inputs: Any) -> tuple[Tensor, ...]:
+        counts = []
+
         def source(*scalars: Tensor) -> Tensor:
-            return subgraph(
-                *(scalars[each.position] if hasattr(each, "position") else each for each in inputs)
-            )[0]
+            outputs = subgraph(*(scalars[x.position] if hasattr(x, "position") else x for x in inputs))
+            counts.append(len(outputs))
+            return outputs[0]
 
         token: Any = torch.zeros((), device=device)
-        token.function = Function.of(role, source, dtype, device, name)
-        return (token,)
+        token.function = Function.of(role, name, source, Query(dtype, device, torch.is_grad_enabled()))
+        return (token,) * counts[0]  # Inside a checkpoint, Dynamo adds outputs that nothing reads.
 
     return run
 

@@ -12,8 +12,10 @@ from sdpa_dispatch_kernels.call import Call
 from .. import _compat
 from ..core.backend import Output
 from ..core.functions import Function, TiledMask, functions_of
+from ..core.spec import needed_gradients
 from ..core.validate import check_block_mask, validate
 from ..errors import InvalidArgumentError
+from ..functions.tracing import Query, name_of
 from .compiled_functions import run_under_dynamo
 
 
@@ -53,9 +55,10 @@ def _checked(call: Call) -> Call:
 
 def with_recorded_mods(call: Call) -> Call:
     call, query = _checked(call), call.query
+    like = Query(query.dtype, query.device, bool(needed_gradients(call._replace(score_mod=None))))
 
     def traced(role: str, source: Any) -> Any:
-        return None if source is None else Function.of(role, source, query.dtype, query.device)
+        return None if source is None else Function.of(role, name_of(source), source, like)
 
     tiled: Any = call.block_mask
     if tiled is not None:

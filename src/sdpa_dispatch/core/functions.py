@@ -15,11 +15,11 @@ from sdpa_dispatch_kernels.call import FULL, PARTIAL, Call
 from sdpa_dispatch_kernels.cpu.graph import Fused
 
 from .. import _compat
-from ..errors import InvalidArgumentError
+from ..errors import InvalidArgumentError, dtype_name
 from ..functions.fusion import fused
 from ..functions.program import INDICES, Program
 from ..functions.replay import GuardedReplay
-from ..functions.tracing import trace
+from ..functions.tracing import Query, trace
 from .band import Band, is_visible
 from .readable import is_readable
 
@@ -34,23 +34,11 @@ class Function:
     batches: Tensor | None = None  # in a part of a call, the `b` of each of its batches
 
     @classmethod
-    def of(
-        cls,
-        role: str,
-        source: Callable[..., Any],
-        dtype: torch.dtype,
-        device: torch.device,
-        name: str | None = None,
-    ) -> "Function":
-        """For a query of this dtype and device."""
-        program, captured = trace(role, source, dtype, device, name)
-
-        def kept(tensor: Tensor) -> Tensor:
-            tensor = tensor if role == "score_mod" else tensor.detach()
-            is_unsaveable = torch.is_grad_enabled() and tensor.is_inference()
-            return tensor.to(device, copy=True) if is_unsaveable or tensor.device != device else tensor
-
-        return cls(program, tuple(map(kept, captured)))
+    def of(cls, role: str, name: str, source: Callable[..., Any], query: Query) -> "Function":
+        program, captured = trace(role, name, source, query)
+        return cls(
+            program, tuple(_kept(x if role == "score_mod" else x.detach(), query.device) for x in captured)
+        )
 
     @property
     def reads(self) -> tuple[bool, ...]:
@@ -86,6 +74,14 @@ class Function:
         found = fused(self.program, learned)
         if isinstance(found, str):  # A program that was exported elsewhere may name the cpu backend.
             raise NotImplementedError(f"{self.program} uses {found}, which the cpu kernels lack")
+        # A graph may be given other tensors than it was traced with, which a kernel would read outside of.
+        for node in (found.graph.nodes[load] for load in found.graph.loads):
+            tensor, rank = self.captured[node.detail], len(node.operands)
+            if tensor.dtype != node.dtype or tensor.dim() != rank or tensor.numel() == 0:
+                raise InvalidArgumentError(
+                    f"{self.program} reads a {rank}-D tensor of {dtype_name(node.dtype)} that is not empty, "
+                    f"got {dtype_name(tensor.dtype)} of shape {tuple(tensor.shape)}"
+                )
         return found
 
     @staticmethod
@@ -167,6 +163,17 @@ class TiledMask:
     def of_batches(self, batches: Tensor) -> "TiledMask":
         states = self.states[batches] if len(self.states) > 1 else self.states
         return TiledMask(states, self.block_size, self.mask_mod.of_batches(batches))
+
+
+def _kept(tensor: Tensor, device: torch.device) -> Tensor:
+    """On the query's device, and fit to be saved for backward."""
+    if tensor.device == device and not (torch.is_grad_enabled() and tensor.is_inference()):
+        return tensor
+    if tensor.dim() == 0 and not tensor.requires_grad and is_readable(tensor):
+        return torch.full(
+            (), tensor.item(), dtype=tensor.dtype, device=device
+        )  # A copy would wait for the device.
+    return tensor.to(device, copy=True)
 
 
 def block_states(block_mask: Any) -> Tensor:

@@ -12,7 +12,7 @@ from sdpa_dispatch_kernels.cpu.graph import DTYPES, MAX_NARROW, MAX_NODES, OPERA
 
 from .. import _compat
 from ..errors import dtype_name
-from .program import ARGUMENT, CAST, CONSTANT, DETACH, LOOKUP, Program, Ref, Step, pruned, to_text
+from .program import ARGUMENT, CAST, CONSTANT, DETACH, LOOKUP, Program, Ref, Step, pruned, short_name, to_text
 from .replay import Replay
 from .tracing import transcribe
 from .transcript import Transcript
@@ -77,7 +77,7 @@ def _retraced(program: Program, learned: tuple[bool, ...] | None) -> tuple[Progr
     """With torch's own decompositions and derivatives. Also returns the old number of each captured tensor."""
 
     def decomposition_for(op: Any) -> Any:
-        return None if op.overloadpacket.__name__ in _KNOWN else _compat.decomposition_for(op)
+        return None if short_name(op) in _KNOWN else _compat.decomposition_for(op)
 
     def source(*probes: Tensor) -> Tensor:
         arguments = dict(zip(("score", "b", "h", "i", "j")[-len(probes) :], probes, strict=True))

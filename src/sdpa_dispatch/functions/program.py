@@ -71,13 +71,24 @@ class Program:
     def captured_count(self) -> int:
         return len({step.args[0] for step in self.steps if step.op == LOOKUP})
 
+    @property
+    def may_give_infinity(self) -> bool:
+        """By a constant or a logarithm. A table's entry may be infinite too, but has a finite derivative."""
+        return "Infinity" in self.text or "aten.log" in self.text.replace("aten.logical", "")
+
     @cached_property
     def has_vector_steps(self) -> bool:
         return any(step.shape or step.dtype is None for step in self.steps)
 
 
+def short_name(op: Any) -> str:
+    """A custom operator keeps its namespace, since it need not mean what torch's of that name does."""
+    name = op.overloadpacket.__name__
+    return name if op.namespace in ("aten", "prims") else f"{op.namespace}::{name}"
+
+
 def is_pointwise(op: Any) -> bool:
-    return torch.Tag.pointwise in op.tags or op.overloadpacket.__name__ in _ALSO_POINTWISE
+    return torch.Tag.pointwise in op.tags or short_name(op) in _ALSO_POINTWISE
 
 
 def mapped(kind: Any, change: Callable[[Any], Any], holder: Any) -> Any:
@@ -134,7 +145,7 @@ def parse(text: str) -> Program:
         own_name, pointwise = op, op in (CAST, DETACH)
         if "." in op:
             op = functools.reduce(getattr, op.split("."), torch.ops)
-            own_name = op.overloadpacket.__name__
+            own_name = short_name(op)
             pointwise = is_pointwise(op) and dtype is not None and not shape
         steps.append(Step(op, own_name, tuple(args), kwargs, dtype, tuple(shape), operands, pointwise, reads))
     return Program(text, role, name, tuple(steps), result, gradients and tuple(map(tuple, gradients)))

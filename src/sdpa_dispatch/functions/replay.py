@@ -181,7 +181,10 @@ class GuardedReplay(Replay):
         if step.name in DIVISIONS and not step.dtype.is_floating_point and isinstance(step.args[1], Ref):
             divisor = operands[step.args[1].step]
             self._note(divisor == 0)
-            operands[step.args[1].step] = torch.where(divisor == 0, 1, divisor)
+            dividend = operands[step.args[0].step] if isinstance(step.args[0], Ref) else step.args[0]
+            # The least integer over -1 would end the process. Over 1, it gives what wrapping would.
+            overflows = (divisor == -1) & (dividend == torch.iinfo(step.dtype).min) & step.dtype.is_signed
+            operands[step.args[1].step] = torch.where((divisor == 0) | overflows, 1, divisor)
         if step.is_pointwise or step.name == OUTPUT or not self.is_grid:
             return super().apply(step, operands)
         apply = super().apply
@@ -190,7 +193,8 @@ class GuardedReplay(Replay):
             return apply(step, dict(zip(operands, own, strict=True)))
 
         try:
-            return _over_grid(on_scalars, GRID_DIMS, *operands.values())
+            with _compat.vmap_inside_operator():
+                return _over_grid(on_scalars, GRID_DIMS, *operands.values())
         except (IndexError, RuntimeError) as error:
             raise InvalidArgumentError(f"{self.program} failed in {step.name}: {error}") from error
 

@@ -4,44 +4,41 @@ So backward sees the tensors that were captured at the call, whatever the functi
 """
 
 import contextlib
-import functools
-import operator
 import random
 import re
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import saved_tensors_hooks
-from torch.overrides import TorchFunctionMode
 
 from .. import _compat
 from ..errors import InvalidArgumentError, dtype_name
-from .indexing import index_by_scalars, is_scalar_index
-from .program import INDICES, Program, leaves, mapped, pruned, to_text
-from .transcript import READS_A_VALUE, WRITES, WRITES_AN_ARGUMENT, Transcript
+from .probing import Probing, check_unwrapped
+from .program import INDICES, Program, pruned, to_text
+from .transcript import Transcript
 
-# These say nothing of a tensor's value. Whatever else returns no tensor would be frozen at its value on zeros.
-_DESCRIPTIONS = {"__get__", "__hash__", "__repr__", "__format__", "__len__", "size", "dim", "numel"}
-_DESCRIPTIONS |= {"is_floating_point", "is_complex", "is_contiguous", "element_size", "result_type"}
-_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
-_PLAIN_EMBEDDING = {"padding_idx": None, "max_norm": None, "scale_grad_by_freq": False, "sparse": False}
-_IN_PLACE = re.compile(r"[a-z]\w*_|__i(?!nvert|ndex|nt|ter)\w+__")
-_FROM_DATA = ("tensor", "as_tensor", "asarray", "new_tensor")  # These read a list of tensors unseen.
 _BUILT_IN = re.compile(r"\w+Backward\d|AccumulateGrad|CopyBackwards")  # autograd's nodes for ATen's operators
 _REDRAWS = 32
 _MAX_REMEMBERED = 4096
 _repeatable: set[tuple[str, Any]] = set()  # programs, each with the code that has given it twice
 
 
+class Query(NamedTuple):
+    """What tracing needs to know of a call."""
+
+    dtype: torch.dtype
+    device: torch.device
+    has_gradient: bool  # its scores may need one
+
+
 def trace(
-    role: str, source: Callable[..., Any], dtype: torch.dtype, device: torch.device, name: str | None
+    role: str, name: str, source: Callable[..., Any], query: Query
 ) -> tuple[Program, tuple[Tensor, ...]]:
-    name = name or name_of(source)
-    dtype = dtype if dtype == torch.float64 else torch.float32
+    dtype = query.dtype if query.dtype == torch.float64 else torch.float32
     # A graph may be differentiated later, and forward mode ignores `no_grad`.
     is_enabled = torch.is_grad_enabled() or _compat.is_forward_mode() or _compat.is_exporting()
 
@@ -49,24 +46,23 @@ def trace(
         transcript = Transcript()
         try:
             with _compat.untraced_grad_mode(is_enabled and role == "score_mod"):
-                found = transcribe(transcript, role, source, dtype, device, with_gradients)
+                found = transcribe(transcript, role, source, dtype, query.device, with_gradients)
             return to_text(role, name, transcript.steps, *found), transcript
         except Exception as error:  # Whatever a user's function raises, it is named.
             verb = "" if isinstance(error, _ResultError) else "cannot be traced: "
             raise InvalidArgumentError(f"{role} {name} {verb}{error}") from error
 
     text, transcript = run()
-    if (kind := (text, getattr(source, "__code__", type(source)))) not in _repeatable:
-        if not _repeats(text, lambda: run()[0]):
-            raise InvalidArgumentError(
-                f"{role} {name} changes from one run to the next, as by a draw from Python's or NumPy's "
-                "generator, but all scores would get one run"
-            )
-        if len(_repeatable) >= _MAX_REMEMBERED:
-            _repeatable.clear()
-        _repeatable.add(kind)
+    if not _is_repeatable(source, text, lambda: run()[0]):
+        raise InvalidArgumentError(
+            f"{role} {name} changes from one run to the next, as by a draw from Python's or NumPy's generator, "
+            "but all scores would get one run"
+        )
     captured = transcript.captured
-    if transcript.has_own_backward:
+    is_differentiated = (
+        query.has_gradient or _compat.is_exporting() or _compat.is_forward_mode() or _compat.is_transformed()
+    )
+    if transcript.has_own_backward and (is_differentiated or any(each.requires_grad for each in captured)):
         if _compat.is_transformed():
             raise InvalidArgumentError(
                 f"{role} {name} defines its own gradient, which torch.func cannot follow"
@@ -81,10 +77,25 @@ def name_of(source: Any) -> str:
     return getattr(getattr(source, "func", source), "__name__", type(source).__name__)
 
 
-def _repeats(text: str, run: Callable[[], str]) -> bool:
-    """A draw may decide only a flag, or be another thread's. So after one, the function is run many times."""
+def _is_repeatable(source: Any, text: str, run: Callable[[], str]) -> bool:
+    """Asked once for each program. A tracer or a selective checkpoint would count the extra runs, so gets none."""
+    kind = text, getattr(source, "__code__", type(source))
+    if kind in _repeatable or _compat.count_dispatch_modes() or torch.compiler.is_compiling():
+        return True
     state = _state_of_generators()
-    return run() == text and (state == _state_of_generators() or all(run() == text for _ in range(_REDRAWS)))
+    with contextlib.nullcontext() if _compat.is_transformed() else _own_saved_tensors():
+        # A draw may decide only a flag, or be another thread's. So after one, the function is run many times.
+        if run() != text or (state != _state_of_generators() and any(run() != text for _ in range(_REDRAWS))):
+            return False
+    if len(_repeatable) >= _MAX_REMEMBERED:
+        _repeatable.clear()
+    _repeatable.add(kind)
+    return True
+
+
+def _own_saved_tensors() -> Any:
+    """A checkpoint would count what autograd saves, and run the whole layer again to read it."""
+    return saved_tensors_hooks(Tensor.detach, Tensor.detach)
 
 
 def _state_of_generators() -> tuple[Any, ...]:
@@ -108,16 +119,14 @@ def transcribe(
 
     `device` is where the arguments appear to be. It is None for a source that asks the transcript for its lookups.
     """
-    # Under a checkpoint, reading a saved tensor would run the whole layer again.
-    hooks = saved_tensors_hooks(Tensor.detach, Tensor.detach) if with_gradients else contextlib.nullcontext()
     is_tracked = torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
     probes = [transcript.argument("score", dtype, is_tracked)] if role == "score_mod" else []
     probes += [transcript.argument(name, torch.int64, False) for name in INDICES]
-    with hooks, transcript.mode():
-        with _Probing(transcript, device, with_gradients) if device else transcript.on_probes():
+    with _own_saved_tensors() if with_gradients else contextlib.nullcontext(), transcript.mode():
+        with Probing(transcript, device, with_gradients) if device else transcript.on_probes():
             result = source(*probes)
         _check_result(role, result)
-        _check_unwrapped(transcript, result)
+        check_unwrapped(transcript, result)
         result = transcript.probe_for(result)
         step = transcript.ref(result).step
         if result.grad_fn is not None:
@@ -135,13 +144,6 @@ def _check_result(role: str, result: Any) -> None:
         got = f"a Python {type(result).__name__}"
     kind = "floating-point" if role == "score_mod" else "bool"
     raise _ResultError(f"must return a scalar {kind} tensor, got {got}")
-
-
-def _check_unwrapped(transcript: Transcript, tensor: Tensor) -> None:
-    """torch.func wraps the result of whatever `_Probing` does not see, which would then pass for a captured tensor."""
-    inner = torch.func.debug_unwrap(tensor)
-    if inner is not tensor and transcript.depends(inner):
-        raise ValueError("torch.func cannot follow an autograd.Function or TorchScript in it")
 
 
 def _inspect_graph(transcript: Transcript, last: Any) -> None:
@@ -170,147 +172,3 @@ def _differentiate(transcript: Transcript, result: Tensor) -> list[tuple[int, in
         found = torch.autograd.grad(result, list(inputs.values()), grad, allow_unused=True)
         pairs = zip(inputs, found, strict=True)
         return [(step, transcript.ref(each, True).step) for step, each in pairs if each is not None]
-
-
-class _Probing(TorchFunctionMode):
-    """Puts probes in the place of captured tensors, and does what never reaches the dispatcher."""
-
-    def __init__(self, transcript: Transcript, device: torch.device, keeps_saved_tensors: bool) -> None:
-        super().__init__()
-        self._transcript, self._device, self._is_transformed = transcript, device, _compat.is_transformed()
-        # The caller's hooks may move or read what autograd saves. torch.func allows none.
-        self._hooks: Any = saved_tensors_hooks(_dropped, _dropped)
-        if keeps_saved_tensors or self._is_transformed:
-            self._hooks = contextlib.nullcontext()
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        transcript, kwargs = self._transcript, kwargs or {}
-        if func is Tensor.__getitem__:
-            bounds = [(each.start, each.stop, each.step) for each in leaves(slice, args[1])]
-            if any(map(transcript.depends, leaves(Tensor, bounds))):
-                raise ValueError("the bounds of a slice depend on its arguments")
-            if any(map(transcript.depends, leaves(Tensor, args))):
-                index = mapped(torch.SymInt, lambda size: self._as_tensor(size, torch.int64), args[1])
-                entries = index if isinstance(index, tuple) else (index,)
-                is_plain = all(type(each) is int or is_scalar_index(each) for each in entries)
-                found = self._look_up(args[0], entries) if is_plain else None
-                return index_by_scalars(args[0], index, self._call) if found is None else found
-        return self._call(func, *args, **kwargs)
-
-    def _call(self, func: Any, /, *args: Any, **kwargs: Any) -> Any:
-        transcript, tensors = self._transcript, list(leaves(Tensor, (args, kwargs)))
-        for each in tensors if self._is_transformed else ():
-            _check_unwrapped(transcript, each)
-        if not any(map(transcript.depends, tensors)):
-            return func(*args, **kwargs)
-        name = func.__name__
-        if (found := self._as_lookup(func, name, args, kwargs)) is not None:
-            return found
-        if name == "__get__" and func.__self__.__name__ == "device":
-            return self._device
-        if name in ("__setitem__", "__set__"):
-            raise ValueError("it assigns to an element or an attribute; use torch.where")
-        if kwargs.get("out") is not None:
-            raise ValueError(WRITES_AN_ARGUMENT.format(name))
-        if name in _FROM_DATA and any(
-            isinstance(x, (list, tuple)) and any(map(transcript.depends, leaves(Tensor, x))) for x in args
-        ):
-            raise ValueError(READS_A_VALUE.format(f"torch.{name}, unlike torch.stack"))
-        for each in tensors:
-            self._fix_sizes(each)
-        if _has_symbols(args, kwargs):
-            return self._call_with_symbols(func, args, kwargs, tensors)
-        args, kwargs = mapped(Tensor, transcript.probe_for, (args, kwargs))
-        try:
-            with transcript.on_probes(), self._hooks:
-                result = func(*args, **kwargs)
-        except (
-            RuntimeError
-        ) as error:  # autograd objects first, in terms of a leaf that the user does not have
-            if _IN_PLACE.fullmatch(name) and transcript.is_captured(args[0]):
-                raise ValueError(WRITES) from error
-            raise
-        if name in ("register_hook", "retain_grad"):
-            transcript.has_own_backward = True
-        elif name == "__get__" and func.__self__.__name__ == "grad_fn":
-            raise ValueError("it reads grad_fn")
-        elif name not in _DESCRIPTIONS and not any(True for _ in leaves(Tensor, result)):
-            raise ValueError(READS_A_VALUE.format(name))
-        return result
-
-    def _as_lookup(self, func: Any, name: str, args: Any, kwargs: Any) -> Any:
-        """Folds `table[h][j]`, `x, y = spots[i]` and an embedding into reads of single entries."""
-        if name == "embedding" and kwargs.items() >= _PLAIN_EMBEDDING.items() and is_scalar_index(args[0]):
-            return index_by_scalars(args[1], args[0], self._call)
-        if func is torch.ops.aten.index.Tensor and all(map(is_scalar_index, args[1])):
-            return self._look_up(args[0], args[1])
-        if name == "__getitem__" and all(type(each) is int for each in args[1]):
-            return self._look_up(args[0], args[1])
-        if name == "unbind" and args[1:] in ((), (0,)) and not kwargs and self._transcript.lookup_of(args[0]):
-            self._fix_sizes(args[0])
-            return tuple(self._look_up(args[0], [index]) for index in range(len(args[0])))
-        return None
-
-    def _look_up(self, tensor: Tensor, indices: Any) -> Tensor | None:
-        transcript = self._transcript
-        earlier = (
-            transcript.lookup_of(tensor) if transcript.depends(tensor) else (transcript.capture(tensor),)
-        )
-        if earlier is None:
-            return None
-        number, indices = earlier[0], [*earlier[1:], *indices]
-        whole = transcript.captured[number]
-        shape = [_compat.size_hint(size) for size in whole.shape]
-        if len(indices) > len(shape):
-            raise IndexError(f"it gives {len(indices)} indices to a tensor of shape {tuple(shape)}")
-        for index, size in zip(indices, shape, strict=False):
-            if size == 0 or (type(index) is int and not -size <= index < size):
-                raise IndexError(f"an index is outside a tensor of shape {tuple(shape)}")
-        probe = transcript.look_up(
-            number, indices, whole.dtype, shape[len(indices) :], transcript.may_learn(whole)
-        )
-        if torch.is_grad_enabled() and (tensor.requires_grad or not transcript.depends(tensor)):
-            return probe
-        with transcript.on_probes(is_paused=True):
-            return probe.detach()
-
-    def _fix_sizes(self, tensor: Tensor) -> None:
-        """Ties a graph to the sizes of a row of a table, once the function does more than index it."""
-        if tensor.dim() and (lookup := self._transcript.lookup_of(tensor)):
-            for size in self._transcript.captured[lookup[0]].shape[len(lookup) - 1 :]:
-                int(size)
-
-    def _as_tensor(self, number: Any, dtype: torch.dtype) -> Tensor:
-        return torch.scalar_tensor(number, dtype=dtype, device=self._device)
-
-    def _call_with_symbols(self, func: Any, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
-        """A symbolic size becomes a captured scalar, of the dtype that torch would give a number there."""
-        dtype = functools.reduce(torch.promote_types, (each.dtype for each in tensors))
-
-        def as_tensor(number: Any) -> Tensor:
-            is_float = isinstance(number, (float, torch.SymFloat))
-            if is_float and not dtype.is_floating_point:
-                return self._as_tensor(number, torch.get_default_dtype())
-            return self._as_tensor(number, torch.int64 if dtype == torch.bool else dtype)
-
-        # `clamp` takes two numbers or two tensors.
-        kinds = (*_SYMBOLIC, int, float) if func.__name__.startswith(("clamp", "clip")) else _SYMBOLIC
-        try:
-            own_args, own_kwargs = mapped(kinds, as_tensor, (args, kwargs))
-            return self._call(func, *own_args, **own_kwargs)
-        except (TypeError, ValueError):  # It takes only a number there, so the graph is tied to this one.
-            args, kwargs = mapped(_SYMBOLIC, _specialized, (args, kwargs))
-            return self._call(func, *args, **kwargs)
-
-
-def _has_symbols(args: Any, kwargs: Any) -> bool:
-    return any(True for _ in leaves(_SYMBOLIC, (args, kwargs)))
-
-
-def _specialized(number: Any) -> Any:
-    convert = {torch.SymInt: operator.index, torch.SymFloat: float, torch.SymBool: bool}[type(number)]
-    return convert(number)
-
-
-def _dropped(_: Any) -> Any:
-    return None

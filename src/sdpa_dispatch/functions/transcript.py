@@ -40,7 +40,7 @@ class _Operator(NamedTuple):
 
 @functools.cache
 def _described(op: Any) -> _Operator:
-    name, tags = op.overloadpacket.__name__, op.tags
+    name, tags = program.short_name(op), op.tags
     has_dynamic_shape = torch.Tag.dynamic_output_shape in tags and name != "index"
     return _Operator(
         name,
@@ -57,6 +57,10 @@ def _pure(op: Any) -> Any:
     _, name, overload = str(op).split(".")
     name = name.replace("__i", "__") if name.endswith("__") else name.removesuffix("_")
     return getattr(getattr(torch.ops.aten, name), overload)
+
+
+def _is_continuous(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point or dtype.is_complex
 
 
 def _storage(tensor: Tensor) -> Any:
@@ -152,6 +156,8 @@ class Transcript:
         for number, each in enumerate(self.captured):
             if each is tensor:
                 return number
+        if tensor.layout != torch.strided or tensor.is_nested:
+            raise ValueError("it captures a sparse or nested tensor; make that dense")
         self.captured.append(tensor)
         self._captured_storages.add(_storage(tensor))
         return len(self.captured) - 1
@@ -159,7 +165,7 @@ class Transcript:
     def may_learn(self, tensor: Tensor) -> bool:
         """An exported program may be trained later, so every float counts but the function's own constants."""
         is_constant = _storage(tensor) in self._made and not tensor.requires_grad
-        return tensor.is_floating_point() and not is_constant and not torch.is_inference_mode_enabled()
+        return _is_continuous(tensor.dtype) and not is_constant and not torch.is_inference_mode_enabled()
 
     def probe_for(self, tensor: Tensor) -> Tensor:
         """Itself if it is one."""
@@ -176,14 +182,18 @@ class Transcript:
         step = self.step_of(self.probe_for(tensor))
         assert step is not None
         if is_tracked is None:
-            is_tracked = tensor.requires_grad and torch.is_grad_enabled()
+            # A view that was made under `no_grad` has the flag, but no path back.
+            has_path = tensor.grad_fn is not None or any(
+                tensor is each for each in self.differentiable.values()
+            )
+            is_tracked = has_path and torch.is_grad_enabled()
         if self._is_tracked[step] and not is_tracked:
             return self._derived(DETACH, Ref(step), self.steps[step][3], False)
         return Ref(step)
 
     def _derived(self, op: str, operand: Ref, dtype: torch.dtype, is_tracked: bool) -> Ref:
         self.steps.append((op, (operand,), {}, dtype, self.steps[operand.step][4]))
-        self._is_tracked.append(is_tracked and dtype.is_floating_point)
+        self._is_tracked.append(is_tracked and _is_continuous(dtype))
         return Ref(len(self.steps) - 1)
 
     def _cast(self, operand: Ref, dtype: torch.dtype) -> Ref:
@@ -197,9 +207,12 @@ class Transcript:
             raise ValueError(f"it runs more than {MAX_STEPS:,} operations")
         dtype, shape = (result.dtype, result.shape) if is_tensor else (None, ())
         self.steps.append((op, args, kwargs, dtype, shape))
-        self._is_tracked.append(is_tracked and (not is_tensor or result.is_floating_point()))
+        self._is_tracked.append(is_tracked and (dtype is None or _is_continuous(dtype)))
         if is_tensor:
-            self._bind(result, Ref(step))
+            # A view of a detached tensor may lie just where the original does, whose gradient must still flow.
+            earlier = self._values.get(result.untyped_storage(), {}).get(_layout(result))
+            if earlier is None or not self._is_tracked[earlier]:
+                self._bind(result, Ref(step))
         else:
             for index, each in enumerate(result):
                 if isinstance(each, Tensor):
@@ -307,8 +320,9 @@ class Transcript:
         Also returns the dtype that the step gives.
         """
         dtype = torch.result_type(args[0], args[1]) if name in _COMPARISONS else result.dtype
-        if dtype == torch.bool and name not in _CONDITION_OF:
-            return refs, dtype
+        is_complex = any(each.is_complex() for each in leaves(Tensor, args))
+        if is_complex or (dtype == torch.bool and name not in _CONDITION_OF):
+            return refs, result.dtype
         promoted = [
             self._cast(ref, dtype) if isinstance(ref, Ref) and at != _CONDITION_OF.get(name) else ref
             for at, ref in enumerate(refs)

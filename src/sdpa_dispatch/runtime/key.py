@@ -79,7 +79,9 @@ def key_of(call: Call) -> PlanKey | None:
         None if call.attn_mask is None else _mask(call.attn_mask, keys, has_batch_axes),
         tuple(keywords),
         options,
-        (needed_gradients(call),) if call.score_mod is not None or is_transformed() else gradients,
+        (needed_gradients(call), is_transformed())
+        if call.score_mod is not None or is_transformed()
+        else gradients,
         switches.serialized_state,
         torch_state(),
     )

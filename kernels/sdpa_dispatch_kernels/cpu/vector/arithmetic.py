@@ -26,18 +26,24 @@ def _in_float64(function: Callable[..., Value]) -> Callable[..., Value]:
     return widened
 
 
-def exp(x: Value, of_negative: Callable[[Value], Value] = elementary.exp) -> Value:
-    below_one = of_negative(-abs(x))
-    return where(x > 0, 1 / below_one, below_one)
+def _exponential(x: Value, of_negative: Callable[[Value], Value], base: float) -> Value:
+    """The reciprocal of the largest results would be denormal, so those are scaled."""
+    is_large = x > 64
+    below_one = of_negative(-abs(where(is_large, x - 64, x)))
+    return where(x > 0, where(is_large, ir.constant(math.pow(base, 64), x.type), 1) / below_one, below_one)
+
+
+def exp(x: Value) -> Value:
+    return _exponential(x, elementary.exp, math.e)
 
 
 def exp2(x: Value) -> Value:
-    return exp(x, elementary.exp2)
+    return _exponential(x, elementary.exp2, 2.0)
 
 
 def expm1(x: Value) -> Value:
     above_minus_one = elementary.expm1(-abs(x))
-    return where(x > 0, -above_minus_one / elementary.exp(-abs(x)), above_minus_one)
+    return where(x > 0, -above_minus_one * exp(x), above_minus_one)
 
 
 def sigmoid(x: Value) -> Value:

@@ -274,6 +274,7 @@ BACKEND = Backend(
         "packed",
         "mask_mod",
         "block_mask",
+        "vector_steps",
         "mps_causal",
     ),
     torch_members=("CUDNN_ATTENTION", "FLASH_ATTENTION", "EFFICIENT_ATTENTION", "OVERRIDEABLE"),

@@ -133,6 +133,25 @@ def _evaluate(
     return replay.run(), replay.faults
 
 
+def _modified(
+    score_mod: Function, indices: Indices, score: Tensor, visible: Tensor | None
+) -> tuple[Tensor, Any]:
+    """A score that ends at -inf passes no gradient. That takes a second evaluation, so few functions get it."""
+    if not (torch.is_grad_enabled() and score_mod.program.may_give_infinity):
+        result, faults = _evaluate(score_mod, indices, score, visible)
+    else:
+        detached = Function(score_mod.program, tuple([each.detach() for each in score_mod.captured]))
+        first, faults = _evaluate(detached, indices, score.detach())
+        visible = first != -torch.inf if visible is None else visible & (first != -torch.inf)
+        result = torch.where(
+            visible, _evaluate(score_mod, indices, torch.where(visible, score, 0), visible)[0], first
+        )
+    # FlexAttention cannot train a function that ignores the score.
+    return result if "score" in score_mod.program.steps[
+        score_mod.program.result
+    ].reads else result + 0 * score, faults
+
+
 def _allows(function: Function, indices: Indices) -> Tensor:
     """A score on which it fails stays visible, and so becomes NaN."""
     allowed, faults = _evaluate(function, indices)
@@ -152,10 +171,8 @@ def _terms(call: Call) -> tuple[Any, Any, Any]:
 def _score_mod(call: Call) -> Callable[..., Tensor]:
     (mask, _, offsets), softcap = _terms(call), call.options.softcap
     slopes = None if call.alibi_slopes is None else call.alibi_slopes.float().expand(call.query.shape[:2])
-    is_added, is_live = (
-        mask is not None and mask.dtype != torch.bool,
-        _mask_mod(call) if _learns(call) else None,
-    )
+    is_added = mask is not None and mask.dtype != torch.bool
+    is_live = _mask_mod(call) if _learns(call) else None
 
     def score_mod(score: Tensor, b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
         if softcap is not None:
@@ -164,7 +181,7 @@ def _score_mod(call: Call) -> Callable[..., Tensor]:
             score = score - slopes[b, h] * (i + offsets[b] - j).abs()
         indices, faults = (b, h, i, j), []
         if call.score_mod is not None:
-            score, fault = _evaluate(
+            score, fault = _modified(
                 call.score_mod, indices, score, None if is_live is None else is_live(*indices)
             )
             faults.append(fault)

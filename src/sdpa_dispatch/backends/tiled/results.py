@@ -61,6 +61,10 @@ def _for_each_input(call: Call, wanted: Wanted, make: Callable[[str, Tensor], Te
     }
     if not any(wanted.captured):
         return Gradients(**gradients)
-    pairs = zip(call.score_mod.captured, wanted.captured, strict=True)
-    captured = tuple(_zero_sum(each, call) if is_wanted else None for each, is_wanted in pairs)
+    captured = tuple(
+        each.new_zeros(each.shape, dtype=torch.promote_types(each.dtype, torch.float32))
+        if is_wanted
+        else None
+        for each, is_wanted in zip(call.score_mod.captured, wanted.captured, strict=True)
+    )
     return Gradients(**gradients, captured=captured)

@@ -42,7 +42,9 @@ def through_score_mod(
         total = sums[number]
         assert total is not None
         if any(isinstance(each, Tensor) for each in indices):
-            places = tuple(torch.as_tensor(each, device=total.device) for each in indices)
+            places = tuple(
+                x if isinstance(x, Tensor) else torch.full((), x, device=total.device) for x in indices
+            )
             total.index_put_(places, gradient.to(total.dtype), accumulate=True)
         else:
             total[tuple(indices)] += gradient
