@@ -7,9 +7,11 @@ from functools import partial
 import torch
 
 from ..api import explain, scaled_dot_product_attention
-from ..diagnostics.accuracy import Yardstick, evaluate
+from ..core import environment
+from ..diagnostics.accuracy import evaluate
 from ..diagnostics.trial import Child
 from ..diagnostics.workload import TENSOR_KEYWORDS, Workload, present_device, simple
+from ..diagnostics.yardstick import Yardstick
 from ..errors import dtype_name
 from ..selection.names import BACKENDS, SDPBackend, names_meant_by
 from ..selection.switches import sdpa_kernel
@@ -50,7 +52,8 @@ def run(options: argparse.Namespace) -> int:
         [present_device(options.device)] if options.device else dict.fromkeys(["cpu", present_device(None)])
     )
     names = dict.fromkeys(names_meant_by(each)[0] for each in options.backend or BACKENDS)
-    with Child() as child:
+    # A kernel that failed its self-test would be skipped, where it should be shown to fail.
+    with environment.overridden("SDPA_SELF_TEST", "0"), Child() as child:
         outcomes = [
             outcome
             for device in devices
@@ -65,7 +68,7 @@ def _error(backend: str, workload: Workload, device: str) -> float:
     arguments = workload.arguments(device)
     with sdpa_kernel(backend):
         got = evaluate(scaled_dot_product_attention, arguments)
-    return Yardstick(arguments).share_of_bound(got)
+    return Yardstick.of_arguments(arguments).share_of_bound(got)
 
 
 def _check(backend: str, device: str, quick: bool, child: Child) -> Iterator[bool]:

@@ -11,14 +11,16 @@ import torch
 
 from sdpa_dispatch_kernels.call import Call
 
+from ..core import environment
 from ..core.arguments import as_call
 from ..core.backend import Runner
 from ..core.devices import find_device
 from ..core.spec import Spec, describe
-from ..diagnostics.accuracy import InconclusiveError, Yardstick, evaluate
+from ..diagnostics.accuracy import InconclusiveError, evaluate
 from ..diagnostics.timing import Timing, synchronize, time_in_turns
 from ..diagnostics.trial import Child
 from ..diagnostics.workload import Workload, load_calls, present_device
+from ..diagnostics.yardstick import Yardstick
 from ..errors import InvalidArgumentError
 from ..selection import tables
 from ..selection.decision import in_units
@@ -64,7 +66,8 @@ def run(options: argparse.Namespace) -> int:
         tables.call_class(describe(as_call(**each.arguments("meta")), facts)): each for each in workloads
     }
 
-    with Child() as child:
+    # Each candidate is held to the bound here, and no other backend may be timed in its name.
+    with environment.overridden("SDPA_SELF_TEST", "0"), Child() as child:
         entries = _entries(by_class, device, 5 if options.quick else 11, child)
     tables.save(tables.Table(facts.model, entries), output, versions())
     print(f"wrote {len(entries)} entries; use them with SDPA_TUNING={output}")
@@ -100,7 +103,7 @@ def tune(workload: Workload, device: str, turns: int, child: Child) -> tables.En
         return None
     # Backends need not drop the same weights, so they are compared without dropout.
     undropped = arguments | {"dropout_p": 0.0}
-    yardstick = Yardstick(undropped)
+    yardstick = Yardstick.of_arguments(undropped)
     functions = {}
     for candidate in (default, *others):
         try:

@@ -1,4 +1,4 @@
-"""The one error bound, for `check`, `tune` and the tests."""
+"""The one error bound, for the self-test, `verify`, `check`, `tune` and the tests."""
 
 import math
 from collections.abc import Callable
@@ -6,11 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
 from ..errors import dtype_name
-from ..quantization import QuantizedTensor
-from . import reference
 
 _TIMES_PLAIN = 3
 # What is allowed besides, in units of the dtype's epsilon. Half precision sums in float32, and so rounds once.
@@ -18,7 +15,6 @@ _TIMES_PLAIN = 3
 _ROUNDINGS = {torch.float16: 1, torch.bfloat16: 1, torch.float32: 8, torch.float64: 256}
 # A row whose plain error is more times that of the row at the upper quartile does not speak for the others.
 _OUTLIER = 8
-_MOST_SCORES_AT_ONCE = 2**24
 
 Results = dict[str, Tensor]  # "out", "lse", and "d" before the name of each argument that has a gradient
 
@@ -79,6 +75,15 @@ def share_of_bound(
     return share
 
 
+def result_name(name: str) -> str:
+    return {"out": "the output", "lse": "the log-sum-exp"}.get(name, f"the gradient of {name[1:]}")
+
+
+def describe_miss(name: str, share: float) -> str:
+    size = "is off without bound" if share == math.inf else f"has {share:,.1f} times the error allowed"
+    return f"{result_name(name)} {size}"
+
+
 def delta_error(out: Tensor, grad_out: Tensor, dtype: torch.dtype) -> Tensor:
     """How far each row's `dot(out, grad_out)` may be off, for a kernel that keeps only the output in `dtype`.
 
@@ -110,71 +115,12 @@ def evaluate(
     out = out[0] if isinstance(out, tuple) else out
     gradients: tuple[Tensor, ...] = ()
     if leaves:
-        upstream = _upstream(out) if upstream is None else upstream
+        upstream = patterned_upstream(out) if upstream is None else upstream
         gradients = torch.autograd.grad(out, list(leaves.values()), upstream, materialize_grads=True)
     return {"out": out.detach(), **{f"d{name}": each for name, each in zip(leaves, gradients, strict=True)}}
 
 
-def _upstream(out: Tensor) -> Tensor:
+def patterned_upstream(out: Tensor) -> Tensor:
     # Multiples of 1/4, so that every dtype gets the same values.
     rows, dims = (torch.arange(size, device=out.device) for size in out.shape[-2:])
     return ((rows[:, None] * 3 + dims * 5) % 7 / 4 - 0.75).to(out.dtype).expand_as(out).contiguous()
-
-
-class Yardstick:
-    """The reference's results for one call without dropout, in float64 and in the call's own precision."""
-
-    def __init__(self, arguments: dict[str, Any]) -> None:
-        self._dtype = arguments["query"].dtype
-        self._exact, self._plain = (_by_reference(arguments, dtype) for dtype in (torch.float64, self._dtype))
-        self._through_delta: Results = {}
-        if self._exact.keys() - {"out", "dvalue"}:
-            out = self._exact["out"]
-            grad_lse = delta_error(out, _upstream(out), self._dtype)
-            self._through_delta = _by_reference(arguments, torch.float64, grad_lse)
-            del self._through_delta["out"]
-
-    def share_of_bound(self, got: Results) -> float:
-        """The worst of the output and the gradients. A wrong one counts before one that cannot be judged."""
-        rows, shares, doubt = self._exact["out"].shape[:-1].numel(), [0.0], None
-        for name, each in self._exact.items():
-            try:
-                plain, through_delta = self._plain[name], self._through_delta.get(name)
-                shares.append(share_of_bound(name, got[name], each, plain, self._dtype, rows, through_delta))
-            except InconclusiveError as error:
-                doubt = error
-        if doubt and max(shares) <= 1:
-            raise doubt
-        return max(shares)
-
-
-def _by_reference(arguments: dict[str, Any], dtype: torch.dtype, grad_lse: Tensor | None = None) -> Results:
-    """With `grad_lse`, of the log-sum-exp in place of the output."""
-    query, which = arguments["query"], int(grad_lse is not None)
-
-    def converted(each: Any) -> Any:
-        each = each.dequantize(query.dtype) if isinstance(each, QuantizedTensor) else each
-        if not isinstance(each, Tensor) or dtype != torch.float64:
-            return each
-        moved = each.detach().cpu() if each.is_mps else each.detach()  # which has no float64
-        return moved.double().requires_grad_(each.requires_grad) if each.is_floating_point() else moved
-
-    def attend(return_lse: bool = False, **given: Any) -> Tensor:
-        is_large = query.shape[:-1].numel() * given["key"].shape[-2] > _MOST_SCORES_AT_ONCE
-        if not (is_large and query.dim() > 2 and query.shape[-3] > 1):
-            return reference.attention(**given, dtype=dtype)[which]
-        heads = range(query.shape[-3])
-        parts = [checkpoint(_one_head, head, dtype, given, use_reentrant=False)[which] for head in heads]
-        return torch.cat(parts, which - 3)
-
-    return evaluate(attend, {name: converted(each) for name, each in arguments.items()}, grad_lse)
-
-
-def _one_head(head: int, dtype: torch.dtype, arguments: dict[str, Any]) -> tuple[Tensor, Tensor]:
-    heads, own = arguments["query"].shape[-3], dict(arguments)
-    own["enable_gqa"] = False
-    axes = dict.fromkeys(("query", "key", "value", "attn_mask"), -3) | {"alibi_slopes": -1, "sinks": -1}
-    for name, axis in axes.items():
-        if (tensor := arguments.get(name)) is not None and tensor.dim() >= -axis:
-            own[name] = tensor.narrow(axis, head * tensor.shape[axis] // heads, 1)
-    return reference.attention(**own, dtype=dtype)
