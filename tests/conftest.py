@@ -21,8 +21,10 @@ import torch  # noqa: E402
 HAS_GPU = torch.cuda.is_available()
 INTERPRETS = not HAS_GPU and importlib.util.find_spec("triton") is not None
 
-for name in ("SDPA_DEBUG", "SDPA_BACKENDS", "SDPA_TUNING"):
+for name in ("SDPA_DEBUG", "SDPA_BACKENDS", "SDPA_TUNING", "SDPA_VERIFY"):
     os.environ.pop(name, None)
+# On a GPU it would move a wrong kernel's tests to another backend, and add to the launches that some count.
+os.environ["SDPA_SELF_TEST"] = "0"
 if INTERPRETS:
     os.environ["TRITON_INTERPRET"] = "1"
     from sdpa_dispatch.backends.triton import common

@@ -17,6 +17,8 @@ import triton
 from triton.backends import nvidia
 from triton.runtime.jit import JITFunction
 
+from sdpa_dispatch.backends.triton import verdicts
+from sdpa_dispatch.backends.triton.variant import Variant, in_a_new_thread
 from sdpa_dispatch_kernels.call import Call, Options, Wanted
 from sdpa_dispatch_kernels.common.kernel_cache import CompiledKernel
 from sdpa_dispatch_kernels.tiles import Gpu
@@ -164,3 +166,20 @@ def comparisons(backend):
             wanted = Wanted(query=True, key=True, value=True, attn_mask=False)
             passes.backward(call, result, torch.empty_like(result.out), None, wanted)
     return found
+
+
+def self_test_then_call():
+    """The verdict on a decode that is split, the kernel of each launch that went through Triton, and the driver."""
+    _driver().widths, kernels, stock_run = [], [], JITFunction.run
+    make_passes = importlib.import_module("sdpa_dispatch_kernels.efficient.launch").make_passes
+    gpu, call = Gpu("hopper", 132), _masked_decode()
+
+    def noting(*arguments, **keywords):
+        kernels.append(stock_run(*arguments, **keywords))
+        return kernels[-1]
+
+    with mock.patch.object(JITFunction, "run", noting):
+        variant = Variant(make_passes, gpu, call, False)
+        verdict, _ = in_a_new_thread(lambda: verdicts._tried(variant, torch.device("cpu")))
+        make_passes(gpu).forward(call, False)
+    return verdict, list(map(id, kernels)), verdicts.driver_libraries()

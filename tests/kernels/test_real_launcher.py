@@ -29,3 +29,10 @@ def test_both_launches_pass_what_the_ptx_declares(beside_libcuda, backend, fewes
         for got, word in zip(direct.parameters, expected, strict=True):
             assert got == word or (len(got) == 128 and got.startswith(word)), name
         assert seen_by_hook == [name]
+
+
+def test_a_card_that_runs_nothing_fails_the_self_test_which_compiles_nothing_of_its_own(beside_libcuda):
+    verdict, kernels, drivers = beside_libcuda(real_launcher.self_test_then_call)
+    assert "forward pass is wrong" in verdict
+    assert len(kernels) == 4 and kernels[:2] == kernels[2:]
+    assert [name for name, _ in drivers] == ["libcuda.so.1"]

@@ -1,5 +1,6 @@
 """The table of compiled kernels, which are launched directly, without the work that Triton does to find them."""
 
+import functools
 from collections.abc import Hashable
 from typing import Any
 
@@ -62,6 +63,8 @@ class CompiledKernel:
     through Triton, which compiles. Threads may share a kernel: at worst, each takes Triton's launch once.
     """
 
+    name = ""  # tells it from every other kernel on its device, in any process
+
     def __init__(self, function: Any, device: int, constants: dict[str, Any], **options: Any) -> None:
         """`device` is `Tensor.get_device()` of the arguments. `constants` are the function's last parameters."""
         constants = {name: _as_constexpr(constant) for name, constant in constants.items()}
@@ -71,7 +74,11 @@ class CompiledKernel:
         names = function.arg_names
         self._constants = tuple(constants[name] for name in names[len(names) - len(constants) :])
         self._loaded: tuple[Any, ...] | None = None
-        self._on_amd = not INTERPRETED and driver.active.get_current_target().backend == "hip"
+
+    @functools.cached_property
+    def _on_amd(self) -> bool:
+        """Asked at the first launch, since it starts Triton's driver."""
+        return driver.active.get_current_target().backend == "hip"
 
     def __call__(self, grid: tuple[int, int, int], *arguments: Any) -> None:
         """Launches on the current stream of the kernel's device."""

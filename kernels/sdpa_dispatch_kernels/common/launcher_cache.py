@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable, Hashable
+from functools import partial
 from typing import Any
 
 import torch
@@ -66,13 +67,16 @@ class LauncherCache:
 
     def __init__(self, gpu: Gpu, forward: Callable[..., Any], backward: Callable[..., Any]) -> None:
         """`forward` and `backward` make a launcher from the GPU, the kernel cache and the pass's arguments."""
-        self._gpu, self._make_forward, self._make_backward = gpu, forward, backward
+        kernels: KernelCache = {}
+        self.make_forward, self.make_backward = (partial(each, gpu, kernels) for each in (forward, backward))
         self._launchers: dict[Hashable, Any] = {}
-        self._kernels: KernelCache = {}
+        # Takes each new launcher with its arguments, and returns the one to keep: that or a stand-in. With None
+        # the launcher runs this once, and the gate is asked again next time.
+        self.gate: Callable[..., Any] | None = None
 
     def forward(self, call: Call, keep_stats: bool) -> Result:
         key = _signature(call), keep_stats
-        launcher = self._launchers.get(key) or self._add(key, self._make_forward, call, keep_stats)
+        launcher = self._launchers.get(key) or self._add(key, self.make_forward, call, keep_stats)
         return launcher.run(call)
 
     def backward(
@@ -89,11 +93,18 @@ class LauncherCache:
                 q, k, v, out, grad_out = map(with_unit_stride, (*call.qkv, result.out, grad_out))
                 call, result = call._replace(query=q, key=k, value=v), result._replace(out=out)
                 return self.backward(call, result, grad_out, grad_lse, wanted)
-            launcher = self._add(key, self._make_backward, call, result, grad_out, grad_lse, wanted)
+            launcher = self._add(key, self.make_backward, call, result, grad_out, grad_lse, wanted)
         return launcher.run(call, result, grad_out, grad_lse)
 
     def _add(self, key: Hashable, make_launcher: Callable[..., Any], *arguments: Any) -> Any:
+        launcher = make_launcher(*arguments)
+        admitted = launcher if self.gate is None else self.gate(launcher, *arguments)
+        if admitted is None:
+            return launcher
         if len(self._launchers) >= _MAX_LAUNCHERS:
-            self._launchers.clear()
-        launcher = self._launchers[key] = make_launcher(self._gpu, self._kernels, *arguments)
-        return launcher
+            self.forget_launchers()
+        self._launchers[key] = admitted
+        return admitted
+
+    def forget_launchers(self) -> None:
+        self._launchers.clear()

@@ -59,7 +59,13 @@ class StridedLauncher(Launcher):
         self.q_strides = self.add_operand(call.query, self.packed)
         self.k_storage, self.v_storage = self._storage(call.key), self._storage(call.value)
         self.mask = None if mask is None else self._layout(mask, False)
-        self.has_tile_lists = mask is not None and not self.by_row and mask_scan_pays(self.q_len, self.kv_len)
+        self.variant: list[CompiledKernel] = []  # those that `kernel` has returned
+        self.has_tile_lists = False
+        if mask is not None and not self.by_row:
+            is_forced = gpu.scans_masks is not None
+            self.has_tile_lists = (
+                bool(gpu.scans_masks) if is_forced else mask_scan_pays(self.q_len, self.kv_len)
+            )
         self.keys_per_row, self.key_indices = self.kv_len, None
         if indices is not None:
             self.keys_per_row = indices.shape[3]
@@ -163,6 +169,10 @@ class StridedLauncher(Launcher):
     def table_tiles(self, table: Table) -> Tiles:
         return self.gpu.tiles or lookup(table, self.gpu.family, max(self.dim, self.value_dim))
 
+    @property
+    def needs_int64(self) -> bool:
+        return self.gpu.needs_int64 or any(each.needs_int64 for each in (*self.operands, self.mask) if each)
+
     def make_config(self, tile: Tile) -> Config:
         options, mask = self.options, self.mask
         mask_per_key = False
@@ -178,7 +188,7 @@ class StridedLauncher(Launcher):
             padded_value_dim=self.padded(self.value_dim),
             precision=self.precision,
             stride_align=min(8, *(each.align for each in self.operands)),
-            needs_int64=any(each.needs_int64 for each in (*self.operands, mask) if each),
+            needs_int64=self.needs_int64,
             has_left=options.left is not None,
             has_right=options.right is not None,
             defers_scale=self.defers_scale,
@@ -202,12 +212,15 @@ class StridedLauncher(Launcher):
         key = (function.fn, tile, *constants.items(), *self.specialization)
         kernel = self.kernels.get(key)
         if kernel is None:
+            _device, *specialization = self.specialization
+            name = repr((function.fn.__name__, tile, constants, specialization))
             fields = {name: constants.pop(name) for name in Config._fields if name in constants}
             constants["config"] = self.make_config(tile)._replace(**fields)
             kernel = CompiledKernel(
                 function, self.device, constants, num_warps=tile.warps, num_stages=tile.stages
             )
-            self.kernels[key] = kernel
+            kernel.name, self.kernels[key] = name, kernel
+        self.variant.append(kernel)
         return kernel
 
 

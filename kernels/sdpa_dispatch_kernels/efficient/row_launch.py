@@ -70,12 +70,17 @@ class RowBackward(BackwardLauncher):
         rows = self.batches * self.kv_heads * self.q_len
         self.dq_grid = rows * ceil_div(self.group_size, self.tiles.query_grad.rows), 1, 1
         self.dk_dv_grid = rows * ceil_div(self.group_size, self.tiles.key_grad.rows), 1, 1
+        needs = {"needs_dk": wanted.key, "needs_dv": wanted.value}
+        self._key_grad_kernels = {
+            is_ordered: self.kernel(row_key_grad, self.tiles.key_grad, stores_partials=is_ordered, **needs)
+            for is_ordered in (False, True)
+        }
 
     def fit_tiles(self, tiles: Tiles) -> Tiles:
         return Tiles(*(_fit_tile(self, tile) for tile in tiles))
 
     def find_dk_dv_kernels(self, function: Any) -> list[tuple[CompiledKernel, bool, bool]]:
-        """None yet: the kernel depends on torch's deterministic mode, which may change between calls."""
+        """None: the one to launch depends on torch's deterministic mode, which may change between calls."""
         return []
 
     def compute_dk_dv(
@@ -93,13 +98,7 @@ class RowBackward(BackwardLauncher):
     def _accumulate(self, like: Tensor, arguments: BackwardArguments, grads: list[Tensor | None]) -> None:
         """Many rows may list one key. Atomics sum their partials in any order, and `index_add_` in a fixed one."""
         deterministic = torch.are_deterministic_algorithms_enabled()
-        kernel = self.kernel(
-            row_key_grad,
-            self.tiles.key_grad,
-            stores_partials=deterministic,
-            needs_dk=self.wanted.key,
-            needs_dv=self.wanted.value,
-        )
+        kernel = self._key_grad_kernels[deterministic]
         if not deterministic:
             kernel(
                 self.dk_dv_grid, *arguments, ScatteredGrads._make((*grads, None, *encode_unspecialized(0)))

@@ -13,6 +13,7 @@ from .spec import Spec
 Output = tuple[Tensor, Tensor | None]  # with the log-sum-exp, if it was asked for
 Runner = Callable[[Call], Output]
 Check = Callable[[Spec], str | None]
+SelfTest = Callable[[Call, Spec, bool], str | None]  # the flag allows it to launch kernels
 
 
 class Memory(NamedTuple):
@@ -36,6 +37,7 @@ class Backend(NamedTuple):
     opt_in: str | None = None  # why it runs only when it is named, or chosen by a tuning table
     has_own_dropout: bool = False  # its pattern is not that of `core/dropout.py`
     marks_bad_metadata: bool = False  # its kernels do what `core/device_metadata.py` does for the others
+    self_test: SelfTest | None = None  # the last check: whether the call's kernels are right on this card
 
 
 def fused_saved_bytes(spec: Spec, floats_per_row: int) -> int:

@@ -7,10 +7,11 @@ from typing import Any
 from sdpa_dispatch_kernels.call import Call
 from sdpa_dispatch_kernels.tiles import MAX_DECODE_Q_LEN
 
+from ..backends.triton import self_test
 from ..core import checks
 from ..core.backend import Output
 from ..core.devices import Device, read_device
-from ..core.environment import BACKENDS_KEY, DEBUG_KEY, TUNING_KEY, getenv
+from ..core.environment import BACKENDS_KEY, DEBUG_KEY, TUNING_KEY, VERIFY_KEY, getenv
 from ..core.locks import fork_safe_lock
 from ..core.metadata import check_metadata, has_checked_metadata, with_deferred_check
 from ..core.spec import Spec, describe
@@ -41,7 +42,7 @@ class Plan:
         self.device = read_device(call.query.device)
         spec = describe(call, self.device)
         spec = replace(spec, guessed=True) if guessed else spec
-        self._selection = Selection(call, spec, settings)
+        self._selection = Selection(call, spec, settings, will_run=True)
         self.run = self._selection.prepare(call, spec)
         self.backend = str(self._selection.backend)
         self._has_values = not (spec.traced or spec.transformed)
@@ -97,7 +98,7 @@ def run(call: Call, nested: str | None = None, needed_adapter: bool = True) -> O
         plan.has_run = True
     if plan.precheck:
         call = plan.precheck(call)
-    if observers.has_observers or (getenv(DEBUG_KEY) and observers.is_watched()):
+    if observers.has_observers or ((getenv(DEBUG_KEY) or getenv(VERIFY_KEY)) and observers.is_watched()):
         return observers.notify(plan.decision(call, nested), call, plan.run)
     return plan.run(call)
 
@@ -128,6 +129,9 @@ def clear() -> None:
     with _lock:
         _plans.clear()
         fast_cache.runners.clear()
+
+
+self_test.on_late_failure.append(clear)
 
 
 def explain(call: Call, device: Device | None = None, nested: str | None = None) -> Decision:

@@ -60,8 +60,14 @@ class Selection:
     """Tries the backends in order until one takes the call. The others are tried when somebody asks."""
 
     def __init__(
-        self, call: Call, spec: Spec, settings: Settings, tuning: TuningChoice | None = None
+        self,
+        call: Call,
+        spec: Spec,
+        settings: Settings,
+        tuning: TuningChoice | None = None,
+        will_run: bool = False,
     ) -> None:
+        """Only a selection that `will_run` makes a self-test. Any other goes by the verdicts that are known."""
         self._settings = settings
         self._tuning = tuning or tuning_for(spec, settings.tuning)
         self._ranking = rank(spec)
@@ -75,12 +81,12 @@ class Selection:
         self._spec = spec
         self.repairs: tuple[str, ...] = ()
         for name in self._order:
-            repaired = self._try(name, RepairedCall(call, spec))
+            repaired = self._try(name, RepairedCall(call, spec), will_run)
             if not self._rejections[name]:
                 self.backend, self._spec, self.repairs = name, repaired.spec, repaired.repairs
                 break
 
-    def _try(self, name: str, call: RepairedCall) -> RepairedCall:
+    def _try(self, name: str, call: RepairedCall, will_run: bool = False) -> RepairedCall:
         backend, settings = BACKENDS[name], self._settings
         failures = _failures(name, call.spec)
         if settings.repair and not call.spec.unpackable:
@@ -101,6 +107,10 @@ class Selection:
             with without_dispatch_modes():  # A probe asks torch about real tensors, while tracing too.
                 if message := backend.probe(call.spec):
                     failures.append(Rejection(backend.probe.__name__, message))
+        if not failures and backend.self_test:
+            tuned = replace(call.spec, tiles=self._tuning.tiles(name))
+            if message := backend.self_test(call.call, tuned, will_run):
+                failures.append(Rejection("self_test", message))
         self._rejections[name] = failures
         return call
 

@@ -2,19 +2,21 @@
 
 import importlib
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
 from sdpa_dispatch_kernels import tiles
-from sdpa_dispatch_kernels.call import Passes
+from sdpa_dispatch_kernels.call import Call, Passes
 
 from ...core import checks
-from ...core.backend import Memory, Runner, fused_saved_bytes
+from ...core.backend import Memory, Runner, SelfTest, fused_saved_bytes
 from ...core.devices import Device
 from ...core.shapes import heads_of
 from ...core.spec import Spec, TileChoice
 from ...errors import dtype_name
 from ..autograd import make_prepare
+from . import self_test
 
 _OLDEST_TRITON = (3, 6)
 _FIRST_TRITON_FOR = {
@@ -34,16 +36,34 @@ def passes_factory(name: str) -> Callable[..., Passes]:
     return importlib.import_module(f"sdpa_dispatch_kernels.{name}.launch").make_passes
 
 
-def make_prepare_for(name: str) -> Callable[[Spec], Runner]:
+def _gpu(device: Device, choice: TileChoice) -> tiles.Gpu:
+    if not choice:
+        return device.gpu
+    return device.gpu._replace(tiles=tiles.Tiles(*(tiles.Tile(*choice[at : at + 4]) for at in (0, 4, 8))))
+
+
+def make_prepare_for(name: str, is_self_tested: bool = False) -> Callable[[Spec], Runner]:
     """The `prepare` for the kernels of `sdpa_dispatch_kernels.<name>`."""
 
     def load(device: Device, choice: TileChoice) -> Passes:
-        gpu = device.gpu
-        if choice:
-            gpu = gpu._replace(tiles=tiles.Tiles(*(tiles.Tile(*choice[at : at + 4]) for at in (0, 4, 8))))
-        return passes_factory(name)(gpu)
+        make_passes, gpu = passes_factory(name), _gpu(device, choice)
+        passes: Any = make_passes(gpu)
+        if is_self_tested:
+            passes.gate = self_test.Gate(name, make_passes, gpu, device, passes)
+        return passes
 
     return make_prepare(name, load)
+
+
+def self_test_for(name: str) -> SelfTest:
+    def rejection(call: Call, spec: Spec, may_run: bool) -> str | None:
+        if not self_test.is_on(spec.device):
+            return None
+        return self_test.rejection(
+            name, passes_factory(name), _gpu(spec.device, spec.tiles), call, spec, may_run
+        )
+
+    return rejection
 
 
 def device(spec: Spec) -> str | None:

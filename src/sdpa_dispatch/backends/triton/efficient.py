@@ -62,7 +62,7 @@ BACKEND = Backend(
         checks.gradient,
         listed_keys,
     ),
-    prepare=common.make_prepare_for("efficient"),
+    prepare=common.make_prepare_for("efficient", is_self_tested=True),
     memory=lambda spec: common.memory(spec, _table(spec)),
     features=(
         "align",
@@ -78,4 +78,5 @@ BACKEND = Backend(
     ),
     torch_members=("EFFICIENT_ATTENTION",),
     marks_bad_metadata=True,
+    self_test=common.self_test_for("efficient"),
 )

@@ -42,7 +42,7 @@ BACKEND = Backend(
         checks.seq_len,
         checks.gradient,
     ),
-    prepare=common.make_prepare_for("flash"),
+    prepare=common.make_prepare_for("flash", is_self_tested=True),
     memory=lambda spec: common.memory(spec, tiles.FLASH),
     features=(
         "align",
@@ -58,4 +58,5 @@ BACKEND = Backend(
     ),
     torch_members=("FLASH_ATTENTION",),
     marks_bad_metadata=True,
+    self_test=common.self_test_for("flash"),
 )
