@@ -8,12 +8,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from sdpa_dispatch_kernels.call import Call
-
 from ..core.spec import Spec
 from ..errors import dtype_name
 from ..runtime.debug_log import identity_of
-from ..runtime.observers import Run, observing
+from ..runtime.observers import Run, Sighting, observing
 from ..selection.decision import Decision
 
 
@@ -74,9 +72,9 @@ def record() -> Iterator[Calls]:
     """Collects the `Decision` of every call in the block, from any thread."""
     calls = Calls()
 
-    def collect(decision: Decision, call: Call | None, run: Run | None) -> Run | None:
-        if decision.backend is not None:
-            calls.append(decision)
+    def collect(sighting: Sighting, run: Run | None) -> Run | None:
+        if sighting.decision.backend is not None:
+            calls.append(sighting.decision)
         return run
 
     with observing(collect):

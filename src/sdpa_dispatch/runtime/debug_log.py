@@ -1,30 +1,20 @@
 """The SDPA_DEBUG log."""
 
-import inspect
 import logging
-import os
 import sys
-import sysconfig
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
-
-import torch
 
 from ..core import environment
 from ..core.spec import TensorSpec
 from ..errors import unknown
 from ..selection.decision import Decision
+from .origin import Origin
 
 log = logging.getLogger("sdpa_dispatch")
 
-_LEVELS = {"": 0, "0": 0, "false": 0, "off": 0, "no": 0, "1": 1, "true": 1, "on": 1, "yes": 1, "2": 2}
+_LEVELS = {"": 0, **environment.FLAGS, "2": 2}
 _MOST_REMEMBERED = 4096
-_NOT_CALL_SITES = (
-    *tuple(str(Path(module).parent) + os.sep for module in (Path(__file__).parent, torch.__file__)),
-    str(Path(sysconfig.get_path("stdlib"), "contextlib.py")),
-    "<",
-)
 
 _logged: set[Any] = set()
 
@@ -37,13 +27,10 @@ def level() -> int:
     return found
 
 
-def write(decision: Decision) -> None:
+def write(decision: Decision, origin: Origin) -> None:
     """Level 1 writes each kind of call once for each line that makes it."""
-    if (verbosity := level()) == 0:
-        return
-    site = call_site()
-    if verbosity == 1:
-        identity = (site, identity_of(decision))
+    if level() == 1:
+        identity = (origin.file, origin.line, identity_of(decision))
         if identity in _logged:
             return
         if len(_logged) >= _MOST_REMEMBERED:
@@ -53,7 +40,7 @@ def write(decision: Decision) -> None:
         log.addHandler(_StandardError())
     if log.level == logging.NOTSET:
         log.setLevel(logging.INFO)
-    log.info("sdpa: %s:%d  %s", Path(site[0]).name, site[1], decision)
+    log.info("sdpa: %s  %s", origin.place, decision.text(is_brief=True))
 
 
 class _StandardError(logging.Handler):
@@ -67,13 +54,6 @@ class _StandardError(logging.Handler):
         ]
         if not (log.propagate and sys.stderr in streams):
             print(self.format(record), file=sys.stderr)
-
-
-def call_site() -> tuple[str, int]:
-    frame: Any = inspect.currentframe()
-    while frame.f_back is not None and frame.f_code.co_filename.startswith(_NOT_CALL_SITES):
-        frame = frame.f_back
-    return frame.f_code.co_filename, frame.f_lineno
 
 
 def identity_of(decision: Decision) -> tuple[Any, ...]:

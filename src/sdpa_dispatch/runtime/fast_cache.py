@@ -14,7 +14,7 @@ from sdpa_dispatch_kernels.tiles import MAX_DECODE_Q_LEN
 
 from .._compat import has_tensor_guards, is_function_mode_on, tensor_guards, torch_state
 from ..core.backend import Runner
-from ..core.environment import BACKENDS_KEY, DEBUG_KEY, TUNING_KEY, getenv
+from ..core.environment import BACKENDS_KEY, DEBUG_KEY, TUNING_KEY, VERIFY_KEY, getenv
 from ..selection import switches, tables
 from . import observers
 
@@ -30,7 +30,9 @@ def _unguarded_key(call: Call) -> Hashable:
         if keyword is not None:
             return None
     query, key, mask = call.query, call.key, call.attn_mask
-    if type(query) is not Tensor or type(key) is not Tensor or observers.has_observers or getenv(DEBUG_KEY):
+    if type(query) is not Tensor or type(key) is not Tensor:
+        return None
+    if observers.has_observers or getenv(DEBUG_KEY) or getenv(VERIFY_KEY):
         return None
     shape, keys = query.shape, key.shape[2]
     is_decode = shape[2] <= MAX_DECODE_Q_LEN and shape[2] < keys

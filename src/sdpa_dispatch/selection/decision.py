@@ -41,9 +41,15 @@ class Decision:
     promotion: str | None = None  # why the selected backend ranks higher than it usually does
 
     def __str__(self) -> str:
+        return self.text()
+
+    def text(self, is_brief: bool = False) -> str:
         lines = [str(self.spec)]
         for backend in self.order:
-            notes = [f"{check}: {message}" for check, message in self.rejections[backend]]
+            rejections = self.rejections[backend]
+            if is_brief:  # Nothing else matters about a backend for another device.
+                rejections = tuple(each for each in rejections if each.check == "device") or rejections
+            notes = [f"{check}: {message}" for check, message in rejections]
             verdict = "rejected" if notes else "selected" if backend is self.backend else "eligible"
             if verdict == "eligible":
                 notes += [f"ranked lower: {why}" for demoted, why in self.demotions if demoted is backend]
