@@ -1,6 +1,7 @@
 """The errors that a user can meet."""
 
 from collections.abc import Iterable
+from pathlib import Path
 
 
 class InvalidArgumentError(RuntimeError, ValueError):
@@ -9,6 +10,15 @@ class InvalidArgumentError(RuntimeError, ValueError):
 
 class NoBackendError(RuntimeError):
     """Every backend rejected a valid call. The message is the whole explanation."""
+
+
+class VerificationError(RuntimeError):
+    """`verify` found a wrong result, a NaN or an infinity. `path` is the saved call, which `replay` takes, or None
+    if it could not be written."""
+
+    def __init__(self, message: str, path: Path | None = None) -> None:
+        super().__init__(message)
+        self.path = path
 
 
 def unknown(what: str, got: object, valid: Iterable[str]) -> InvalidArgumentError:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from .. import __version__
 from ..errors import InvalidArgumentError
-from . import check, explain, info, profile, tune
+from . import check, explain, info, profile, replay, tune, verify
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -17,6 +17,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         ("info", info),
         ("explain", explain),
         ("profile", profile),
+        ("verify", verify),
+        ("replay", replay),
         ("check", check),
         ("tune", tune),
     ):
