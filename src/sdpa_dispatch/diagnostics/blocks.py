@@ -29,6 +29,12 @@ class Block(NamedTuple):
     rows: Sequence[int]  # from the start of the sequence
 
 
+class _Place(NamedTuple):
+    block: Block
+    coordinates: tuple[Tensor, Tensor, Tensor]  # its fields, shaped to broadcast together
+    in_results: tuple[Tensor, ...]
+
+
 class Blocks:
     def __init__(self, call: Call, dtype: torch.dtype | None = None, reads_lengths: bool = True) -> None:
         """`dtype` is what a quantised cache stands for. Reading `seqused_k` waits for the device, and lets
@@ -40,6 +46,7 @@ class Blocks:
         self.batches = packing.cu_seq_q.shape[0] - 1 if packing else math.prod(self._batch_shape)
         self.row_shape = (*self._batch_shape, self.heads, call.query.shape[-2])
 
+        self._latest: _Place | None = None
         self._used: list[int] | None = None
         if call.seqused_k is not None and (reads_lengths or packing):
             self._used = call.seqused_k.flatten().tolist()
@@ -87,15 +94,7 @@ class Blocks:
 
     def index(self, block: Block) -> tuple[Tensor, ...]:
         """Takes the block's (batches, heads, rows) from a tensor of `row_shape`."""
-        batches, heads, rows = self._coordinates(block)
-        if self._call.packing is not None:
-            return torch.zeros_like(batches), heads, rows + self._row_starts[block.batches[0]]
-        steps = (math.prod(self._batch_shape[axis + 1 :]) for axis in range(len(self._batch_shape)))
-        return (
-            *(batches // step % size for step, size in zip(steps, self._batch_shape, strict=True)),
-            heads,
-            rows,
-        )
+        return self._place(block).in_results
 
     def keys(self, block: Block) -> slice:
         """Those that its rows can see, by the band alone."""
@@ -109,7 +108,7 @@ class Blocks:
     def for_logits(self, block: Block) -> dict[str, Any]:
         """The arguments of `reference.logits`. They are copies, with a KV head for each query head."""
         call, options, keys = self._call, self._call.options, self.keys(block)
-        index, (batches, heads, rows) = self.index(block), self._coordinates(block)
+        _, (batches, heads, rows), index = self._place(block)
         length, used = self.rows_of(block.batches[0]), self.keys_of(block.batches[0])
         found: dict[str, Any] = {
             "query": _pick(call.query, index).expand(*map(len, block), -1),
@@ -150,14 +149,16 @@ class Blocks:
         found |= {"value": self._cached(call.value, block, self.index(block)), "sinks": self.sinks(block)}
         if dropout_p := call.options.dropout_p:
             assert call.seed is not None
-            batches, heads, rows = (each[..., None].int() for each in self._coordinates(block))
+            batches, heads, rows = (each[..., None].int() for each in self._place(block).coordinates)
             keys = self.keys(block)
             columns = torch.arange(keys.start, keys.stop, dtype=torch.int32, device=self._device)
             kept = is_kept(call.seed, batches * self.heads + heads, rows, columns, dropout_p)
             found |= {"dropout_p": dropout_p, "kept": kept}
         return found
 
-    def _coordinates(self, block: Block) -> tuple[Tensor, Tensor, Tensor]:
+    def _place(self, block: Block) -> _Place:
+        if self._latest is not None and self._latest.block is block:
+            return self._latest
         batches, heads, rows = (
             # A list is copied from the host, which waits for the device.
             torch.arange(each.start, each.stop, device=self._device)
@@ -165,7 +166,14 @@ class Blocks:
             else torch.tensor(each, device=self._device)
             for each in block
         )
-        return batches.view(-1, 1, 1), heads.view(1, -1, 1), rows.view(1, 1, -1)
+        batches, heads, rows = batches.view(-1, 1, 1), heads.view(1, -1, 1), rows.view(1, 1, -1)
+        front, tokens = [batches], rows
+        if self._call.packing is not None:
+            front, tokens = [torch.zeros_like(batches)], rows + self._row_starts[block.batches[0]]
+        for size in reversed(self._batch_shape[1:]):
+            front[:1] = front[0] // size, front[0] % size
+        self._latest = _Place(block, (batches, heads, rows), (*front, heads, tokens))
+        return self._latest
 
     def _kv_heads(self, operand: Any, heads: Tensor) -> Tensor:
         return heads * heads_of(operand.shape) // self.heads

@@ -26,6 +26,7 @@ from .blocks import Block, Blocks
 
 # On a CPU a block should stay in the cache. A GPU needs large ones to repay its launches.
 _CPU_SCORES, _DEVICE_SCORES = 2**19, 2**24
+_LOWEST_EXPONENT = -80.0  # a weight below it counts as 0
 
 
 class AttentionStats(NamedTuple):
@@ -37,7 +38,6 @@ class AttentionStats(NamedTuple):
     key_weight: Tensor
 
 
-@_compat.never_compiled
 def attention_stats(
     query: Tensor,
     key: Operand,
@@ -79,26 +79,35 @@ def attention_stats(
         mask_mod=mask_mod,
         key_indices=key_indices,
     )
+    return (_outside_the_graph if torch.compiler.is_compiling() else _of_arguments)(call)
+
+
+def _of_arguments(call: Call) -> AttentionStats:
     with torch.no_grad():
-        call = _checked(call)
+        call, keys = _checked(call)
         with _compat.without_autocast():
-            found = _statistics(call, key.shape[-2])
-    return AttentionStats(*(each[(0,) * (each.dim() + 1 - max(query.dim(), key.dim()))] for each in found))
+            found = _statistics(call, keys)
+    added_dims = found.max_logit.dim() + 1 - max(call.query.dim(), call.key.dim())
+    return AttentionStats(*(each[(0,) * added_dims] for each in found))
 
 
-def _checked(call: Call) -> Call:
+_outside_the_graph = _compat.never_compiled(_of_arguments)
+
+
+def _checked(call: Call) -> tuple[Call, int]:
+    """With the number of keys, from which autocast may cut the unused ones."""
     check_types(call := with_block_mask(call))
     if is_nested(call) or is_sharded(call):
         kind, remedy = (
             ("nested tensors", "each sequence") if is_nested(call) else ("DTensors", "the local shards")
         )
         raise InvalidArgumentError(f"attention_stats takes no {kind}; call it on {remedy}")
-    call = autocast_inputs(call if call.attn_mask is None else without_causal_bias(call))
+    given, call = call.key, autocast_inputs(call if call.attn_mask is None else without_causal_bias(call))
     call = with_recorded_mods(call) if has_mods_or_indices(call) else call
     validate(call)
     if has_checked_metadata(call):
         check_metadata(call)
-    return call
+    return call, given.shape[-2]
 
 
 def _statistics(call: Call, keys: int) -> AttentionStats:
@@ -130,14 +139,18 @@ def by_block(call: Call, blocks: Blocks) -> Iterator[tuple[Block, AttentionStats
         sinks = blocks.sinks(block)
         sinks = torch.full_like(max_logit, -math.inf) if sinks is None else sinks.to(wide).clamp_max(most)
         row_max = torch.maximum(max_logit, sinks).clamp_min(-most)
-        # -inf would make the product with its weight of 0 a NaN.
-        shifted = logits.sub_(row_max[..., None]).clamp_min_(-most)
-        shifted_sinks = (sinks - row_max).clamp_min(-most)
-        weights, sink_weight = shifted.exp(), shifted_sinks.exp()
+        shifted, weights = _with_exp(logits.sub_(row_max[..., None]))
+        shifted_sinks, sink_weight = _with_exp(sinks - row_max)
         row_sum = (weights.sum(3) + sink_weight).clamp_min(1)  # It is less only in a row with no key.
         entropy = row_sum.log() - (shifted.mul_(weights).sum(3) + shifted_sinks * sink_weight) / row_sum
         key_weight = weights.div_(row_sum[..., None]).sum(2)
         yield block, AttentionStats(max_logit.float(), entropy.float(), key_weight.float())
+
+
+def _with_exp(shifted: Tensor) -> tuple[Tensor, Tensor]:
+    """-inf would make the product with its weight of 0 a NaN, and is several times slower to exponentiate."""
+    weights = shifted.clamp_min_(_LOWEST_EXPONENT).exp()
+    return shifted, torch.threshold_(weights, 2 * math.exp(_LOWEST_EXPONENT), 0)
 
 
 def extremes(call: Call) -> Tensor:

@@ -15,8 +15,7 @@ from sdpa_dispatch_kernels.call import Call
 from .. import _compat
 from ..backends.autograd.flat import FIXED_TENSORS, by_field, flatten, map_tensors
 from ..core.backend import Output
-from ..core.device_metadata import has_unchecked_metadata
-from ..core.metadata import check_metadata
+from ..core.metadata import check_metadata, has_metadata
 from ..core.readable import has_values
 from ..errors import InvalidArgumentError, VerificationError
 from ..runtime.observers import Sighting
@@ -48,13 +47,17 @@ class Verification:
         self._samples: list[Sample] = []
         self._query_grads: dict[Sample, Tensor] = {}
         self._upstream: Upstream | None = None
-        with _unseen():
-            self._call = map_tensors(call, without_mps)
+        self._call = call
+        if self._decision.spec.gradients or call.query.is_mps:
+            with _unseen():
+                self._call = map_tensors(call, without_mps)
 
     def check_results(self, output: Output) -> None:
         call = self._call
+        if not output[0].numel():
+            return
         with _unseen():
-            if has_unchecked_metadata(call):
+            if has_metadata(call) and self._decision.spec.device.kind != "cpu":
                 self._check_metadata()
             blocks, out = Blocks(call), without_mps(output[0])
             lse = without_mps(output[1]) if call.options.return_lse and output[1] is not None else None
@@ -67,7 +70,7 @@ class Verification:
                     "looks only for NaN where dropout runs on cudnn, on native or in a compiled graph"
                 )
                 return
-            self._samples = [Sample(blocks, block) for block in sampled_blocks(blocks)] if out.numel() else []
+            self._samples = [Sample(blocks, block) for block in sampled_blocks(blocks, call.options)]
             for sample in self._samples:
                 got = {"out": sample.rows_of(out)}
                 self._judge(sample, got if lse is None else got | {"lse": sample.rows_of(lse, False)})

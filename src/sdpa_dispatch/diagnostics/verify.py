@@ -55,9 +55,8 @@ def _run_and_check(sighting: Sighting, run: Run, call: Call) -> Any:
     if call.options.dropout_p and call.seed is None and not BACKENDS[backend.value].has_own_dropout:
         call = call._replace(seed=draw_seed(call.query.device))  # as the backend would have
     output = run(call)
-    if output[0].numel():
-        verification = Verification(sighting, call)
-        verification.check_results(output)
-        if output[0].requires_grad:
-            verification.await_gradients(call, output)
+    verification = Verification(sighting, call)
+    verification.check_results(output)
+    if output[0].requires_grad:
+        verification.await_gradients(call, output)
     return output

@@ -1,7 +1,7 @@
 """The reference's results for a call, in float64 and in the call's own precision, to hold a backend's against."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -87,25 +87,14 @@ class Yardstick(NamedTuple):
     ) -> "Yardstick":
         """`arguments` are the reference's. They were made from `leaves`, whose gradients are wanted."""
 
-        def gradients(outputs: tuple[Tensor, ...], *upstreams: Tensor | None) -> Results:
-            assert leaves is not None
-            pairs = zip(outputs, upstreams, strict=True)
-            loss = sum((x * grad).sum() for x, grad in pairs if grad is not None)
-            if not (isinstance(loss, Tensor) and loss.requires_grad):
-                return {}
-            found = torch.autograd.grad(
-                loss, list(leaves.values()), retain_graph=True, materialize_grads=True
-            )
-            return {f"d{name}": each for name, each in zip(leaves, found, strict=True)}
-
         def results(outputs: tuple[Tensor, Tensor]) -> Results:
-            found = gradients(outputs, *upstream) if leaves and upstream else {}
+            found = gradients_of(outputs, upstream, leaves) if leaves and upstream else {}
             return {"out": outputs[0].detach(), "lse": outputs[1].detach(), **found}
 
         plain = results(reference.attention(**arguments, dtype=dtype))
         exact, through_delta = reference.attention(**arguments), {}
         if leaves and upstream:
-            through_delta = gradients(exact, None, delta_error(exact[0], upstream.out, dtype))
+            through_delta = gradients_of(exact, (None, delta_error(exact[0], upstream.out, dtype)), leaves)
         return cls(dtype, results(exact), plain, through_delta)
 
     def shares(self, got: Results) -> dict[str, float | InconclusiveError]:
@@ -151,6 +140,16 @@ class Yardstick(NamedTuple):
             for own, others in zip(self[1:], cleaned()[1:], strict=True)
         )
         return Yardstick(self.dtype, *mended)
+
+
+def gradients_of(outputs: Sequence[Tensor], upstream: Sequence[Tensor | None], leaves: Results) -> Results:
+    loss = sum((x * grad).sum() for x, grad in zip(outputs, upstream, strict=True) if grad is not None)
+    if not (
+        isinstance(loss, Tensor) and loss.requires_grad
+    ):  # The log-sum-exp does not depend on the values.
+        return {}
+    found = torch.autograd.grad(loss, list(leaves.values()), retain_graph=True, materialize_grads=True)
+    return {f"d{name}": each for name, each in zip(leaves, found, strict=True)}
 
 
 def precision_of(dtype: torch.dtype, device: torch.device) -> torch.dtype:
