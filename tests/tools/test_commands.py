@@ -6,7 +6,7 @@ import shlex
 import pytest
 import torch
 
-from sdpa_dispatch import SDPBackend
+from sdpa_dispatch import SDPBackend, explain, scaled_dot_product_attention, sdpa_kernel
 from sdpa_dispatch.backends import cpu
 from sdpa_dispatch.cli import main
 from sdpa_dispatch.selection.names import BACKENDS
@@ -126,3 +126,17 @@ def test_check_tells_a_right_backend_from_a_wrong_one(
     monkeypatch.setattr("sdpa_dispatch.cli.check.BACKENDS", {backend: BACKENDS[backend]})
     status, output = command("check --device cpu")
     assert (status, output.count("FAILED")) == (bool(failures), failures), "one line for each dtype"
+
+
+def test_the_debug_log_gives_a_backend_for_another_device_that_one_reason(monkeypatch, capsys):
+    query = torch.zeros(1, 2, 3, 8, dtype=torch.float64)
+    monkeypatch.setenv("SDPA_DEBUG", "2")
+    with sdpa_kernel(["cpu", "native"]):
+        scaled_dot_product_attention(query, query, query, softcap=2.0)
+        explanation = str(explain(query, query, query, softcap=2.0))
+    log = capsys.readouterr().err
+    assert (
+        re.search("cudnn +rejected  device: .*\n  \\w", log)
+        and "math       rejected  runtime_disabled" in log
+    )
+    assert re.search("cudnn +rejected  runtime_disabled.*\n +device: .*\n +dtype: ", explanation)

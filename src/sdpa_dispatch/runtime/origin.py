@@ -102,15 +102,15 @@ def _running_frames() -> Iterator[Frame]:
 
 
 def _line_of(frames: Iterable[Frame]) -> Origin:
-    caller = ""
+    found, passed = Origin(), []
     for frame in frames:
-        caller = caller or next(
-            (x for prefix, x in _CALLERS.items() if frame.module_name.startswith(prefix)), ""
-        )
+        passed.append(frame.module_name)
         is_generated = frame.code.co_filename.startswith("<") and frame.module_name != "__main__."
         if not (is_generated or frame.module_name.startswith(_SHARED_CODE)):
-            return Origin(frame.code.co_filename, frame.line, caller=caller)
-    return Origin(caller=caller)
+            found = Origin(frame.code.co_filename, frame.line)
+            break
+    callers = (caller for prefix, caller in _CALLERS.items() if any(x.startswith(prefix) for x in passed))
+    return found._replace(caller=next(callers, ""))
 
 
 def _placed(layer: torch.nn.Module, callers: list[torch.nn.Module]) -> tuple[torch.nn.Module, str]:
