@@ -314,3 +314,20 @@ def test_it_launches_the_kernels_that_triton_would_for_the_call(with_compiler):
     wrong, compared = with_compiler(self_test_launches.differences, 250)
     assert wrong == []
     assert len(compared) == 15 and min(compared.values()) > 1, compared
+
+
+class Windowed(torch.nn.Module):
+    def forward(self, query, key, value):
+        return attention(query, key, value, window_size=(key.shape[2] // 2, 3))
+
+
+def test_export_and_torch_func_select_around_a_faulty_kernel(monkeypatch, caplog):
+    monkeypatch.setattr(flash, "decode_sizes", whole_tiles_only)
+    tensors, keys = tuple(operands(2, 70)), {2: torch.export.Dim.AUTO}
+    program = torch.export.export(Windowed(), tensors, dynamic_shapes=(None, keys, keys))
+    lowered = program.run_decompositions()
+    assert "'efficient'" in lowered.graph_module.code and "'flash'" not in lowered.graph_module.code
+    with sd.record() as calls:
+        mapped = torch.vmap(Windowed())(*(each[None] for each in tensors))
+    assert calls[0].backend.value == "efficient" and len(warnings_in(caplog)) == 1
+    torch.testing.assert_close(mapped[0], lowered.module()(*tensors))

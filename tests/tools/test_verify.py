@@ -435,7 +435,7 @@ def test_a_file_that_is_no_archive_is_named(tmp_path, capsys, content):
 
 
 @pytest.mark.parametrize(
-    ("factor", "status", "words"), [("1", 0, "no fault in 1 "), ("1e39", 1, "script.py:3")]
+    ("factor", "status", "words"), [("1", 0, "saw 1 attention"), ("1e39", 1, "script.py:3")]
 )
 def test_the_command_checks_an_unchanged_script(tmp_path, capsys, factor, status, words):
     (tmp_path / "script.py").write_text(

@@ -11,7 +11,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Iterator
-from concurrent.futures import Executor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -97,7 +97,9 @@ class Script:
 
 
 def _executors() -> set[Any]:
-    return {each for each in gc.get_objects() if Executor in type(each).__mro__}
+    return {
+        each for each in gc.get_objects() if issubclass(type(each), (ThreadPoolExecutor, ProcessPoolExecutor))
+    }
 
 
 def _await_threads(earlier: set[Any]) -> None:

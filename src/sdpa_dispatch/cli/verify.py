@@ -25,8 +25,6 @@ def run(options: argparse.Namespace) -> int:
         status = program.run()
     if status == 0 and not sys.stderr.closed:
         calls = next(arrivals)
-        found = (
-            f"found no fault in {calls} attention calls" if calls else "saw no call; profile lists the causes"
-        )
-        print(f"sdpa: verify {found}", file=sys.stderr)
+        hint = "" if calls else "; the profile command lists the usual causes"
+        print(f"sdpa: verify saw {calls} attention calls in this process{hint}", file=sys.stderr)
     return script.exit_with(status)

@@ -23,7 +23,7 @@ class Proposal(NamedTuple):
 
 
 def timed(example: Example, proposals: list[Proposal]) -> list[Gain]:
-    """All in turns, on random values. torch's generators are left as they were."""
+    """On random values. torch's generators are left as they were."""
     device = example.device
     with (
         torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type),

@@ -101,7 +101,10 @@ def _parsed(document: Any) -> SavedCall:
         raise ValueError("it is no call that verify saved")
     if document["version"] != VERSION:
         raise ValueError(f"it has version {document['version']!r}, and this release reads version {VERSION}")
-    tensors, gradients = dict(document["tensors"]), tuple(document["gradients"])
+    tensors = dict(document["tensors"])
+    gradients = tuple(
+        name for name in document["gradients"] if name != "score_mod"
+    )  # not of what it captures
     grad_out, grad_lse = (tensors.pop(name, None) for name in ("grad_out", "grad_lse"))
     static = StaticArgs(Options(**document["options"]), **{name: document[name] for name in _STATIC})
     operands = {name: tensors[name] for name in ("query", "key", "value")}
@@ -110,7 +113,7 @@ def _parsed(document: Any) -> SavedCall:
     validate(call)
     if has_metadata(call):
         check_metadata(call)
-    if wrong := [name for name in gradients if name != "score_mod" and not tensors[name].is_floating_point()]:
+    if wrong := [name for name in gradients if not tensors[name].is_floating_point()]:
         raise ValueError(f"{wrong[0]} can have no gradient")
     rows = Blocks(call).row_shape
     for name, each, size in (("grad_out", grad_out, call.value.shape[-1]), ("grad_lse", grad_lse, 1)):

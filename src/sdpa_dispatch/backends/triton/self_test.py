@@ -94,7 +94,8 @@ def _foreseen(make_passes: MakePasses, gpu: Gpu, call: Call, spec: Spec) -> list
         call = with_saveable_mask(call)
     keep_stats = bool(is_wrapped or spec.gradients or call.options.return_lse)
     variants = [Variant(make_passes, gpu, call, keep_stats)]
-    wanted = Wanted._make([*(name in spec.gradients for name in ("query", "key", "value", "attn_mask")), ()])
+    query, key, value, attn_mask = (name in spec.gradients for name in ("query", "key", "value", "attn_mask"))
+    wanted = Wanted(query=query, key=key, value=value, attn_mask=attn_mask)
     if any(wanted):
         out = empty_output(call.query, call.value.shape[3])
         lse, stats = (out.new_empty(*out.shape[:3], *more, dtype=torch.float32) for more in ((), (2,)))
@@ -128,10 +129,8 @@ class Gate:
         variant = Variant(self._make_passes, self._gpu, call, keep_stats, backward)
         verdict = verdict_on(variant, self._device, may_run=not is_capturing(call.query.device))
         if verdict is None:
-            message = (
-                f"a kernel of {self._backend} is captured in a graph untested; make one such call before"
-            )
-            announce_once(f"{message} the capture", variant)
+            advice = "make one such call before the capture"
+            announce_once(f"a kernel of {self._backend} enters a CUDA graph untested; {advice}", variant)
             return None
         if not verdict:
             self._proved.add(kernels)

@@ -53,9 +53,8 @@ class Variant:
         self._launcher = self._forward_launcher if backward is None else passes.make_backward(call, *backward)
         self.pass_name = "forward" if backward is None else "backward"
         self.name = "\n".join(kernel.name for kernel in self._launcher.variant)
-        if (
-            backward is not None and self._launcher.by_row
-        ):  # Its kernel for dK and dV is chosen at each launch.
+        # Its kernel for dK and dV is chosen at each launch.
+        if backward is not None and self._launcher.by_row:
             self.name += f"\ndeterministic: {torch.are_deterministic_algorithms_enabled()}"
 
     def prepare(self, device: torch.device) -> Callable[[], Trial]:
@@ -87,9 +86,8 @@ class Variant:
             result = passes.forward(call, True)
             result = result._replace(out=out.copy_(result.out))
             found = backward_passes.backward(call, result, *upstream, backward.wanted)
-            return Trial(
-                small, grad_out, grad_lse, _fetched({f"d{x}": y for x, y in found._asdict().items()})
-            )
+            gradients = {f"d{name}": each for name, each in found._asdict().items()}
+            return Trial(small, grad_out, grad_lse, _fetched(gradients))
 
         return both_passes
 

@@ -50,9 +50,12 @@ def verdict_on(variant: Variant, device: Device, may_run: bool) -> str | None:
 
 def _tried(variant: Variant, device: torch.device) -> tuple[str, bool]:
     """The verdict, and whether it will hold for the next process too."""
-    launch = variant.prepare(device)
     if device.type != "cpu":
+        torch.accelerator.set_device_index(
+            device
+        )  # A new thread starts on card 0, which may be another rank's.
         torch.accelerator.synchronize(device)  # An earlier kernel's error must not be blamed on these.
+    launch = variant.prepare(device)
     try:
         trial = launch()
     except torch.OutOfMemoryError:
