@@ -14,6 +14,7 @@ from ..problems.packed import Packed
 from ..problems.peers import AmongPeers
 from ..problems.programmed import AgainstFlex, RelativeBias, Sparse, soft_cap
 from ..problems.ring import Ring
+from ..problems.verified import Verified
 from .row import CAUSAL, KINDS, NO_FLEX, ONLY_TORCH, Row, Target, faster, square
 
 SHORT, MEDIUM, LONG = (square(1, 8, length, 64) for length in (1024, 2048, 4096))
@@ -274,6 +275,16 @@ GROUPS = {
             Threaded(Attention(square(1, 1, 4096, 64), train=True, keywords=CAUSAL, rivals=ONLY_TORCH)),
         ),
         Row("one head, decode", Threaded(Decode(Attention((1, 1, 1, 131072, 128), rivals=ONLY_TORCH)))),
+        *(
+            Row(f"verify, {name}", Verified(Attention(sizes, rivals=(), **fields)), faster(0.5, "unverified"))
+            for name, sizes, fields in (
+                ("causal", square(1, 8, 1024, 64), {"keywords": CAUSAL}),
+                ("causal, train", square(1, 8, 1024, 64), {"keywords": CAUSAL, "train": True}),
+                ("window", square(1, 8, 8192, 64), {"keywords": WINDOW}),
+                ("one head", square(1, 1, 1024, 64), {"keywords": CAUSAL}),
+                ("decode", (1, 32, 1, 4096, 128), {"kv_heads": 8}),
+            )
+        ),
     ],
     "small": [
         Row("dispatch", TINY, (Target("dispatch / torch call", most=1),), True),

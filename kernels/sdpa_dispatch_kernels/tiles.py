@@ -25,6 +25,9 @@ class Gpu(NamedTuple):
     family: str  # a key of the tables below
     multiprocessors: int
     tiles: Tiles | None = None  # measured on this GPU; they replace the table's entry
+    # The self-test sets these, so that its short call gets the kernels of a long one.
+    scans_masks: bool | None = None
+    needs_int64: bool = False
 
 
 # A call with at most this many query rows is decode: it packs GQA heads into one tile, and may split KV.

@@ -6,7 +6,9 @@ from . import distributed, flash_attn, nn
 from .api import explain, scaled_dot_product_attention
 from .diagnostics.profile import profile
 from .diagnostics.record import record
-from .errors import InvalidArgumentError, NoBackendError
+from .diagnostics.statistics import AttentionStats, attention_stats
+from .diagnostics.verify import verify
+from .errors import InvalidArgumentError, NoBackendError, VerificationError
 from .integrations.patch import patch
 from .integrations.transformers import kv_cache, register_transformers
 from .merge import merge_attention
@@ -29,6 +31,7 @@ _MOVED = {
 sys.modules.update({f"{__name__}.{old}": sys.modules[f"{__name__}.{new}"] for old, new in _MOVED.items()})
 
 __all__ = [
+    "AttentionStats",
     "AuxRequest",
     "Decision",
     "InvalidArgumentError",
@@ -36,6 +39,8 @@ __all__ = [
     "QuantizedTensor",
     "Rejection",
     "SDPBackend",
+    "VerificationError",
+    "attention_stats",
     "distributed",
     "enable_backend",
     "explain",
@@ -52,4 +57,5 @@ __all__ = [
     "scaled_dot_product_attention",
     "sdpa_kernel",
     "varlen_attn",
+    "verify",
 ]

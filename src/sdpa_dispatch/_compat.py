@@ -277,7 +277,7 @@ ORDERED_EFFECT = find(
 )
 _CURRENT_TRANSLATOR = declare(
     "torch._dynamo.symbolic_convert:InstructionTranslator.current_tx",
-    "a compiled call with functions always runs as it does under fullgraph",
+    "a compiled call with functions always runs as it does under fullgraph, and a graph's calls share one site",
 )
 _RECOMPILE_ERROR = declare(
     "torch._dynamo.exc:FailOnRecompileLimitHit", "flex gives no advice when it has compiled too often"
@@ -343,6 +343,15 @@ def as_subgraph(wrapper: Callable[..., Any], body: Callable[..., Any], *argument
     from torch._higher_order_ops.wrap import dynamo_bypassing_wrapper
 
     return dynamo_bypassing_wrapper(wrapper, lambda *own: unchecked(body, *own), *arguments)
+
+
+def frames_in_dynamo() -> Iterator[tuple[str, Any, int, Any]]:
+    """The module's name, the code, the line and the `self` of each function being traced, innermost first."""
+    frame = require(_CURRENT_TRANSLATOR)().output.current_tx if _has(_CURRENT_TRANSLATOR) else None
+    while frame is not None:
+        owner = getattr(frame.symbolic_locals.get("self"), "value", None)
+        yield frame.f_globals.get("__name__", ""), frame.f_code, frame.lineno, owner
+        frame = frame.parent
 
 
 @contextlib.contextmanager

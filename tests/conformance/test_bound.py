@@ -6,11 +6,11 @@ import torch
 import sdpa_dispatch as sd
 from sdpa_dispatch.diagnostics.accuracy import (
     InconclusiveError,
-    Yardstick,
     delta_error,
     evaluate,
     share_of_bound,
 )
+from sdpa_dispatch.diagnostics.yardstick import Yardstick
 from support import reference
 
 attention = sd.scaled_dot_product_attention
@@ -26,7 +26,7 @@ def test_at_4096_keys(dtype):
     arguments = {
         name: torch.randn(1, 1, length, 64).to(dtype).requires_grad_() for name, length in lengths.items()
     }
-    yardstick, right = Yardstick(arguments), evaluate(attention, arguments)
+    yardstick, right = Yardstick.of_arguments(arguments), evaluate(attention, arguments)
     assert yardstick.share_of_bound(right) <= 1
     for wrong in (evaluate(without_a_tile, arguments), {name: 1.05 * each for name, each in right.items()}):
         assert yardstick.share_of_bound(right | {"out": wrong["out"]}) > 1
@@ -53,7 +53,7 @@ def test_zeros_fail_at_huge_logits(factor, dtype):
         for name, each in factors.items()
     }
     with sd.sdpa_kernel("math"):
-        yardstick, right = Yardstick(arguments), evaluate(attention, arguments)
+        yardstick, right = Yardstick.of_arguments(arguments), evaluate(attention, arguments)
     for name, each in right.items():
         assert yardstick.share_of_bound(right | {name: torch.zeros_like(each)}) > 1, name
 

@@ -372,3 +372,14 @@ def test_the_least_integer_over_minus_one_ends_no_process(backend):
     tensors = [each.detach() for each in operands(5, 6)]
     with sd.sdpa_kernel(backend):
         assert_same([attention(*tensors, score_mod=score_mod)], [attention(*tensors)])
+
+
+def test_verify_and_the_statistics_pass_over_hidden_scores_too():
+    table = torch.randn(11, requires_grad=True)
+    functions = {"score_mod": lambda s, b, h, i, j: s * (i - j + 1).log() + table[j], "is_causal": True}
+    with sd.verify():
+        assert_means_the_same(["tiled"], operands(), [table], **functions)
+    query, key, _ = operands()
+    assert sd.attention_stats(query, key, enable_gqa=True, **functions).entropy.isfinite().all()
+    with pytest.raises(sd.InvalidArgumentError, match="indexes outside a tensor"):
+        sd.attention_stats(query, key, enable_gqa=True, score_mod=lambda s, b, h, i, j: s + table[j])

@@ -1,6 +1,7 @@
 """`verify` and `replay`: silence on a right run, and on a wrong one the place, the cause and the call."""
 
 import gc
+import json
 import math
 import pickle
 import random
@@ -21,8 +22,8 @@ from sdpa_dispatch.runtime import plans
 from sdpa_dispatch.selection.names import BACKENDS
 from support.calls import CALLS, attend, dense, packed, paged, trained
 
+READS_A_FILE = json.dumps([1, "mask_mod", "f", [["aten.from_file.default", ["name"], {}, None, []]], 0, None])
 FIXTURE = Path(__file__).parent.parent / "fixtures" / "call-v1.pt"
-WITH_FUNCTIONS = ("score_mod", "mask_mod", "BlockMask")
 
 
 @pytest.fixture(autouse=True)
@@ -108,11 +109,8 @@ def test_a_wrong_output_is_caught_and_replayed(plant, capsys, kind):
     assert re.search("on backend math: against float64, the output has [0-9,.]+ times", str(error))
     status = main(["replay", str(error.path)])
     printed = capsys.readouterr()
-    if kind in WITH_FUNCTIONS:
-        assert status == 2 and kind.lower().replace("blockmask", "block_mask") in printed.err
-    else:
-        assert status == 1 and re.findall(r"(\w+) +FAILED", printed.out) == ["math"]
-        assert re.search("tiled +ok +out [01]", printed.out)
+    assert status == 1 and re.findall(r"(\w+) +FAILED", printed.out) == ["math"]
+    assert re.search("tiled +ok +out [01]", printed.out)
 
 
 @pytest.mark.parametrize("kind", ["causal GQA", "log-sum-exp", "packed dropout", "score_mod", "2-D"])
@@ -121,9 +119,8 @@ def test_a_wrong_gradient_of_the_query_is_caught(plant, capsys, kind):
     with sd.sdpa_kernel("math"):
         error = failure(trained(CALLS[kind]()))
     assert "the gradient of query has" in str(error)
-    if kind not in WITH_FUNCTIONS:
-        assert main(["replay", str(error.path)]) == 1
-        assert re.search(r"math +FAILED +out 0.*dquery [0-9,]{3}", capsys.readouterr().out)
+    assert main(["replay", str(error.path)]) == 1
+    assert re.search(r"math +FAILED +out 0.*dquery [0-9,]{3}", capsys.readouterr().out)
 
 
 def test_a_wrong_log_sum_exp_is_caught(plant):
@@ -416,6 +413,10 @@ def test_the_first_format_replays_on_every_backend(monkeypatch, capsys):
             "cu_seq_k ends at 99",
         ),
         (lambda x: x | {"tensors": x["tensors"] | {"grad_out": torch.ones(3)}}, "grad_out"),
+        (
+            lambda x: x | {"functions": [[], json.dumps({"mask_mod": READS_A_FILE})]},
+            "only torch's arithmetic",
+        ),
         (lambda x: x | {"options": {"temperature": 2}}, "temperature"),
         (lambda x: x | {"gradients": ["cu_seq_q"]}, "cu_seq_q can have no gradient"),
     ],

@@ -241,13 +241,13 @@ def function_features(call: Call) -> dict[str, bool]:
     return {
         "shared_capture": len(learned) > len(set(learned)),
         "custom_gradient": score_mod is not None and score_mod.program.gradients is not None,
-        "vector_steps": any(each.program.has_vector_steps for each in _traced(call)),
+        "vector_steps": any(each.program.has_vector_steps for each in traced_functions(call)),
     }
 
 
 def unfused_operation(call: Call, has_backward: bool) -> str | None:
     """Which function uses what that the CPU kernels lack."""
-    for function in _traced(call):
+    for function in traced_functions(call):
         # torch.func would not let autograd derive a backward pass, and no kernel runs a function under it.
         has_backward = has_backward and not _compat.is_transformed()
         learned = function.learned if has_backward and function is call.score_mod else None
@@ -256,5 +256,6 @@ def unfused_operation(call: Call, has_backward: bool) -> str | None:
     return None
 
 
-def _traced(call: Call) -> list[Function]:
+def traced_functions(call: Call) -> list[Function]:
+    """With a `BlockMask`'s in its place."""
     return [getattr(each, "mask_mod", each) for each in functions_of(call).values()]

@@ -16,6 +16,7 @@ from ..core.dropout import is_kept
 from ..core.functions import allowed_by_functions, mask_functions
 from ..core.shapes import batch_shape_of, broadcast_size, has_row_sinks, heads_of, rearranged
 from ..quantization import QuantizedTensor
+from . import reference
 
 # Fewer rows would not repay the copy of a block's keys. More would skip less of a causal mask or a window.
 _FEWEST_ROWS, _MOST_ROWS = 16, 256
@@ -133,7 +134,7 @@ class Blocks:
         if call.score_mod is not None or mask_functions(call):
             columns = torch.arange(keys.start, keys.stop, device=self._device)
             grid = (*(each[..., None] for each in (batches, heads, rows)), columns.view(1, 1, 1, -1))
-            found["modify"] = partial(_through_functions, call, grid)
+            found["modify"] = partial(_through_functions, call, grid, dict(found))
         return found
 
     def sinks(self, block: Block) -> Tensor | None:
@@ -205,11 +206,23 @@ def _pick(tensor: Tensor, index: tuple[Tensor, ...], inner_dims: int = 1) -> Ten
     return tensor[tuple(zero if size == 1 else at for size, at in zip(tensor.shape, index, strict=False))]
 
 
-def _through_functions(call: Call, grid: Any, scores: Tensor) -> Tensor:
+def _through_functions(call: Call, grid: Any, without_functions: dict[str, Any], scores: Tensor) -> Tensor:
+    def find_visible() -> Tensor:
+        return reference.logits(**without_functions) != -math.inf
+
     if not scores.numel():
         return scores
-    if call.score_mod is not None:
-        scores = call.score_mod(grid, scores).to(scores.dtype).expand(scores.shape)
-    return (
-        torch.where(allowed_by_functions(call, grid), scores, -math.inf) if mask_functions(call) else scores
-    )
+    allowed = allowed_by_functions(call, grid, find_visible) if mask_functions(call) else None
+    if (score_mod := call.score_mod) is not None:
+        # Steps on scalars follow the scores into float64. Those on vectors, such as a matmul, cannot.
+        given = scores.to(score_mod.program.score_dtype) if score_mod.program.has_vector_steps else scores
+        with torch.no_grad():
+            modified, faults = score_mod(grid, given)
+        score_mod.check(faults if faults is None or allowed is None else faults & allowed, find_visible)
+        if (
+            scores.requires_grad
+        ):  # What the function makes of a hidden score, NaN perhaps, must not flow back.
+            is_finite = modified.isfinite()
+            modified = torch.where(is_finite, score_mod(grid, torch.where(is_finite, given, 0))[0], modified)
+        scores = modified.to(scores.dtype).expand(scores.shape)
+    return scores if allowed is None else torch.where(allowed, scores, -math.inf)

@@ -2,6 +2,7 @@
 
 import math
 import pickle
+import re
 import tempfile
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,11 +13,13 @@ from torch import Tensor
 from sdpa_dispatch_kernels.call import Call, Options
 
 from ..backends.autograd.flat import StaticArgs, Tensors, by_field, flatten, unflatten
-from ..core.functions import functions_of
+from ..backends.autograd.schema import function_arguments, with_functions
+from ..core.functions import traced_functions
 from ..core.layouts import copy_with_layout, span_of
 from ..core.metadata import check_metadata, has_metadata
 from ..core.validate import validate
 from ..errors import InvalidArgumentError
+from ..functions.program import Step, leaves
 from .blocks import Blocks
 from .yardstick import Upstream
 
@@ -67,19 +70,35 @@ def _compact(tensor: Tensor) -> Tensor:
     return copy_with_layout(tensor.contiguous() if is_sparse else tensor, "cpu")
 
 
-def _stored_functions(call: Call) -> dict[str, Any]:
-    """By field of the call. A function is code, so only the fact that there was one is kept."""
-    return dict.fromkeys(functions_of(call))
+def _stored_functions(call: Call) -> list[Any]:
+    """As an operator takes them: the tensors that they hold, and their programs."""
+    stored = list(function_arguments(call))
+    return [list(map(_compact, stored[0])), stored[1]] if stored else []
 
 
-def _with_functions(call: Call, stored: dict[str, Any]) -> Call:
-    if stored:
-        raise ValueError(f"the call had {' and '.join(stored)}, and the file cannot hold a function")
+def _with_functions(call: Call, stored: list[Any]) -> Call:
+    call = with_functions(call, stored)
+    for function in traced_functions(call):
+        for step in function.program.steps:
+            if not _only_computes(step):
+                raise ValueError(
+                    f"{function.program} uses {step.op}, and a file may run only torch's arithmetic"
+                )
     return call
 
 
+def _only_computes(step: Step) -> bool:
+    """Not a custom or a private operator, nor one that could name a file."""
+    if isinstance(step.op, str):
+        return True
+    is_public = step.op.namespace == "aten" and not re.match(
+        "_(?!_|unsafe_view|softmax|log_softmax)", step.name
+    )
+    return is_public and bool(step.operands) and not any(True for _ in leaves(str, step.args))
+
+
 def load(path: Path) -> SavedCall:
-    """Its tensors are on the CPU. Nothing in the file can run as code."""
+    """Its tensors are on the CPU. Nothing in the file can run as code, but for the arithmetic of its functions."""
     try:
         document = torch.load(path, map_location="cpu", weights_only=True)
     except OSError as error:
@@ -92,7 +111,7 @@ def load(path: Path) -> SavedCall:
         return _parsed(document)
     except KeyError as error:
         raise InvalidArgumentError(f"cannot replay {path}: {error} is missing") from error
-    except (ValueError, TypeError, AttributeError, IndexError, RuntimeError) as error:
+    except (ValueError, TypeError, AttributeError, IndexError, RuntimeError, StopIteration) as error:
         raise InvalidArgumentError(f"cannot replay {path}: {error}") from error
 
 
@@ -102,9 +121,7 @@ def _parsed(document: Any) -> SavedCall:
     if document["version"] != VERSION:
         raise ValueError(f"it has version {document['version']!r}, and this release reads version {VERSION}")
     tensors = dict(document["tensors"])
-    gradients = tuple(
-        name for name in document["gradients"] if name != "score_mod"
-    )  # not of what it captures
+    gradients = tuple(name for name in document["gradients"] if name != "score_mod")
     grad_out, grad_lse = (tensors.pop(name, None) for name in ("grad_out", "grad_lse"))
     static = StaticArgs(Options(**document["options"]), **{name: document[name] for name in _STATIC})
     operands = {name: tensors[name] for name in ("query", "key", "value")}

@@ -83,8 +83,7 @@ def _retraced(program: Program, learned: tuple[bool, ...] | None) -> tuple[Progr
         arguments = dict(zip(("score", "b", "h", "i", "j")[-len(probes) :], probes, strict=True))
         return _Retrace(program, arguments, transcript, learned or ()).run()
 
-    scores = [step.dtype for step in program.steps if step.name == ARGUMENT and step.args == ("score",)]
-    dtype, has_backward = scores[0] if scores else torch.float32, learned is not None
+    has_backward = learned is not None
     with (
         _compat.disable_tracing(False),
         torch.inference_mode(False),
@@ -93,7 +92,7 @@ def _retraced(program: Program, learned: tuple[bool, ...] | None) -> tuple[Progr
     ):
         transcript = Transcript(decomposition_for)
         try:
-            found = transcribe(transcript, program.role, source, dtype, None, has_backward)
+            found = transcribe(transcript, program.role, source, program.score_dtype, None, has_backward)
         except NotImplementedError as error:  # torch has no derivative, and will say so in backward
             raise _LackingError(str(error)) from error
     return pruned(to_text(program.role, program.name, transcript.steps, *found))

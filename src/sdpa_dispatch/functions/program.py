@@ -68,6 +68,10 @@ class Program:
         return tuple(step.args[0] for step in self.steps[: self.result + 1] if step.op == LOOKUP)
 
     @cached_property
+    def score_dtype(self) -> torch.dtype:
+        return next((step.dtype for step in self.steps if step.args == ("score",)), torch.float32)
+
+    @cached_property
     def captured_count(self) -> int:
         return len({step.args[0] for step in self.steps if step.op == LOOKUP})
 

@@ -23,6 +23,7 @@ from ..backends.autograd.flat import flatten, map_tensors, unflatten
 from ..backends.autograd.schema import (
     FUNCTION_SCHEMA,
     SCALAR_SCHEMA,
+    SCALARS,
     TENSOR_SCHEMA,
     TENSORS,
     WITH_FUNCTIONS,
@@ -44,6 +45,7 @@ from ..selection import switches
 from ..selection.selector import Verdicts, decide
 from ..selection.switches import Settings
 from . import observers
+from .origin import Origin, traced_origin
 from .plans import Plan, plan_for
 
 _SCHEMA = f"{TENSOR_SCHEMA}, {SCALAR_SCHEMA}, str settings"
@@ -59,7 +61,8 @@ def operator_arguments(call: Call, settings: str | None = None) -> tuple[Any, ..
     if settings is None:
         # Reading these here makes Dynamo guard on them, so a change of our switches compiles again.
         variables = environment.SDPA_BACKENDS, environment.SDPA_TUNING, environment.SDPA_DEBUG
-        settings = _frozen_settings(switches.serialized_state, observers.has_observers, *variables)
+        guarded = observers.has_observers, environment.SDPA_VERIFY, *variables
+        settings = _frozen_settings(switches.serialized_state, torch.compiler.is_dynamo_compiling(), *guarded)
     tensors, scalars = to_schema(call)
     return *function_arguments(call), *tensors, *scalars, settings
 
@@ -73,8 +76,11 @@ def run_operator(arguments: tuple[Any, ...]) -> list[Tensor]:
 
 
 @constant_result
-def _frozen_settings(own: str, *guarded: Any) -> str:
-    return json.dumps(switches.current_settings(own)._replace(is_watched=observers.is_watched()))
+def _frozen_settings(own: str, is_dynamo: bool, *guarded: Any) -> str:
+    settings = switches.current_settings(own)
+    if observers.is_watched():
+        settings = settings._replace(is_watched=True, origin=traced_origin(is_dynamo))
+    return json.dumps(settings)
 
 
 @constant_result
@@ -155,27 +161,36 @@ def _attention(*arguments: Any) -> list[Tensor]:
         attend = math.attend if functions_of(call) else portable.attend
         return [each for each in attend(call) if each is not None]
     plan = Plan(example, settings, example is not call) if is_fake else plan_for(call, arguments[-1])
+    with _compat.without_autocast():
+        out, lse = plan.run(plan.precheck(call) if plan.precheck else call)
     if settings.is_watched:
         with _compat.without_guards():
-            verdicts = json.dumps(plan.verdicts(example)._asdict())
-        detached, gradients = (
-            operator_arguments(map_tensors(call, Tensor.detach), verdicts),
-            needed_gradients(call),
+            verdicts = json.dumps(plan.verdicts(example)._asdict() | {"origin": settings.origin})
+        detached = operator_arguments(map_tensors(call, Tensor.detach), verdicts)
+        gradients = [name in needed_gradients(call) for name in _MAY_LEARN]
+        operator_for("report", detached)(
+            *detached, gradients, out.detach(), None if lse is None else lse.detach()
         )
-        operator_for("report", detached)(*detached, [name in gradients for name in _MAY_LEARN])
-    with _compat.without_autocast():
-        return [each for each in plan.run(plan.precheck(call) if plan.precheck else call) if each is not None]
+    return [out] if lse is None else [out, lse]
 
 
 def _report(*arguments: Any) -> None:
-    """Tells `record` and the debug log what was selected while tracing, each time that the graph runs."""
-    call, stored = call_of(arguments[:-2]), json.loads(arguments[-2])
-    gradients = tuple(name for name, is_wanted in zip(_MAY_LEARN, arguments[-1], strict=False) if is_wanted)
+    """Tells the observers what was selected while tracing and what came out, each time that the graph runs."""
+    count = len(split_functions(arguments)[0]) + len(TENSORS) + len(SCALARS)
+    # torch leaves off last arguments that are the defaults.
+    verdicts, flags, out, lse, *_ = *arguments[count:], None, None
+    call, stored, output = (
+        call_of(arguments[:count]),
+        json.loads(verdicts),
+        None if out is None else (out, lse),
+    )
+    gradients = tuple(name for name, is_wanted in zip(_MAY_LEARN, flags, strict=False) if is_wanted)
     spec = replace(describe(call, read_device(call.query.device)), gradients=gradients)
     if isinstance(stored, list):  # a program from 0.1.0 holds only its settings
         observers.notify(decide(call, spec, Settings(*stored)), call)
     else:
-        observers.notify(Verdicts(**stored).decision(call, spec), call)
+        origin = Origin(*stored.pop("origin", ()))
+        observers.notify(Verdicts(**stored).decision(call, spec), call, output=output, traced_at=origin)
 
 
 def _register(suffix: str, schema: str) -> None:
@@ -186,7 +201,7 @@ def _register(suffix: str, schema: str) -> None:
         f"sdpa_dispatch::report{suffix}",
         _report,
         mutates_args=(),
-        schema=f"({schema}, bool[] gradients) -> ()",
+        schema=f"({schema}, bool[] gradients, Tensor? out=None, Tensor? lse=None) -> ()",
     )
     report.register_fake(lambda *arguments: None)
     report.register_effect(_compat.ORDERED_EFFECT)

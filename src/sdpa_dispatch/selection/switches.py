@@ -41,6 +41,7 @@ class Settings(NamedTuple):
     is_torchs_order: bool = (
         False  # `first` came from torch, where "flash" means whichever flash kernel is in use
     )
+    origin: Sequence[Any] = ()  # of a watched call in a graph
 
     @classmethod
     def parse(cls, frozen: str) -> "Settings":

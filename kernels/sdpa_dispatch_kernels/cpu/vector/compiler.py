@@ -1,18 +1,15 @@
 """From IR to a function that can be called, by way of a cache on disk. Only this module uses llvmlite."""
 
-import contextlib
 import ctypes
 import functools
-import hashlib
 import os
-import tempfile
 import threading
 from collections.abc import Callable
-from pathlib import Path
 
 import llvmlite
 import llvmlite.binding as llvm
 
+from ... import disk_cache
 from .target import Target
 
 ENTRY = "launch"  # takes an address and returns an int64
@@ -21,7 +18,6 @@ Entry = Callable[[bytes], int]
 if tuple(map(int, llvmlite.__version__.split(".")[:2])) < (0, 45):
     raise ImportError(f"llvmlite is {llvmlite.__version__}")
 
-_DIGEST_BYTES = 32
 _lock = threading.Lock()
 _engines: list[llvm.ExecutionEngine] = []  # which own the code
 if hasattr(os, "register_at_fork"):  # or a child could inherit LLVM in the middle of a compilation
@@ -69,43 +65,12 @@ def load(name: str, target: Target, write_ir: Callable[[], str]) -> Entry:
     """`name` tells apart all that `write_ir` depends on, its source included."""
     key = repr((name, target, llvmlite.__version__, llvm.llvm_version_info)).encode()
     with _lock:
-        code = _cached(key)
+        code = disk_cache.load(key, "kernel")
         if code is None:
             code = object_code(write_ir(), target)
-            _store(key, code)
+            disk_cache.store(key, "kernel", code)
         engine = llvm.create_mcjit_compiler(llvm.parse_assembly("", llvm.create_context()), _machine(target))
         engine.add_object_file(llvm.ObjectFileRef.from_data(code))
         engine.finalize_object()
         _engines.append(engine)
         return ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p)(engine.get_function_address(ENTRY))
-
-
-def cache_folder() -> Path:
-    """Raises RuntimeError for a user with no home."""
-    ours, shared = (os.environ.get(name, "").strip() for name in ("SDPA_CACHE_DIR", "XDG_CACHE_HOME"))
-    return Path(ours or Path(shared or "~/.cache", "sdpa_dispatch")).expanduser()
-
-
-def _path(key: bytes) -> Path:
-    return cache_folder() / f"{hashlib.sha256(key).hexdigest()[:32]}.kernel"
-
-
-def _cached(key: bytes) -> bytes | None:
-    """Loading a damaged object, or another's, would end the process. So each starts with a digest."""
-    try:
-        stored = _path(key).read_bytes()
-    except (OSError, RuntimeError):
-        return None
-    digest, code = stored[:_DIGEST_BYTES], stored[_DIGEST_BYTES:]
-    return code if digest == hashlib.sha256(key + code).digest() else None
-
-
-def _store(key: bytes, code: bytes) -> None:
-    """Renamed into place, since other processes may be reading or writing it."""
-    with contextlib.suppress(OSError, RuntimeError):  # The next process then compiles it again.
-        path = _path(key)
-        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-            draft = Path(folder, path.name)
-            draft.write_bytes(hashlib.sha256(key + code).digest() + code)
-            draft.replace(path)

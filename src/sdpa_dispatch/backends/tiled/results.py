@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from sdpa_dispatch_kernels.call import Call, Gradients, Result, Wanted, empty_output
