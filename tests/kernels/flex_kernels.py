@@ -70,10 +70,10 @@ def call_of(case):
     def empty(*shape, dtype=case.dtype, learns=case.backward):
         return torch.empty(shape, dtype=dtype, device="meta", requires_grad=learns)
 
-    table = empty(2 * case.group, 2 * KEYS, dtype=torch.float32)
+    table, slopes = (empty(2 * case.group, *size, dtype=torch.float32) for size in ([2 * KEYS], []))
 
     def relative(score, b, h, i, j):
-        return score + (table[h, i - j + KEYS] if case.table else (i - j) / 64)
+        return score + (table[h, i - j + KEYS] + slopes[h] * j if case.table else (i - j) / 64)
 
     query = empty(2, 2 * case.group, case.queries, case.dim)
     key, value = empty(2, 2, KEYS, case.dim), empty(2, 2, KEYS, case.value_dim or case.dim)

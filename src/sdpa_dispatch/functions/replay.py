@@ -144,9 +144,8 @@ class GuardedReplay(Replay):
         if self.visible is None:
             return value
         own_dims = value.dim() - GRID_DIMS if self.is_grid else 0
-        return torch.where(
-            self.visible[(..., *[None] * own_dims)] if own_dims else self.visible, value, filler
-        )
+        visible = self.visible[(..., *[None] * own_dims)] if own_dims else self.visible
+        return torch.where(visible, value, value.new_full((), filler))
 
     def _note(self, is_bad: Tensor) -> None:
         if self.is_grid and is_bad.dim() > GRID_DIMS:
@@ -168,8 +167,12 @@ class GuardedReplay(Replay):
                 indices[axis] = wrapped.clamp(0, tensor.shape[axis] - 1)
                 self._note(indices[axis] != wrapped)
         learns = self._is_learned(step)
-        # Gradients are added up entry by entry, which half precision could not bear.
-        wide = torch.promote_types(tensor.dtype, torch.float32) if learns else tensor.dtype
+        if learns and not self.is_grid and "i" not in step.reads and "j" not in step.reads:
+            # Inductor cannot scatter a tile's gradient by a computed index that has no dimension of the tile.
+            along_keys = self.arguments["j"].clamp(max=0)
+            indices = [each + along_keys if isinstance(each, Tensor) else each for each in indices]
+        # Gradients are added up entry by entry, which half precision could not bear. FlexAttention sees to that.
+        wide = torch.promote_types(tensor.dtype, torch.float32) if learns and self.is_grid else tensor.dtype
         if self.cuts is not None and learns:
             value = tensor.detach()[tuple(indices)].to(wide).requires_grad_()
             self.cuts.append((step.args[0], indices, value))

@@ -143,13 +143,11 @@ def _modified(
         detached = Function(score_mod.program, tuple([each.detach() for each in score_mod.captured]))
         first, faults = _evaluate(detached, indices, score.detach())
         visible = first != -torch.inf if visible is None else visible & (first != -torch.inf)
-        result = torch.where(
-            visible, _evaluate(score_mod, indices, torch.where(visible, score, 0), visible)[0], first
-        )
-    # FlexAttention cannot train a function that ignores the score.
-    return result if "score" in score_mod.program.steps[
-        score_mod.program.result
-    ].reads else result + 0 * score, faults
+        second, _ = _evaluate(score_mod, indices, torch.where(visible, score, score.new_zeros(())), visible)
+        result = torch.where(visible, second, first)
+    if "score" not in score_mod.program.steps[score_mod.program.result].reads:
+        result = result + 0 * score  # FlexAttention cannot train a function that ignores the score.
+    return result, faults
 
 
 def _allows(function: Function, indices: Indices) -> Tensor:
@@ -187,7 +185,7 @@ def _score_mod(call: Call) -> Callable[..., Tensor]:
             faults.append(fault)
         faults += [_evaluate(getattr(each, "mask_mod", each), indices)[1] for each in mask_functions(call)]
         for fault in faults:  # A kernel cannot raise.
-            score = score if fault is None else torch.where(fault, torch.nan, score)
+            score = score if fault is None else torch.where(fault, score.new_full((), torch.nan), score)
         if is_added:
             bias = mask[b, h, i, j].float()
             score = torch.where(bias == -torch.inf, -torch.inf, score + bias.clamp_min(_LOWEST))
