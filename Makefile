@@ -14,6 +14,8 @@ SENSITIVE := -m 'not network' \
 	$(addprefix tests/pytorch/test_distributed.py::,'test_dtensors[2-heads]' 'test_torchs_context_parallel[2-True-True]') \
 	tests/pytorch/test_checkpointing.py::test_flops_of_packed_sequences \
 	tests/pytorch/test_transforms.py::test_with_default_settings \
+	tests/functions/test_refusals.py::test_the_cause_is_named tests/functions/test_meaning.py::test_the_ways_to_change_a_gradient \
+	$(addprefix tests/functions/test_graphs.py::,'test_one_graph_serves_every_size[tiled-aot_eager]' test_a_stored_program_still_opens) \
 	$(addprefix tests/models/test_families.py::,test_logits_and_gradients test_generation) \
 	tests/models/test_kv_cache.py::test_greedy_search tests/models/test_kv_cache_layers.py \
 	tests/models/test_compiled_models.py::test_packed_documents_train_with_no_mask \
