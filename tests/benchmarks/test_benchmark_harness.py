@@ -74,8 +74,10 @@ def test_every_target_of_the_costs_is_measured_and_means_name_their_rows(rehears
     assert torch.get_num_threads() == threads
     assert all(target["value"] is not None for row in document["rows"] for target in row["targets"])
     assert table.groups(document).count("one thread / ours") == 2
-    assert len(document["means"]["costs"]["holds"]) == len(document["rows"]) - 2
-    assert "one side: costs/window of 32, 131072; costs/window of 32, 1048576." in table.summary(document)
+    untimed = ["window of 32, 131072", "window of 32, 1048576"]
+    untimed += [f"verify, {name}" for name in ("causal", "causal, train", "window", "one head", "decode")]
+    assert len(document["means"]["costs"]["holds"]) == len(document["rows"]) - len(untimed)
+    assert f"one side: {'; '.join(f'costs/{name}' for name in untimed)}." in table.summary(document)
 
 
 def test_a_window_that_is_off_by_one_fails(rehearse, monkeypatch):

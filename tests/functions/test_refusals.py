@@ -166,3 +166,9 @@ def test_an_operation_that_the_kernels_lack_runs_on_tiled_and_is_named():
     assert calls[0].backend.value == "tiled"
     ((check, message),) = calls[0].rejections[sd.SDPBackend("cpu")]
     assert (check, message) == ("operations", "got sin in score_mod wave, which the kernels lack")
+
+
+def test_an_operation_with_no_derivative_fails_only_in_backward():
+    out = attention(*operands(), score_mod=lambda s, *_: s + s // 2)
+    with pytest.raises(RuntimeError, match="floor_divide"):
+        out.sum().backward()

@@ -179,6 +179,8 @@ def state_pairs():
     yield "a rewritten table", case(context=lambda: tuned_to("cpu")), case(context=lambda: tuned_to("tiled"))
     yield "grad mode", case(query=learned), case(query=learned, context=torch.no_grad)
     yield "vmap", case(), case(is_mapped=True)
+    same = {"score_mod": lambda s, *_: s}
+    yield "a function under vmap", case(**same), case(**same, is_mapped=True)
     yield "a gradient inside vmap", case(is_mapped=True), case(query=learned, is_mapped=True)
 
 
@@ -238,7 +240,7 @@ def keyword_pairs():
     yield "a table read twice", case(score_mod=reading(table)), case(score_mod=reading(table, twice=True))
     for what, other in (
         ("an unfused operation", lambda s, *_: s.sin()),
-        ("a vector", lambda s, *_: s.view(1)[0]),
+        ("a vector", lambda s, *_: torch.stack([s, s]).sum()),
     ):
         yield what, case(score_mod=lambda s, *_: s), case(score_mod=other)
 

@@ -73,8 +73,8 @@ class _Block:
         self.grad_output_lines = allocate_lines(rows, scratch, capacity, value_dim)
         self.keys = allocate_lines(rows, scratch, TILE_KEYS + SPARE_LINES, dim)
         self.values = allocate_lines(rows, scratch, TILE_KEYS + SPARE_LINES, value_dim)
-        self.scores, self.dp, *saved = (allocate_scores(rows, scratch) for _ in range(2 + len(Saved._fields)))
-        self.saved = Saved(*saved)
+        self.scores, self.dp = (allocate_scores(rows, scratch) for _ in range(2))
+        self.saved = Saved(rows, scratch)
 
         self.dq = problem.tensor("grad_query")
         self.dk = KeyGradient(rows, scratch, "grad_key", dim, task.slot)

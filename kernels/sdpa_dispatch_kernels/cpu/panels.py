@@ -7,7 +7,6 @@ line for each key or channel, and a column for each row of the panel.
 import functools
 import math
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
 
 from . import dropout, softmax
 from .functions import RowFlags, modified, report_visible, scope_of
@@ -33,12 +32,14 @@ def allocate_scores(rows: Rows, scratch: Scratch) -> Buffer:
     return scratch.allocate(rows.problem.acc_type, rows.problem.tiling.panel_rows, TILE_KEYS + SPARE_LINES)
 
 
-class Saved(NamedTuple):
+class Saved:
     """What backward needs of a panel's scores to differentiate `Panel.modify`."""
 
-    softcap_grad: Buffer
-    score_mod_inputs: Buffer
-    final_scores: Buffer
+    def __init__(self, rows: Rows, scratch: Scratch) -> None:
+        if rows.problem.variant.has_softcap:
+            self.softcap_grad = allocate_scores(rows, scratch)
+        if rows.problem.variant.score_mod is not None:
+            self.score_mod_inputs, self.final_scores = (allocate_scores(rows, scratch) for _ in range(2))
 
 
 class Panels:

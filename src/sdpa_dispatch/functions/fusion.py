@@ -93,8 +93,9 @@ def _retraced(program: Program, learned: tuple[bool, ...] | None) -> tuple[Progr
         transcript = Transcript(decomposition_for)
         try:
             found = transcribe(transcript, program.role, source, program.score_dtype, None, has_backward)
-        except NotImplementedError as error:  # torch has no derivative, and will say so in backward
-            raise _LackingError(str(error)) from error
+        except (RuntimeError, ValueError) as error:
+            # torch has no derivative, and will say so if backward runs; or its decomposition reads a value.
+            raise _LackingError(f"a step that torch cannot take apart ({error})") from error
     return pruned(to_text(program.role, program.name, transcript.steps, *found))
 
 

@@ -21,7 +21,8 @@ from .probing import Probing, check_unwrapped
 from .program import INDICES, Program, pruned, to_text
 from .transcript import Transcript
 
-_BUILT_IN = re.compile(r"\w+Backward\d|AccumulateGrad|CopyBackwards")  # autograd's nodes for ATen's operators
+# Autograd's nodes for ATen's own operators.
+_BUILT_IN = re.compile(r"\w+Backward\d|AccumulateGrad|CopyBackwards|NotImplemented")
 _REDRAWS = 32
 _MAX_REMEMBERED = 4096
 _repeatable: set[tuple[str, Any]] = set()  # programs, each with the code that has given it twice
@@ -150,9 +151,8 @@ def _inspect_graph(transcript: Transcript, last: Any) -> None:
     ours, pending, seen = set(map(id, transcript.differentiable.values())), [last], {last, None}
     while pending:
         node = pending.pop()
-        transcript.has_own_backward |= isinstance(node, BackwardCFunction) or not _BUILT_IN.match(
-            type(node).__name__
-        )
+        is_custom = isinstance(node, BackwardCFunction) or not _BUILT_IN.match(type(node).__name__)
+        transcript.has_own_backward |= is_custom
         if hasattr(node, "variable") and id(node.variable) not in ours:
             raise ValueError(
                 "it hands a learned tensor straight to TorchScript or an autograd.Function; "

@@ -348,12 +348,8 @@ class Transcript:
             if lookup is None or len(lookup) > 1 or not self._made.get(_storage(self.captured[lookup[0]])):
                 raise ValueError(WRITES)
             del self._lookups[target.untyped_storage()]
-        if len(self._values[target.untyped_storage()]) > 1 or (
-            target.numel() > 1 and not any(target.stride())
-        ):
-            raise ValueError(
-                "it changes a vector in place, or a tensor that it has a view of; use torch.where"
-            )
+        if len(self._values[target.untyped_storage()]) > 1 or 0 in target.stride():
+            raise ValueError("it changes a tensor in place that it has a view of; use torch.where")
         # The value changes, and the gradient still flows as if it had not.
         self.has_own_backward |= refs[0].step != step
         if own.name in ("copy_", "fill_") and isinstance(args[1], Tensor):
@@ -364,9 +360,8 @@ class Transcript:
         else:
             copy = self._compute(_pure(op), _described(_pure(op)), args, kwargs, refs, keywords)
             value = self.ref(copy, True)
-        if copy.shape != target.shape or not (
-            own.name == "copy_" or torch.can_cast(copy.dtype, target.dtype)
-        ):
+        takes_dtype = own.name == "copy_" or torch.can_cast(copy.dtype, target.dtype)
+        if copy.shape != target.shape or not takes_dtype:
             raise ValueError(f"the result of {own.name} does not fit the tensor that it is to change")
         self._bind(target, self._cast(value, target.dtype))
         return target
