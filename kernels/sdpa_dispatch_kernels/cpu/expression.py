@@ -10,16 +10,15 @@ import torch
 
 from ..tiles import MAX_LENGTH
 from .arguments import load_words
-from .graph import INPUTS, MAX_NARROW, Graph, Node
+from .graph import COMPARISONS, INPUTS, MAX_NARROW, Graph, Node
 from .problem import Problem
 from .vector import arithmetic, elementary, formats, ir
 from .vector.ir import ADDRESS, BOOL, F32, F64, I32, I64, Value, Variable, when, where
 from .vector.memory import Pointer
 
 _INT32, _INT64 = (-(2**31), 2**31 - 1), (-(2**63), 2**63 - 1)
-_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 _ON_ANY: dict[str, Callable[..., Value]] = {
-    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "abs", "xor", *_COMPARISONS)},
+    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "abs", "xor", *COMPARISONS)},
     "and": operator.and_,
     "or": operator.or_,
     "not": operator.invert,
@@ -233,7 +232,7 @@ def _bounds(op: str, operands: list[tuple[int, int]]) -> tuple[int, int]:
         ends = [sign * max(map(abs, operands[1])) for sign in (-1, 1)]
     elif op in ("and", "or", "xor"):
         ends = [-(1 << largest.bit_length()) * (min(ends) < 0), (1 << largest.bit_length()) - 1]
-    elif op in ("sign", "shift_right", *_COMPARISONS):
+    elif op in ("sign", "shift_right", *COMPARISONS):
         ends = [low, high, 0] if op == "shift_right" else [-1, 1]
     elif op != "where":
         return _INT64

@@ -9,6 +9,7 @@ from torch import Tensor
 MAX_NODES = 1024  # A kernel with more would take too long to compile.
 MAX_NARROW = 2**28  # Sums of a few indices and such numbers fit in an int32, which is twice as quick.
 INPUTS = ("score", "grad", "b", "h", "i", "j")
+COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 DTYPES = (
     *(torch.float64, torch.float32, torch.float16, torch.bfloat16),
     *(torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool),

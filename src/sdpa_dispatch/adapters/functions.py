@@ -47,9 +47,8 @@ def _checked(call: Call) -> Call:
     if call.key_indices is not None and call.key_indices.shape[3] == 0:
         call = call._replace(key_indices=torch.nn.functional.pad(call.key_indices, (0, 1), value=-1))
     if any([_compat.statically_known(size == 0) for size in (*call.query.shape[:3], *call.key.shape[:3])]):
-        return call._replace(
-            score_mod=None, mask_mod=None, block_mask=None
-        )  # There is no score to ask about.
+        # There is no score to ask about.
+        return call._replace(score_mod=None, mask_mod=None, block_mask=None)
     return call
 
 

@@ -170,9 +170,8 @@ def _kept(tensor: Tensor, device: torch.device) -> Tensor:
     if tensor.device == device and not (torch.is_grad_enabled() and tensor.is_inference()):
         return tensor
     if tensor.dim() == 0 and not tensor.requires_grad and is_readable(tensor):
-        return torch.full(
-            (), tensor.item(), dtype=tensor.dtype, device=device
-        )  # A copy would wait for the device.
+        # A copy would wait for the device.
+        return torch.full((), tensor.item(), dtype=tensor.dtype, device=device)
     return tensor.to(device, copy=True)
 
 
@@ -249,8 +248,8 @@ def unfused_operation(call: Call, has_backward: bool) -> str | None:
     """Which function uses what that the CPU kernels lack."""
     for function in traced_functions(call):
         # torch.func would not let autograd derive a backward pass, and no kernel runs a function under it.
-        has_backward = has_backward and not _compat.is_transformed()
-        learned = function.learned if has_backward and function is call.score_mod else None
+        is_differentiated = has_backward and function is call.score_mod and not _compat.is_transformed()
+        learned = function.learned if is_differentiated else None
         if isinstance(lacked := fused(function.program, learned), str):
             return f"{lacked} in {function.program}"
     return None

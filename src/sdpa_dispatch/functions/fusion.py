@@ -8,7 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sdpa_dispatch_kernels.cpu.graph import DTYPES, MAX_NARROW, MAX_NODES, OPERATIONS, Fused, Graph, Node
+from sdpa_dispatch_kernels.cpu.graph import (
+    COMPARISONS,
+    DTYPES,
+    MAX_NARROW,
+    MAX_NODES,
+    OPERATIONS,
+    Fused,
+    Graph,
+    Node,
+)
 
 from .. import _compat
 from ..errors import dtype_name
@@ -32,7 +41,6 @@ _RENAMED = {
 }
 _ON_BOOLS = {"add": "or", "mul": "and", "maximum": "or", "minimum": "and"}
 _ROUNDED_DIVISIONS = {None: "div", "floor": "floor_divide", "trunc": "trunc_divide"}
-_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 _LOGICAL = ("logical_and", "logical_or", "logical_xor", "logical_not")
 _REWRITTEN = (CAST, "rsub", "reciprocal", "rsqrt", "isnan", "masked_fill", "clamp", "clamp_min", "clamp_max")
 _KNOWN = {*OPERATIONS, *_IDENTITIES, *_RENAMED, *_LOGICAL, *_REWRITTEN, "clone", "_to_copy", "scalar_tensor"}
@@ -147,7 +155,7 @@ class _Lowering:
         kind = "float" if dtype.is_floating_point else "bool" if dtype == torch.bool else "int"
         if kind not in OPERATIONS.get(op, ()):
             raise _LackingError(f"{op} of {dtype_name(dtype)}" if op in OPERATIONS else op)
-        return self._add(op, torch.bool if op in _COMPARISONS else dtype, *nodes)
+        return self._add(op, torch.bool if op in COMPARISONS else dtype, *nodes)
 
     def _lower(self, step: Step) -> int:
         name, args, dtype = _RENAMED.get(step.name, step.name), step.args, step.dtype
@@ -161,7 +169,7 @@ class _Lowering:
             return self._operand(args[0], dtype)
         if name in _LOGICAL:
             return self._apply(name.removeprefix("logical_"), torch.bool, *args)
-        if name in (*_COMPARISONS, "isnan"):
+        if name in (*COMPARISONS, "isnan"):
             return self._compare(name, *args)
         if name in ("where", "masked_fill"):
             condition, *choices = args if name == "where" else (args[1], args[2], args[0])

@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from sdpa_dispatch_kernels.cpu.graph import COMPARISONS
+
 from .. import _compat
 from . import program
 from .program import ARGUMENT, CAST, CONSTANT, DETACH, DIVISIONS, LOOKUP, OUTPUT, Ref, leaves, mapped
@@ -21,7 +23,6 @@ WRITES = "it writes into a tensor that it has captured, which would happen once 
 WRITES_AN_ARGUMENT = "it has {} write its result into an argument; use what it returns"
 READS_A_VALUE = "it reads the value of an argument ({}), as `if` and `and` do; use torch.where and &"
 
-_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 _CONDITION_OF = {"where": 0, "masked_fill": 1}  # the one operand that is not promoted
 _ALIASES = ("detach", "detach_", "alias", "lift_fresh")
 _OF_MEMORY = ("device", "layout", "pin_memory", "memory_format", "non_blocking")
@@ -319,7 +320,7 @@ class Transcript:
 
         Also returns the dtype that the step gives.
         """
-        dtype = torch.result_type(args[0], args[1]) if name in _COMPARISONS else result.dtype
+        dtype = torch.result_type(args[0], args[1]) if name in COMPARISONS else result.dtype
         is_complex = any(each.is_complex() for each in leaves(Tensor, args))
         if is_complex or (dtype == torch.bool and name not in _CONDITION_OF):
             return refs, result.dtype

@@ -16,7 +16,7 @@ from ... import _compat
 from ...core import checks
 from ...core.backend import Backend, Memory, Output, fused_saved_bytes
 from ...core.band import Band, is_visible
-from ...core.functions import Function, functions_of, mask_functions
+from ...core.functions import Function, mask_functions, traced_functions
 from ...core.shapes import in_query_layout
 from ...core.spec import Spec
 from ...core.validate import FLOATS
@@ -270,7 +270,7 @@ def _compiled(*kind: Any) -> Callable[[Call], Output]:
 
 
 def _run(call: Call) -> Output:
-    programs = [getattr(each, "mask_mod", each).program for each in functions_of(call).values()]
+    programs = [each.program for each in traced_functions(call)]
     codes = [tuple(step.name for step in each.steps) for each in programs]
     compiled = _compiled(call.options, call.query.dtype, call.query.shape[3], *codes)
     too_often = (
